@@ -1,0 +1,207 @@
+"""The vocabulary that every other module shares."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+Message = dict[str, Any]
+"""An OpenAI-shaped chat message."""
+
+ToolSchema = dict[str, Any]
+"""An OpenAI-shaped tool: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
+
+THINK_TOOL = "think"
+
+
+class StopReason(StrEnum):
+    ANSWERED = "answered"
+    CALLED = "called"
+    """A function-calling task got its calls, which nothing runs."""
+    ENV_DONE = "env_done"
+    ENV_FAILED = "env_failed"
+    MAX_TURNS = "max_turns"
+    MAX_TOKENS = "max_tokens"
+    CONTEXT_FULL = "context_full"
+    TIMEOUT = "timeout"
+    SCRIPT_ENDED = "script_ended"
+
+
+@dataclass(frozen=True, slots=True)
+class ExpectedCall:
+    name: str
+    accepted: dict[str, list[Any]]
+    """Every value that is right for each argument."""
+    optional: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    index: int
+    """The 0-based row of its source, before any split."""
+    messages: list[Message]
+    answer: Any = None
+    columns: dict[str, Any] = field(default_factory=dict)
+    origin: str = ""
+    """Where a person would find it, such as `train.csv, row 7`."""
+    tools: list[ToolSchema] | None = None
+    expected_calls: list[ExpectedCall] | None = None
+
+    @property
+    def prompt(self) -> str:
+        return next((message["content"] for message in reversed(self.messages) if message["role"] == "user"), "")
+
+    @property
+    def accepted_answers(self) -> list[Any]:
+        if self.answer is None:
+            return []
+        return self.answer if isinstance(self.answer, list) else [self.answer]
+
+
+@dataclass(slots=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    result: str | None = None
+    error: str | None = None
+    is_thought: bool = False
+    """A use of the built-in scratchpad, which never counts as calling a tool."""
+
+    @property
+    def succeeded(self) -> bool:
+        return self.result is not None and self.error is None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "arguments": self.arguments, "result": self.result, "error": self.error}
+
+
+@dataclass(slots=True)
+class Turn:
+    text: str
+    """Everything the model wrote, less the stop token."""
+    content: str = ""
+    """The text outside reasoning and calls."""
+    reasoning: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+    problem: str | None = None
+    """Why a call could not be read."""
+    cut_off: bool = False
+    observations: list[Message] = field(default_factory=list)
+    """What the tools or the user said back."""
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    advantage: float = 0.0
+    prompt_ids: list[int] = field(default_factory=list)
+    output_ids: list[int] = field(default_factory=list)
+    logprobs: list[float | None] = field(default_factory=list)
+    """The sampler's, one for each output id. None marks a token that was forced in, and so carries no loss."""
+    unguided_prompt_ids: list[int] | None = None
+    """For a guided turn: the prompt without the worked examples, in which it is imitated."""
+    thinking_tokens: int = 0
+    policy_version: int = 0
+
+    @property
+    def malformed(self) -> bool:
+        return self.problem is not None
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [call for call in self.calls if not call.is_thought]
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(logprob is not None for logprob in self.logprobs)
+
+    @property
+    def reward(self) -> float:
+        return sum(value or 0.0 for value in self.rewards.values())
+
+    def to_message(self) -> Message:
+        message: Message = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.calls:
+            message["tool_calls"] = [
+                {"id": call_id(n), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for n, call in enumerate(self.calls)
+            ]
+        return message
+
+    def to_json(self, tokens: bool = False) -> dict[str, Any]:
+        record = {
+            "text": self.text,
+            "malformed": self.malformed,
+            "cut_off": self.cut_off,
+            "calls": [call.to_json() for call in self.calls],
+            "rewards": self.rewards,
+            "advantage": self.advantage,
+        }
+        if said := [message["content"] for message in self.observations if message["role"] == "user"]:
+            record["user"] = said[-1]
+        if tokens:
+            record |= {"prompt_ids": self.prompt_ids, "output_ids": self.output_ids}
+        return record
+
+
+def call_id(position: int) -> str:
+    return f"call{position:05d}"  # Mistral's templates insist on nine letters or digits
+
+
+@dataclass(slots=True)
+class Episode:
+    task: Task
+    env: str = ""
+    opening: list[Message] = field(default_factory=list)
+    """The messages before the first turn, without any worked examples."""
+    turns: list[Turn] = field(default_factory=list)
+    stop_reason: StopReason = StopReason.MAX_TURNS
+    answer: str | None = None
+    guided: bool = False
+    state: Any = None
+    """The final state of a stateful environment."""
+    env_score: float | None = None
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    """Weighted outcome rewards. Turn rewards are on the turns."""
+    correct: bool | None = None
+    unscored: str | None = None
+    """Why a grader or the environment failed. Such an episode is left out of its group's baseline."""
+
+    @property
+    def messages(self) -> list[Message]:
+        return [*self.opening, *(said for turn in self.turns for said in (turn.to_message(), *turn.observations))]
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [call for turn in self.turns for call in turn.tool_calls]
+
+    @property
+    def outcome_reward(self) -> float:
+        return sum(value or 0.0 for value in self.rewards.values())
+
+    @property
+    def total_reward(self) -> float:
+        return self.outcome_reward + sum(turn.reward for turn in self.turns)
+
+    def to_json(self, tokens: bool = False) -> dict[str, Any]:
+        return {
+            "task": self.task.index,
+            "env": self.env,
+            "prompt": self.task.prompt,
+            "answer": self.answer,
+            "correct": self.correct,
+            "stop_reason": self.stop_reason.value,
+            "guided": self.guided,
+            "unscored": self.unscored,
+            "rewards": self.rewards,
+            "turns": [turn.to_json(tokens) for turn in self.turns],
+        }
+
+
+@dataclass(slots=True)
+class Group:
+    """Episodes of one task, which are each other's baseline."""
+
+    episodes: list[Episode]
+
+    @property
+    def flat(self) -> bool:
+        """Whether nothing in the group would move the model."""
+        return not any(turn.advantage for episode in self.episodes for turn in episode.turns)

@@ -1,0 +1,1 @@
+"""Tasks, from files, hub data sets and generators."""

@@ -1,0 +1,138 @@
+"""Turns a `tasks` section into tasks."""
+
+import contextlib
+import itertools
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from toolrl.episode import Message, Task
+from toolrl.errors import InputError, ToolrlError, describe
+from toolrl.tasks.bfcl import bfcl_tasks
+from toolrl.tasks.files import read_rows
+from toolrl.tasks.function_calls import read_expected_calls, read_tools
+from toolrl.tasks.rows import MISSING, Row, placeholders
+from toolrl.tasks.spec import GENERATORS, TasksSpec
+from toolrl.workers.refs import load_ref
+
+_NUMBER_WITH_COMMA = re.compile(r"[-+]?\d[\d. \u00a0\u202f]*,\d+")
+_NUMBER_WITH_DOTS = re.compile(r"[-+]?\d{1,3}(\.\d{3})+")
+
+
+def load_tasks(spec: TasksSpec, needs_answer: bool = False) -> list[Task]:
+    if spec.bfcl is not None:
+        tasks = bfcl_tasks(spec.bfcl)
+    else:
+        tasks = (_task(index, row, spec, needs_answer) for index, row in enumerate(_rows(spec)))
+    loaded = list(itertools.islice(tasks, spec.limit))
+    if not loaded:
+        raise InputError(f"{spec.path or spec.hub or spec.generator or spec.bfcl} holds no tasks.")
+    return loaded
+
+
+def _rows(spec: TasksSpec) -> Iterator[Row]:
+    if spec.path is not None:
+        return read_rows(spec.path, _wanted_columns(spec), sheet=spec.sheet, encoding=spec.encoding)
+    return _hub_rows(spec) if spec.hub is not None else _generated_rows(spec)
+
+
+def _wanted_columns(spec: TasksSpec) -> list[str]:
+    if isinstance(spec.prompt, str):
+        in_prompt = placeholders(spec.prompt) or [spec.prompt]
+    else:
+        in_prompt = [column for message in spec.prompt for column in placeholders(message.content)]
+    return [column for column in (*in_prompt, spec.answer, spec.tools, spec.calls) if column]
+
+
+def _hub_rows(spec: TasksSpec) -> Iterator[Row]:
+    import datasets
+
+    try:
+        rows = datasets.load_dataset(spec.hub, spec.subset, split=spec.split)
+    except Exception as error:  # the library has no common base for a missing, gated or unreachable data set
+        raise InputError(f"Could not load the data set {spec.hub}: {describe(error)}") from error
+    for number, values in enumerate(rows, 1):
+        yield Row(values, f"{spec.hub}, row {number}")
+
+
+def _generated_rows(spec: TasksSpec) -> Iterator[Row]:
+    assert spec.generator is not None
+    options = spec.options | ({"database": spec.database} if spec.database else {})
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # standard output may be promised to --json
+            generate = load_ref(GENERATORS.get(spec.generator, spec.generator))
+            rows = list(itertools.islice(generate(count=spec.count, seed=spec.seed, **options), spec.count))
+    except ToolrlError:
+        raise
+    except Exception as error:
+        raise InputError(f"The generator {spec.generator} failed: {describe(error)}") from error
+    for index, values in enumerate(rows):
+        if not isinstance(values, dict):
+            raise InputError(f"The generator {spec.generator} must yield dicts, not {type(values).__name__}.")
+        yield Row(values, f"{spec.generator}, task {index}")
+
+
+def _task(index: int, row: Row, spec: TasksSpec, needs_answer: bool) -> Task:
+    return Task(
+        index=index,
+        messages=_messages(row, spec),
+        answer=_answer(row, spec, needs_answer),
+        columns=row.values,
+        origin=row.origin,
+        tools=read_tools(row.get(spec.tools), row) if spec.tools else None,
+        expected_calls=read_expected_calls(row.get(spec.calls), row) if spec.calls else None,
+    )
+
+
+def _messages(row: Row, spec: TasksSpec) -> list[Message]:
+    if not isinstance(spec.prompt, str):
+        return [{"role": message.role, "content": row.fill(message.content)} for message in spec.prompt]
+    prompt = row.fill(spec.prompt) if placeholders(spec.prompt) else row.get(spec.prompt)
+    if isinstance(prompt, list) and prompt:
+        return [_message(message, row) for message in prompt]
+    if isinstance(prompt, dict | list):
+        raise row.error(f"`{spec.prompt}` must be text or a list of messages.")
+    if prompt is None or (not str(prompt).strip() and spec.generator != "seeds"):
+        raise row.error(f"the prompt (`{spec.prompt}`) is empty. Fill it in or remove the row.")
+    return [{"role": "user", "content": str(prompt).strip()}]
+
+
+def _message(message: Any, row: Row) -> Message:
+    if not isinstance(message, dict) or message.get("role") not in ("system", "user", "assistant", "tool"):
+        raise row.error("each message needs a `role`: system, user, assistant or tool.")
+    if not isinstance(message.get("content") or "", str):
+        raise row.error("a message's `content` must be text.")
+    return {key: value for key, value in message.items() if value is not None} | {
+        "content": message.get("content") or ""
+    }
+
+
+def _answer(row: Row, spec: TasksSpec, needed: bool) -> Any:
+    if spec.answer is None:
+        return None
+    answer = row.get(spec.answer) if needed else row.find(spec.answer)
+    if isinstance(answer, str):
+        answer = answer.strip()
+    if answer is MISSING or answer is None or answer in ("", []):
+        if needed:
+            raise row.error(f"the answer (`{spec.answer}`) is empty. Fill it in or remove the row.")
+        return None
+    if spec.answer_pattern is not None:
+        match = re.search(spec.answer_pattern, str(answer))
+        if match is None:
+            raise row.error(f"`answer_pattern` finds nothing in the answer: {str(answer)[-80:]!r}")
+        answer = match[1 if match.re.groups else 0]
+    return _with_decimal_point(answer, row, spec) if isinstance(answer, str) else answer
+
+
+def _with_decimal_point(answer: str, row: Row, spec: TasksSpec) -> str:
+    has_comma = _NUMBER_WITH_COMMA.fullmatch(answer)
+    if spec.decimal == "," and (has_comma or _NUMBER_WITH_DOTS.fullmatch(answer)):
+        return re.sub(r"[.\s]", "", answer).replace(",", ".")
+    if spec.decimal is None and has_comma and row.decimal_comma_likely:
+        raise row.error(
+            f'the comma in the answer `{answer}` may be a decimal mark. Under `tasks`, set `decimal: ","` if it is, '
+            'or `decimal: "."` if it is not.'
+        )
+    return answer

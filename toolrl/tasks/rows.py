@@ -1,0 +1,62 @@
+"""A row of data, and the ways a recipe can point into it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from toolrl.errors import InputError, suggest
+
+MISSING: Any = object()
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
+
+
+def loose(name: str) -> str:
+    """A column name without the case and spacing that people vary."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def placeholders(template: str) -> list[str]:
+    return [match[1] for match in _PLACEHOLDER.finditer(template) if match[1]]
+
+
+def _member(value: Any, key: str) -> Any:
+    if isinstance(value, list):
+        return value[int(key)] if key.isdecimal() and int(key) < len(value) else MISSING
+    if not isinstance(value, dict):
+        return MISSING
+    if key in value:
+        return value[key]
+    return next((member for name, member in value.items() if loose(name) == loose(key)), MISSING)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    values: dict[str, Any]
+    origin: str
+    decimal_comma_likely: bool = False
+    """Set for semicolon-separated files, which come from places that write 3,5 for 3.5."""
+
+    def find(self, column: str) -> Any:
+        """A column's value, or MISSING. `passages.0.text` reaches inside lists and objects."""
+        value = _member(self.values, column)
+        if value is MISSING and "." in column:
+            value = self.values
+            for key in column.split("."):
+                value = _member(value, key)
+        return value
+
+    def get(self, column: str) -> Any:
+        value = self.find(column)
+        if value is MISSING:
+            raise self.error(f"there is no column `{column}`. {suggest(column, self.values)}")
+        return value
+
+    def fill(self, template: str) -> str:
+        def value(match: re.Match[str]) -> str:
+            found = self.get(match[1]) if match[1] else match[0][0]
+            return "" if found is None else str(found)
+
+        return _PLACEHOLDER.sub(value, template)
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.origin}: {message}")

@@ -1,0 +1,86 @@
+"""The recipe's `tasks` section."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+
+from toolrl.errors import suggest
+from toolrl.settings import FilePath, Pattern, Section, locate_ref, refuse
+
+GENERATORS = {
+    "arithmetic": "toolrl.tasks.arithmetic:generate",
+    "sql": "toolrl.tasks.sql_questions:generate",
+    "reasoning_gym": "toolrl.tasks.reasoning_gym:generate",
+    "seeds": "toolrl.tasks.seeds:generate",
+}
+
+
+def _generator(name: str, info: ValidationInfo) -> str:
+    if name not in GENERATORS and ":" not in name:
+        raise ValueError(f"there is no generator `{name}`. {suggest(name, GENERATORS)} Your own is `file.py:name`")
+    return name if name in GENERATORS else locate_ref(name, info)
+
+
+Files = Annotated[list[FilePath], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class MessageTemplate(Section):
+    role: Literal["system", "user", "assistant"]
+    content: str
+    """A template over columns."""
+
+
+class TasksSpec(Section):
+    """Where tasks come from, and which columns hold what."""
+
+    shorthand = "path"
+
+    path: FilePath | None = None
+    """A CSV, TSV, JSON, JSON Lines, Parquet or Excel file, or its URL."""
+    hub: str | None = None
+    """A data set on the Hugging Face Hub."""
+    generator: Annotated[str, AfterValidator(_generator)] | None = None
+    """`arithmetic`, `sql`, `reasoning_gym`, `seeds`, or your own `file.py:name`."""
+    bfcl: Files | None = None
+    """Question files of the Berkeley Function Calling Leaderboard."""
+    prompt: str | list[MessageTemplate] = "prompt"
+    """A column of text or messages, a template such as `Translate {text}`, or a list of messages with templates."""
+    answer: str | None = "answer"
+    """The column with the right answer, or with a list of accepted ones."""
+    answer_pattern: Pattern | None = None
+    """A regular expression whose first group is the answer inside that column."""
+    tools: str | None = None
+    """For function calling: the column with each task's tool schemas."""
+    calls: str | None = None
+    """For function calling: the column with the expected calls."""
+    limit: int | None = Field(None, ge=1)
+    """Read only this many rows."""
+    sheet: str | None = None
+    """The Excel sheet, if several have the columns."""
+    encoding: str | None = None
+    """The text encoding, if it is not UTF-8, UTF-16 or Windows-1252."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark of numeric answers. Needed when a file leaves it in doubt."""
+    subset: str | None = None
+    """The hub data set's configuration."""
+    split: str = "train"
+    """The hub data set's split."""
+    count: int = Field(2000, ge=1)
+    """How many tasks to generate."""
+    seed: int = 0
+    """The generator's seed. `train.seed` leaves it alone, so that runs share their held-out tasks."""
+    database: FilePath | None = None
+    """The SQLite file that the `sql` generator asks about."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the generator."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        self.require_one_of("path", "hub", "generator", "bfcl")
+        if self.generator == "sql" and self.database is None:
+            refuse("database", "the `sql` generator needs the SQLite file to ask about")
+        return self
+
+    @property
+    def expects_calls(self) -> bool:
+        return self.bfcl is not None or self.calls is not None

@@ -1,0 +1,39 @@
+"""A held-out share that depends on what a task says, so that it survives added, removed and shuffled rows."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+
+from toolrl.episode import Task
+
+
+def wording(task: Task) -> str:
+    """What a task asks, whatever its case, spacing or punctuation. Operators stay: 3+4 is not 3*4."""
+    said = " ".join(message["content"] for message in task.messages if message["role"] != "system")
+    return "".join(re.findall(r"\w+|[+*/^%<>=]|-(?=\s*\d)|(?<=\d)\.(?=\d)", said.casefold()))
+
+
+def _columns(task: Task) -> str:
+    return json.dumps(task.columns, sort_keys=True, default=str)
+
+
+def identity(tasks: list[Task]) -> Callable[[Task], str]:
+    """What tells these tasks apart: their wording, or their columns where all share one prompt."""
+    first = wording(tasks[0])
+    return wording if any(wording(task) != first for task in tasks) else _columns
+
+
+def _place(key: str) -> float:
+    return int.from_bytes(hashlib.sha256(key.encode(errors="replace")).digest()[:8]) / 2**64
+
+
+def split_tasks(tasks: list[Task], share: float) -> tuple[list[Task], list[Task]]:
+    """Training and held-out tasks. The latter are in hash order, so that their first n are a fair sample."""
+    key = identity(tasks)
+    places = [_place(key(task)) for task in tasks]
+    lowest, highest = min(places), max(places)
+    # However few the tasks, each side gets one.
+    held = [(place < share or place == lowest) and place != highest for place in places]
+    held_out = sorted((n for n in range(len(tasks)) if held[n]), key=places.__getitem__)
+    return [task for task, out in zip(tasks, held, strict=True) if not out], [tasks[n] for n in held_out]
