@@ -13,10 +13,11 @@ from pydantic_core import InitErrorDetails, PydanticCustomError
 from toolrl.errors import describe, suggest
 
 
-def refuse(key: str, message: str, kind: str = "refused") -> NoReturn:
+def refuse(key: str | tuple[str | int, ...], message: str, kind: str = "refused") -> NoReturn:
     """Fail validation at one key of the section being read, so that the error gets that key's line."""
     problem = PydanticCustomError(kind, "{message}", {"message": message})  # type: ignore[arg-type,unused-ignore]
-    raise ValidationError.from_exception_data("recipe", [InitErrorDetails(type=problem, loc=(key,), input=None)])
+    place = key if isinstance(key, tuple) else (key,)
+    raise ValidationError.from_exception_data("recipe", [InitErrorDetails(type=problem, loc=place, input=None)])
 
 
 class Section(BaseModel):
@@ -59,6 +60,11 @@ def locate(path: str, info: ValidationInfo, as_typed: str | None = None) -> str:
     if (as_typed or path) in context.get("overridden", ()) and not os.path.exists(beside_recipe):
         return os.path.abspath(os.path.expanduser(path))
     return os.path.abspath(beside_recipe)
+
+
+def is_local(name: str, info: ValidationInfo) -> bool:
+    """Whether a name is a folder on this machine, rather than an id on the hub."""
+    return name.startswith((".", "/", "~")) or os.path.isdir(locate(name, info))
 
 
 def _locate_file(path: str, info: ValidationInfo, as_typed: str | None = None) -> str:

@@ -48,7 +48,8 @@ class Jobs:
         load_ref(ref)
 
     def describe_tool(self, ref: str) -> dict[str, Any]:
-        return describe_function(load_ref(ref))
+        function = load_ref(ref)
+        return describe_function(function) | {"reads_task": takes_task(function)}
 
     def call_tool(self, ref: str, arguments: dict[str, Any], columns: dict[str, Any]) -> str:
         return _call_tool(load_ref(ref), arguments, columns)

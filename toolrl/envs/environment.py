@@ -1,0 +1,147 @@
+"""An `env` section brought to life: its tasks loaded, its tools connected and its examples run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from toolrl.envs.background import Background
+from toolrl.envs.examples import play_example
+from toolrl.envs.spec import EnvSpec
+from toolrl.envs.users import User
+from toolrl.envs.worlds import World
+from toolrl.episode import THINK_TOOL, Episode, Message, Task, ToolSchema
+from toolrl.errors import InputError, suggest
+from toolrl.rewards import REWARDS
+from toolrl.rewards.base import RewardSpec
+from toolrl.rewards.rubric import Rubric
+from toolrl.tasks.load import load_tasks
+from toolrl.tasks.split import split_tasks
+from toolrl.tools.base import CallPolicy
+from toolrl.tools.executor import Executor
+from toolrl.tools.resources import Resources
+from toolrl.tools.secrets import Secrets
+
+
+@dataclass
+class Environment:
+    spec: EnvSpec
+    tasks: list[Task]
+    """Every row of `env.tasks`, before the split."""
+    train_tasks: list[Task]
+    eval_tasks: list[Task]
+    executors: dict[str, Executor]
+    world: World | None
+    user: User | None
+    rubric: Rubric
+    secrets: Secrets
+    background: Background
+    examples: list[Episode] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def has_scratchpad(self) -> bool:
+        return any(tool.type == THINK_TOOL for tool in self.spec.tools)
+
+    def schemas(self, task: Task) -> list[ToolSchema]:
+        of_world = [{"type": "function", "function": tool} for tool in self.world.tools] if self.world else []
+        return [*(executor.tool.schema for executor in self.executors.values()), *of_world, *(task.tools or [])]
+
+    def opening(self, task: Task, told: str | None = None) -> list[Message]:
+        """The messages before the first turn. `told` is what a world says when it starts."""
+        messages = list(task.messages)
+        system = [self.spec.system.strip()]
+        while messages and messages[0]["role"] == "system":
+            system.append(messages.pop(0)["content"])
+        if told:
+            prompt = messages.pop()["content"] if messages and messages[-1]["role"] == "user" else ""
+            messages.append({"role": "user", "content": f"{prompt}\n\n{told}".strip()})
+        text = "\n\n".join(filter(None, system))
+        return [{"role": "system", "content": text}, *messages] if text else messages
+
+
+@contextmanager
+def open_environments(specs: list[EnvSpec]) -> Iterator[list[Environment]]:
+    """On leaving, every worker is killed and every connection closed."""
+    background, resources = Background(), Resources()
+    try:
+        yield [background.wait_for(_open(spec, resources, background)) for spec in specs]
+    finally:
+        try:
+            background.wait_for(resources.stack.aclose())
+        finally:
+            background.close()
+
+
+async def _open(spec: EnvSpec, resources: Resources, background: Background) -> Environment:
+    executors = await _open_tools(spec, resources)
+    world = await spec.world.open(resources) if spec.world else None
+    if world and spec.world:
+        names = [tool["name"] for tool in world.tools]
+        _check_modes(spec.world, names)
+        _refuse_repeats([*executors, *names])
+
+    check = spec.check or _default_check(spec, world)
+    outcome = [check] if spec.rewards.outcome is None else spec.rewards.outcome
+    graders = [check, *outcome, *spec.rewards.turn]
+    if not (world and world.scores) and any(reward.type == "env_score" for reward in graders):
+        raise InputError("`env_score` needs a `world` that scores its episodes: give its class a `score` method.")
+
+    needs_answer = any(reward.needs_answer for reward in graders)
+    tasks = load_tasks(spec.tasks, needs_answer)
+    given = load_tasks(spec.eval_tasks, needs_answer) if spec.eval_tasks else []
+    train, held_out = (tasks, given) if given else split_tasks(tasks, spec.holdout)
+    _check_tasks([*tasks, *given], graders, spec)
+
+    rubric = await Rubric.open(spec.rewards.turn, outcome, check, resources)
+    user = await spec.user.open(resources) if spec.user else None
+    env = Environment(spec, tasks, train, held_out, executors, world, user, rubric, resources.secrets, background)
+    env.examples = [await play_example(env, example, number) for number, example in enumerate(spec.examples, 1)]
+    return env
+
+
+async def _open_tools(spec: EnvSpec, resources: Resources) -> dict[str, Executor]:
+    executors = []
+    for entry in spec.tools:
+        tools = await entry.open(resources)
+        if len(tools) == 1:
+            (tool,) = tools
+            tools = [replace(tool, name=entry.name or tool.name, description=entry.description or tool.description)]
+        elif entry.name or entry.description:
+            raise InputError(f"The `{entry.type}` entry brings several tools, so it takes no `name` or `description`.")
+        _check_modes(entry, [tool.name for tool in tools])
+        executors += [Executor(tool, entry, resources.secrets, entry.cache) for tool in tools]
+    _refuse_repeats([executor.tool.name for executor in executors])
+    return {executor.tool.name: executor for executor in executors}
+
+
+def _check_modes(policy: CallPolicy, names: list[str]) -> None:
+    for name in policy.modes:
+        if name not in names:  # the tool that was meant would run live
+            raise InputError(f"`modes` names `{name}`, which is not one of that entry's tools. {suggest(name, names)}")
+
+
+def _refuse_repeats(names: list[str]) -> None:
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise InputError(f"Two tools are called `{repeated}`. Give one a `name`.")
+
+
+def _default_check(spec: EnvSpec, world: World | None) -> RewardSpec:
+    if spec.tasks.expects_calls:
+        kind = "call_match"
+    elif world and world.scores:
+        kind = "env_score"
+    else:
+        kind = "reasoning_gym" if spec.tasks.generator == "reasoning_gym" else "exact_match"
+    return REWARDS.load(kind)(type=kind)
+
+
+def _check_tasks(tasks: list[Task], graders: list[RewardSpec], spec: EnvSpec) -> None:
+    for task in tasks:
+        for reward in graders:
+            if problem := reward.check_task(task):
+                raise InputError(f"{task.origin}: `{reward.type}` can't score this task: {problem}.")
+        if spec.user:
+            spec.user.lines(task)

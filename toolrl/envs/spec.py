@@ -1,0 +1,115 @@
+"""The recipe's `env` section."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, model_validator
+
+from toolrl.envs.users import UserSpec
+from toolrl.envs.worlds import WORLDS, WorldSpec
+from toolrl.rewards import REWARDS
+from toolrl.rewards.base import RewardSpec
+from toolrl.settings import Section, is_url, refuse
+from toolrl.tasks.spec import TasksSpec
+from toolrl.tools import TOOLS
+from toolrl.tools.base import ToolSpec
+
+
+def _or_ref(value: Any) -> Any:
+    return {"type": "function", "ref": value} if isinstance(value, str) and ":" in value else value
+
+
+def _world(value: Any, info: ValidationInfo) -> WorldSpec:
+    if isinstance(value, str) and ":" in value:
+        value = {"type": "openenv", "url": value} if is_url(value) else {"type": "class", "ref": value}
+    return WORLDS.parse(value, info)
+
+
+AnyTool = Annotated[SerializeAsAny[ToolSpec], BeforeValidator(lambda value, info: TOOLS.parse(_or_ref(value), info))]
+AnyReward = Annotated[
+    SerializeAsAny[RewardSpec], BeforeValidator(lambda value, info: REWARDS.parse(_or_ref(value), info))
+]
+AnyWorld = Annotated[SerializeAsAny[WorldSpec], BeforeValidator(_world)]
+
+
+class ExampleCall(Section):
+    name: str
+    arguments: dict[str, Any] = Field(default_factory=dict)
+
+
+class Example(Section):
+    """A worked episode. Its results are filled in by running the real tools."""
+
+    prompt: str = ""
+    calls: list[ExampleCall] = Field(default_factory=list)
+    """Made one a turn, in order. With `tools`, they are all made in one turn."""
+    answer: str | None = None
+    """The final answer."""
+    columns: dict[str, Any] = Field(default_factory=dict)
+    """What its task's other columns would hold, for tools, rewards and worlds that read them."""
+    tools: list[dict[str, Any]] | None = None
+    """For function calling: the example's own tool schemas."""
+
+    @model_validator(mode="after")
+    def _shows_something(self) -> Self:
+        if not self.calls and not self.answer:
+            raise ValueError("an example needs `calls`, an `answer` or both")
+        return self
+
+
+class Rewards(Section):
+    """What training pays for."""
+
+    turn: list[AnyReward] = Field(default_factory=list)
+    """Paid to the turn that earns them."""
+    outcome: list[AnyReward] | None = None
+    """Paid for the whole episode. The default is the check."""
+
+    @model_validator(mode="after")
+    def _each_in_its_place(self) -> Self:
+        labels: set[str] = set()
+        for scope, other, rewards in (("turn", "outcome", self.turn), ("outcome", "turn", self.outcome or [])):
+            for position, reward in enumerate(rewards):
+                if scope not in reward.scopes:
+                    refuse((scope, position), f"`{reward.type}` belongs under `{other}`")
+                if reward.label in labels:
+                    refuse((scope, position), f"two rewards are called `{reward.label}`. Give one a `name`")
+                labels.add(reward.label)
+        return self
+
+
+class EnvSpec(Section):
+    """Tasks, the tools to solve them with, and what is paid for."""
+
+    name: str = Field("env", pattern=r"^[\w.-]+$")
+    """Its name in metrics. Needed under `envs`."""
+    weight: float = Field(1.0, gt=0)
+    """Its share of the training tasks, under `envs`."""
+    system: str = ""
+    """The system prompt. The tools are described after it."""
+    tasks: TasksSpec
+    eval_tasks: TasksSpec | None = None
+    """The held-out tasks. The default is a stable share of `tasks`."""
+    holdout: float = Field(0.1, gt=0, lt=1)
+    """That share."""
+    tools: list[AnyTool] = Field(default_factory=list)
+    world: AnyWorld | None = None
+    """A stateful environment: `file.py:Class`, or an OpenEnv server's URL."""
+    user: UserSpec | None = None
+    """A user who speaks again."""
+    examples: list[Example] = Field(default_factory=list)
+    """Worked episodes, for guidance."""
+    max_turns: int = Field(4, ge=1)
+    """The most turns the model gets in an episode."""
+    max_seconds: float = Field(3600.0, gt=0)
+    """An episode that is older than this gets no further turn."""
+    check: AnyReward | None = None
+    """The outcome reward that says what is correct. The default suits the tasks, and is `exact_match` for most."""
+    rewards: Rewards = Field(default_factory=Rewards)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.check is not None and "outcome" not in self.check.scopes:
+            refuse("check", f"`{self.check.type}` scores turns, and the check must be an outcome reward")
+        if self.tasks.expects_calls and (self.world or self.user):
+            refuse("world" if self.world else "user", "function-calling tasks end at their first turn")
+        return self

@@ -1,0 +1,28 @@
+"""What an episode is paid for. A kind of reward is one class here and one line below."""
+
+from toolrl.rewards.base import RewardSpec
+from toolrl.settings import Registry
+
+REWARDS = Registry(
+    "reward",
+    RewardSpec,  # type: ignore[type-abstract]
+    {
+        "call_ok": "toolrl.rewards.turns:CallOk",
+        "result_has_answer": "toolrl.rewards.turns:ResultHasAnswer",
+        "bad_call": "toolrl.rewards.turns:BadCall",
+        "call_cost": "toolrl.rewards.turns:CallCost",
+        "thinking_cost": "toolrl.rewards.turns:ThinkingCost",
+        "exact_match": "toolrl.rewards.answers:ExactMatch",
+        "f1": "toolrl.rewards.answers:F1",
+        "number": "toolrl.rewards.answers:Number",
+        "regex": "toolrl.rewards.answers:Regex",
+        "json_equal": "toolrl.rewards.answers:JsonEqual",
+        "no_answer": "toolrl.rewards.answers:NoAnswer",
+        "math_verify": "toolrl.rewards.libraries:MathVerify",
+        "reasoning_gym": "toolrl.rewards.libraries:ReasoningGym",
+        "sql_match": "toolrl.rewards.sql_match:SqlMatch",
+        "call_match": "toolrl.rewards.call_match:CallMatch",
+        "env_score": "toolrl.rewards.env_score:EnvScore",
+        "function": "toolrl.rewards.function:FunctionReward",
+    },
+)

@@ -1,0 +1,84 @@
+"""What every kind of reward provides."""
+
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import AfterValidator
+
+from toolrl.episode import Episode, Task, Turn
+from toolrl.settings import Section
+from toolrl.tools.resources import Resources
+
+Scope = Literal["turn", "outcome"]
+Grader = Callable[[Episode, Turn | None], Awaitable[float | None]]
+"""Scores one turn, or with None the whole episode. An exception, None or NaN leaves the episode unscored."""
+
+
+def _size_of_penalty(weight: float) -> float:
+    if weight < 0:
+        raise ValueError(f"this penalty is already negative, so give its size: {-weight:g}")
+    return weight
+
+
+PenaltyWeight = Annotated[float, AfterValidator(_size_of_penalty)]
+
+
+class RewardSpec(Section):
+    """An entry of `env.rewards`, or `env.check`."""
+
+    scopes: ClassVar[tuple[Scope, ...]] = ("turn", "outcome")
+    needs_answer: ClassVar[bool] = False
+
+    type: str
+    name: str | None = None
+    """Its name in metrics and JSON. The default is its type."""
+    weight: float = 1.0
+    once: bool = False
+    """For a turn reward: pay only the first turn that earns it."""
+
+    @property
+    def label(self) -> str:
+        return self.name or self.type
+
+    def as_check(self) -> "RewardSpec":
+        """This reward as the judge of what is correct, which it is at a score of 1."""
+        return self
+
+    def check_task(self, task: Task) -> str | None:
+        """Why this task can't be scored, found before any sampling."""
+        return None
+
+    @abstractmethod
+    async def open(self, resources: Resources) -> Grader: ...
+
+
+class OutcomeReward(RewardSpec):
+    """A quick, pure score of a finished episode."""
+
+    scopes = ("outcome",)
+
+    @abstractmethod
+    def score(self, episode: Episode) -> float | None: ...
+
+    async def open(self, resources: Resources) -> Grader:
+        async def grade(episode: Episode, turn: Turn | None) -> float | None:
+            return self.score(episode)
+
+        return grade
+
+
+class TurnReward(RewardSpec):
+    """A quick, pure score of one turn."""
+
+    scopes = ("turn",)
+
+    @abstractmethod
+    def score(self, episode: Episode, turn: Turn) -> float | None: ...
+
+    async def open(self, resources: Resources) -> Grader:
+        async def grade(episode: Episode, turn: Turn | None) -> float | None:
+            assert turn is not None
+            return self.score(episode, turn)
+
+        return grade

@@ -1,0 +1,53 @@
+"""The user's own Python function as a reward."""
+
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field
+
+from toolrl.episode import Episode, Turn
+from toolrl.rewards.base import Grader, RewardSpec
+from toolrl.settings import Ref
+from toolrl.tools.resources import Resources, inspect_ref
+
+_WORKERS = 8
+
+
+def offered_values(episode: Episode, turn: Turn | None) -> dict[str, Any]:
+    """What a reward function can ask for by naming a parameter."""
+    if turn is not None:  # a turn's reward sees nothing that came after it
+        position = next(n for n, each in enumerate(episode.turns) if each is turn)
+        last = position == len(episode.turns) - 1
+        episode = replace(episode, turns=episode.turns[: position + 1], answer=episode.answer if last else None)
+    return episode.task.columns | {
+        "task": episode.task.columns,
+        "prompt": episode.task.prompt,
+        "expected": episode.task.answer,
+        "answer": episode.answer,
+        "messages": episode.messages,
+        "calls": [call.to_json() for call in (turn or episode).tool_calls],
+        "state": episode.state,
+        "turn": None if turn is None else len(episode.turns) - 1,
+    }
+
+
+class FunctionReward(RewardSpec):
+    """What your Python function returns, run in a process that can be killed."""
+
+    ref: Ref
+    """`file.py:name` or `package.module:name`."""
+    timeout: float = Field(30.0, gt=0)
+    """Seconds that a score may take. After that the episode is unscored."""
+
+    @property
+    def label(self) -> str:
+        return self.name or self.ref.rpartition(":")[2]
+
+    async def open(self, resources: Resources) -> Grader:
+        pool = resources.workers(self.ref, _WORKERS)
+        await inspect_ref(pool, "load")
+
+        async def grade(episode: Episode, turn: Turn | None) -> float | None:
+            return await pool.run("score", self.timeout, offered=offered_values(episode, turn))
+
+        return grade

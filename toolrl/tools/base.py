@@ -1,0 +1,75 @@
+"""What every kind of tool provides."""
+
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field
+
+from toolrl.episode import Task, ToolSchema
+from toolrl.settings import Section
+from toolrl.tools.resources import Resources
+
+Mode = Literal["live", "record", "deny"]
+
+
+class ToolError(Exception):
+    """A failed call. The model reads the message, and the episode goes on."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    """A JSON Schema. `run` only gets arguments that fit it."""
+    run: Callable[[dict[str, Any], Task], Awaitable[str]]
+    keeps_time: bool = False
+    """It enforces `timeout` itself, so that waiting for a worker or a rate limit is not held against a call."""
+    reads_task: bool = False
+    destructive: bool = False
+
+    @property
+    def schema(self) -> ToolSchema:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
+
+
+class CallPolicy(Section):
+    """How calls are run."""
+
+    timeout: float = Field(10.0, gt=0)
+    """Seconds that a call may take."""
+    mode: Mode | None = None
+    """`live` (the default) runs calls, `record` checks them and gives `reply`, and `deny` refuses them."""
+    modes: dict[str, Mode] = Field(default_factory=dict)
+    """A mode for each tool by name, where one entry brings several."""
+    reply: str = "Done."
+    """What a recorded call gets back."""
+    max_result_chars: int = Field(4000, ge=1)
+    """Longer results are cut, with a mark."""
+
+    def mode_of(self, tool: str) -> Mode | None:
+        return self.modes.get(tool, self.mode)
+
+
+class ToolSpec(CallPolicy):
+    """An entry of `env.tools`."""
+
+    type: str
+    name: str | None = Field(None, pattern=r"^[\w.-]+$")
+    """The name that the model sees."""
+    description: str | None = None
+    """The description that the model sees."""
+    cache: bool = False
+    """Reuse the result of an identical call. Only for tools without side effects."""
+
+    @abstractmethod
+    async def open(self, resources: Resources) -> list[Tool]:
+        """Make the tools. Anything to close later goes on `resources.stack`."""
+
+
+def one_text(name: str) -> dict[str, Any]:
+    """The parameters of a tool that takes a single text."""
+    return {"type": "object", "properties": {name: {"type": "string"}}, "required": [name]}

@@ -1,0 +1,97 @@
+"""Checks a call, runs it within its deadline, and turns whatever goes wrong into text for the model."""
+
+import asyncio
+import itertools
+import json
+from collections import OrderedDict
+from typing import Any
+
+import jsonschema
+import referencing
+
+from toolrl.episode import Task, ToolCall
+from toolrl.errors import InputError, describe, suggest
+from toolrl.tools.base import CallPolicy, Mode, Tool, ToolError
+from toolrl.tools.secrets import Secrets
+from toolrl.workers.pool import JobError
+
+CUT_MARK = " [cut]"
+_CACHED_RESULTS = 10_000
+_ERRORS_SHOWN = 3
+
+
+def argument_problems(parameters: dict[str, Any], arguments: dict[str, Any]) -> str | None:
+    if "properties" in parameters and not parameters.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
+        parameters = {"additionalProperties": False, **parameters}
+    kind = jsonschema.validators.validator_for(parameters, jsonschema.Draft202012Validator)
+    # With an empty registry, a `$ref` to a URL fails instead of being fetched.
+    errors = kind(parameters, registry=referencing.Registry()).iter_errors(arguments)
+    problems = [
+        f"{'.'.join(map(str, error.absolute_path))}: {error.message}".removeprefix(": ")
+        for error in itertools.islice(errors, _ERRORS_SHOWN)
+    ]
+    return f"bad arguments: {'; '.join(problems)}" if problems else None
+
+
+def unknown_tool(name: str, known: list[str]) -> str:
+    return f"there is no tool `{name[:80]}`. {suggest(name[:80], known)}"
+
+
+class Executor:
+    """One tool under its recipe's policy."""
+
+    def __init__(self, tool: Tool, policy: CallPolicy, secrets: Secrets, cache: bool = False) -> None:
+        if tool.destructive and policy.mode_of(tool.name) is None:
+            raise InputError(
+                f"The server marks `{tool.name}` as destructive, and training makes thousands of odd calls. "
+                f"Leave it out of `allow`, or choose a mode: `modes: {{{tool.name}: record}}` (or live, or deny)."
+            )
+        self.tool = tool
+        self.mode: Mode = policy.mode_of(tool.name) or "live"
+        self._policy = policy
+        self._secrets = secrets
+        self._cache: OrderedDict[str, asyncio.Future[str]] | None = OrderedDict() if cache else None
+
+    async def execute(self, call: ToolCall, task: Task) -> None:
+        try:
+            call.result = self._for_model(await self._result(call.arguments, task))
+        except (ToolError, JobError) as error:
+            call.error = self._for_model(str(error))
+        except Exception as error:  # a packaged tool's bug spoils only its own call
+            call.error = self._for_model(describe(error))
+
+    async def _result(self, arguments: dict[str, Any], task: Task) -> str:
+        if self.mode == "deny":
+            raise ToolError(f"`{self.tool.name}` is not allowed")
+        if problems := argument_problems(self.tool.parameters, arguments):
+            raise ToolError(problems)
+        if self.mode == "record":
+            return self._policy.reply
+        if self._cache is None:
+            return await self._run(arguments, task)
+        key = json.dumps([arguments, task.columns if self.tool.reads_task else None], sort_keys=True, default=str)
+        # A group makes the same call at the same moment, so calls in flight are shared too.
+        if key not in self._cache:
+            self._cache[key] = asyncio.ensure_future(self._run(arguments, task))
+        self._cache.move_to_end(key)
+        pending = self._cache[key]
+        if len(self._cache) > _CACHED_RESULTS:
+            self._cache.popitem(last=False)
+        try:
+            return await asyncio.shield(pending)
+        except Exception:
+            self._cache.pop(key, None)
+            raise
+
+    async def _run(self, arguments: dict[str, Any], task: Task) -> str:
+        try:
+            async with asyncio.timeout(None if self.tool.keeps_time else self._policy.timeout):
+                return self._for_model(await self.tool.run(arguments, task))
+        except TimeoutError:
+            raise ToolError(f"timed out after {self._policy.timeout:g} s") from None
+
+    def _for_model(self, text: str) -> str:
+        text = self._secrets.hide(text)  # before the cut, which could leave half a secret
+        limit = self._policy.max_result_chars
+        text = text if len(text) <= limit else text[:limit] + CUT_MARK
+        return text.encode(errors="replace").decode()  # a lone surrogate would stop the tokenizer

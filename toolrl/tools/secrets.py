@@ -1,0 +1,37 @@
+"""`${VARIABLE}`s. A recipe keeps them as written; they are filled in at the last moment and struck from results."""
+
+import json
+import os
+import re
+from urllib.parse import quote, quote_plus
+
+from toolrl.errors import InputError
+
+VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
+# Striking out a value such as "1" would garble every result, and hide nothing worth hiding.
+_SHORTEST_SECRET = 4
+
+
+class Secrets:
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+
+    def fill(self, text: str) -> str:
+        return VARIABLE.sub(lambda match: self._value(match[1]), text)
+
+    def fill_values(self, mapping: dict[str, str]) -> dict[str, str]:
+        return {key: self.fill(value) for key, value in mapping.items()}
+
+    def _value(self, name: str) -> str:
+        value = os.environ.get(name)
+        if not value:
+            raise InputError(f"The recipe uses ${{{name}}}, which is not set. Run: export {name}=...")
+        if len(value) >= _SHORTEST_SECRET:
+            spellings = (value, quote(value, safe=""), quote(value), quote_plus(value), json.dumps(value)[1:-1])
+            self._names |= dict.fromkeys((*spellings, repr(value)[1:-1]), name)
+        return value
+
+    def hide(self, text: str) -> str:
+        for spelling in sorted(self._names, key=len, reverse=True):
+            text = text.replace(spelling, f"${{{self._names[spelling]}}}")
+        return text

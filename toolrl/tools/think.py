@@ -1,0 +1,17 @@
+"""A scratchpad for models that have no reasoning blocks of their own."""
+
+from typing import Any
+
+from toolrl.episode import THINK_TOOL, Task
+from toolrl.tools.base import Tool, ToolSpec, one_text
+from toolrl.tools.resources import Resources
+
+
+class Think(ToolSpec):
+    """Gives the model a scratchpad. A thought never counts as a call or an answer."""
+
+    async def open(self, resources: Resources) -> list[Tool]:
+        async def run(arguments: dict[str, Any], task: Task) -> str:
+            return "Noted."
+
+        return [Tool(THINK_TOOL, "Think before you act.", one_text("thought"), run)]
