@@ -1,0 +1,61 @@
+"""Where a model's files are, found without loading its weights."""
+
+import contextlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolrl.errors import InputError, describe
+
+DEFAULT_CONTEXT = 8192
+
+
+def load_failure(name: str, error: Exception) -> InputError:
+    cause = describe(error).splitlines()[0][:300]
+    if os.path.isabs(name):
+        return InputError(f"{name} is not a model folder that transformers can load: {cause}")
+    return InputError(
+        f"Could not load the model {name}: {cause}\n"
+        "Check its name and your connection. For a gated model, run `hf auth login`. A folder works too."
+    )
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    base: str
+    """The hub id or folder with the weights."""
+    revision: str | None
+    adapter: str | None
+    """A folder with a LoRA adapter to put on top of them."""
+    config: Any
+    tokenizer: Any
+    stop_ids: list[int]
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None) -> "ModelSource":
+        from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+        if os.path.isabs(name) and not os.path.isdir(name):
+            raise InputError(f"The model folder {name} does not exist.")
+        base, adapter, with_tokenizer = name, None, name
+        try:
+            if (settings := Path(name) / "adapter_config.json").is_file():
+                adapter, lora = name, json.loads(settings.read_text(encoding="utf-8"))
+                base, revision = lora["base_model_name_or_path"], lora.get("revision")
+                with_tokenizer = name if (Path(name) / "tokenizer_config.json").exists() else base
+            config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(with_tokenizer, revision=revision, trust_remote_code=False)
+        except Exception as error:  # the hub, the network and the file formats each have their own
+            raise load_failure(base, error) from error
+        stops = getattr(config.get_text_config(), "eos_token_id", None)
+        with contextlib.suppress(OSError, ValueError):
+            stops = GenerationConfig.from_pretrained(base, revision=revision).eos_token_id or stops
+        return cls(base, revision, adapter, config, tokenizer, [stops] if isinstance(stops, int) else stops or [])
+
+    def context(self, wanted: int | None) -> int:
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        if wanted and limit and wanted > limit:
+            raise InputError(f"`generation.max_context` is {wanted}, but the model's limit is {limit}.")
+        return wanted or min(limit or DEFAULT_CONTEXT, DEFAULT_CONTEXT)

@@ -1,0 +1,1 @@
+"""From YAML to strict, typed settings, with errors that say where."""

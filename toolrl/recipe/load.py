@@ -1,0 +1,112 @@
+"""Finds, reads and checks a recipe."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from toolrl.envs.spec import EnvSpec
+from toolrl.errors import InputError, suggest
+from toolrl.recipe.document import Document, Place, to_yaml
+from toolrl.recipe.overrides import apply_override, texts_in
+from toolrl.recipe.schema import Eval, Generation, ModelSpec, Recipe, Train
+from toolrl.recipe.shipped import shipped_recipes
+from toolrl.tasks.files import read_text
+
+LARGEST_RECIPE = 2_000_000
+_PROBLEMS_SHOWN = 5
+_SECTIONS = {"train": Train, "generation": Generation, "env": EnvSpec, "model": ModelSpec, "eval": Eval}
+_PLAINER = {
+    "missing": "this key is required",
+    "model_type": "expected a mapping of keys and values",
+    "dict_type": "expected a mapping of keys and values",
+    "list_type": "expected a list",
+    "string_type": "expected text",
+    "int_type": "expected a whole number",
+    "float_type": "expected a number",
+    "bool_type": "expected true or false",
+}
+
+
+def find_recipe(name: str | Path) -> Path:
+    if os.path.isfile(name):
+        return Path(name)
+    shipped = shipped_recipes()
+    if str(name) in shipped:
+        return shipped[str(name)]
+    if os.path.isfile(Path(name) / "recipe.yaml"):
+        return Path(name) / "recipe.yaml"
+    raise InputError(f"There is no file or shipped recipe called {name}. {suggest(Path(name).stem, shipped)}")
+
+
+def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Read a recipe file or a shipped recipe. Each override is `dotted.key=value`."""
+    path = find_recipe(recipe)
+    if path.stat().st_size > LARGEST_RECIPE:
+        raise InputError(f"{path} is over {LARGEST_RECIPE:,} bytes. Is it a data file?")
+    document = Document.parse(read_text(path), str(path))
+    if not isinstance(document.value, dict):
+        raise InputError(f"{path}:1: a recipe is a mapping with at least `model` and `env`. `toolrl init` writes one.")
+    overridden: dict[Place, str] = {}
+    texts: set[str] = set()
+    for override in overrides:
+        place, value = apply_override(document, override)
+        overridden[place] = override
+        texts.update(texts_in(value))
+    context = {"folder": path.parent, "overridden": texts}
+    while True:
+        try:
+            return Recipe.model_validate(document.value, context=context)
+        except ValidationError as error:
+            problems = error.errors()
+            if not [problem for problem in problems if _restore_text(document, problem)]:
+                lines = dict.fromkeys(_explain(problem, document, overridden) for problem in problems)
+                raise InputError("\n".join(list(lines)[:_PROBLEMS_SHOWN])) from None
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    """The recipe with its defaults and absolute paths. `${VARIABLE}`s stay as written."""
+    return to_yaml(recipe.model_dump(mode="json"))
+
+
+def _restore_text(document: Document, problem: ErrorDetails) -> bool:
+    """Where text is wanted, `5906` or `1.50` is the text as typed."""
+    place = problem["loc"]
+    if problem["type"] != "string_type" or place not in document.typed:
+        return False
+    container: Any = document.value
+    for key in place[:-1]:
+        container = container[key]
+    container[place[-1]] = document.typed.pop(place)
+    return True
+
+
+def _without_union_members(place: Place, value: Any) -> Place:
+    """Pydantic adds the name of each type that it tried."""
+    kept: list[str | int] = []
+    for key in place:
+        if isinstance(key, str) and (key == "str" or "[" in key) and not (isinstance(value, dict) and key in value):
+            continue
+        kept.append(key)
+        value = value.get(key) if isinstance(value, dict) else value[key] if isinstance(value, list) else None  # type: ignore[index]
+    return tuple(kept)
+
+
+def _explain(problem: ErrorDetails, document: Document, overridden: dict[Place, str]) -> str:
+    place = _without_union_members(problem["loc"], document.value)
+    message = _PLAINER.get(problem["type"]) or problem["msg"].removeprefix("Value error, ").replace("Input s", "s")
+    if problem["type"] == "unknown_key" and len(place) <= 2 and "Did you mean" not in message:
+        homes = [name for name, section in _SECTIONS.items() if place[-1] in section.model_fields]
+        message = f"unknown key here. It belongs under `{homes[0]}`." if homes else message
+    elif problem["type"] not in ("missing", "value_error", "refused", "unknown_key"):
+        message += f", got {problem['input']!r:.60}"
+    outwards = [place[:length] for length in range(len(place), -1, -1)]
+    by_override = [overridden[outer] for outer in outwards if outer in overridden]
+    if not by_override and place not in document.lines and problem["type"] == "unknown_key":
+        by_override = [text for inner, text in overridden.items() if inner[: len(place)] == place]
+    line = next(document.lines[outer] for outer in outwards if outer in document.lines)
+    where = f"--set {by_override[0]}" if by_override else f"{document.source}:{line}"
+    return ": ".join(filter(None, (where, ".".join(map(str, place)), message)))

@@ -1,0 +1,176 @@
+"""A recipe's sections, apart from `env`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+
+from toolrl.envs.spec import EnvSpec
+from toolrl.errors import suggest
+from toolrl.recipe.trl_settings import check_trl_settings
+from toolrl.settings import Section, is_local, locate, locate_ref, refuse
+
+ESTIMATORS = ("mt_grpo", "grpo_outcome", "grpo_merged", "rloo", "gigpo")
+
+
+def _switch(value: Any) -> Any:
+    """`true` turns a section on with its defaults, and `false` turns it off."""
+    return {True: {}, False: None}[value] if isinstance(value, bool) else value
+
+
+def _model_name(name: str, info: ValidationInfo) -> str:
+    return locate(name, info) if is_local(name, info) else name
+
+
+def _estimator(name: str, info: ValidationInfo) -> str:
+    if name not in ESTIMATORS and ":" not in name:
+        raise ValueError(f"there is no estimator `{name}`. {suggest(name, ESTIMATORS)} Your own is `file.py:name`")
+    return name if name in ESTIMATORS else locate_ref(name, info)
+
+
+class Lora(Section):
+    """Train a low-rank adapter instead of all weights."""
+
+    r: int = Field(16, ge=1)
+    alpha: float = Field(32.0, gt=0)
+    target_modules: str | list[str] = "all-linear"
+
+
+class ModelSpec(Section):
+    """The model to train."""
+
+    shorthand = "name"
+
+    name: Annotated[str, AfterValidator(_model_name)] = Field(min_length=1)
+    """A hub id or a folder."""
+    revision: str | None = None
+    """The hub branch, tag or commit."""
+    lora: Annotated[Lora | None, BeforeValidator(_switch)] = None
+    """`true`, or its settings."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What the model computes in. `auto` takes bfloat16 where the hardware has it. Trained weights stay float32."""
+    tool_format: Literal["auto", "native", "toolrl"] = "auto"
+    """`auto` takes the model's own call format where its template really carries tools."""
+    template_options: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template, such as `enable_thinking: false`."""
+
+
+class Generation(Section):
+    """How episodes are sampled."""
+
+    engine: Literal["auto", "local", "vllm"] = "auto"
+    """`auto` takes vLLM where it is installed and there is an NVIDIA GPU."""
+    temperature: float = Field(1.0, gt=0)
+    """For training. Evaluation has its own."""
+    max_new_tokens: int = Field(256, ge=1)
+    """The most tokens in one turn."""
+    max_thinking_tokens: int | None = Field(None, ge=1)
+    """Close a reasoning block that is still open after this many tokens of a turn."""
+    max_context: int | None = Field(None, ge=2)
+    """The most tokens in an episode's context. The default is the model's limit, up to 8192."""
+    history: Literal["template", "keep", "drop"] = "template"
+    """Earlier thinking: treat it as the model's template does, keep it all, or drop it once it has been acted on."""
+    when_full: Literal["stop", "shorten"] = "stop"
+    """When the context fills: end the episode, or first shorten old tool results."""
+    max_batch: int | None = Field(None, ge=1)
+    """The most episodes in flight. The default is 64 on a CPU and 512 on a GPU."""
+    vllm: dict[str, Any] = Field(default_factory=dict)
+    """Passed on to `vllm.LLM`, such as `gpu_memory_utilization`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_distribution(cls, value: Any) -> Any:
+        for key in ("top_k", "top_p", "min_p"):
+            if isinstance(value, dict) and key in value:
+                refuse(key, "training samples from the whole distribution, or its gradient is biased. Remove this key")
+        return value
+
+    @model_validator(mode="after")
+    def _room_to_answer(self) -> Self:
+        if (self.max_thinking_tokens or 0) >= self.max_new_tokens:
+            refuse("max_thinking_tokens", f"must be below max_new_tokens ({self.max_new_tokens}), which includes it")
+        return self
+
+
+class Guidance(Section):
+    """Some episodes see the worked examples. The model imitates the good ones, without the examples."""
+
+    max_share: float = Field(0.5, gt=0, lt=1)
+    """The share of each group that is guided while no unguided episode succeeds."""
+    fade_on: Literal["correct", "answered"] = "correct"
+    """What success is: a correct answer, or any answer after a call that ran. Use `answered` for hard tasks."""
+
+
+class Train(Section):
+    """How the model learns."""
+
+    steps: int = Field(40, ge=1)
+    tasks_per_step: int = Field(4, ge=1)
+    group_size: int = Field(8, ge=2)
+    """Episodes sampled for each task."""
+    learning_rate: float | None = Field(None, gt=0)
+    """The default is 3e-5 for all weights and 3e-4 for LoRA, which suit models well under 1B parameters."""
+    advantage: Annotated[str, AfterValidator(_estimator)] = "mt_grpo"
+    """`mt_grpo`, `grpo_outcome`, `grpo_merged`, `rloo`, `gigpo`, or your own `file.py:name`."""
+    alpha: float = Field(1.0, ge=0, le=1)
+    """The discount for each later turn, in `mt_grpo` and `gigpo`."""
+    scale_advantages: bool = True
+    """Divide by the group's standard deviation."""
+    resample_flat: int = Field(0, ge=0)
+    """Dynamic sampling: up to this many extra tasks a step take the place of flat groups."""
+    guidance: Annotated[Guidance | None, BeforeValidator(_switch)] = Field(default_factory=Guidance)
+    """`false`, or its settings. It needs `env.examples`."""
+    micro_batch_tokens: int | None = Field(None, ge=16)
+    """Distinct tokens in one forward and backward pass, which sets the memory. 1024 on a CPU and 8192 on a GPU."""
+    gradient_checkpointing: bool | None = None
+    """Recompute activations to save memory. The default is on for a GPU and off for a CPU."""
+    max_logprob_gap: float = Field(0.3, gt=0)
+    """Stop if the sampler's and the trainer's log-probabilities differ by more than this, on average."""
+    save_every: int = Field(50, ge=1)
+    """Steps between checkpoints. The last step always gets one."""
+    keep_checkpoints: int | None = Field(None, ge=1)
+    """Keep only the newest ones. The default keeps all."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    trl: dict[str, Any] = Field(default_factory=dict)
+    """Passed on to TRL's `GRPOConfig`, such as `beta` or `max_grad_norm`."""
+
+    _check_trl = field_validator("trl")(check_trl_settings)
+
+
+class Eval(Section):
+    """How the model is measured."""
+
+    tasks: int = Field(500, ge=1)
+    """The most held-out tasks of each environment."""
+    samples: int = Field(1, ge=1)
+    """Episodes for each task."""
+    temperature: float = Field(0.0, ge=0)
+    """0 is greedy."""
+
+
+class Recipe(Section):
+    """Everything that a run needs."""
+
+    model: ModelSpec
+    env: EnvSpec | None = None
+    envs: list[EnvSpec] | None = Field(None, min_length=1)
+    """Several environments, mixed by weight, instead of `env`."""
+    generation: Generation = Field(default_factory=Generation)
+    train: Train = Field(default_factory=Train)
+    eval: Eval = Field(default_factory=Eval)
+
+    @model_validator(mode="after")
+    def _named_environments(self) -> Self:
+        self.require_one_of("env", "envs")
+        names = [env.name for env in self.environments]
+        for position, name in enumerate(names):
+            if name in names[:position]:
+                refuse(("envs", position), f"two environments are called `{name}`. Give each its own `name`")
+        return self
+
+    @property
+    def environments(self) -> list[EnvSpec]:
+        return [self.env] if self.env else self.envs or []
+
+    @property
+    def learning_rate(self) -> float:
+        return self.train.learning_rate or (3e-4 if self.model.lora else 3e-5)
