@@ -1,0 +1,157 @@
+"""Reads the calls in a turn. Parsers are strict: a broken call is reported, never repaired or taken for an answer."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from toolrl.episode import ToolCall, ToolSchema, Turn
+
+OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
+OPEN_THINK, CLOSE_THINK = "<think>", "</think>"
+DEEPEST_ARGUMENTS = 64
+_TAG = re.compile(r"</?(?:tool_call|think)>")
+_TAG_OR_FUNCTION = re.compile(r"</?(?:tool_call|think)>|<function=")
+_SPACE = re.compile(r"\s*")
+_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
+_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_FUNCTION_END = re.compile(r"\s*</function>")
+_LLAMA_CALL = re.compile(r"<\|python_tag\|>|\{\s*['\"](?:name|parameters|type['\"]\s*:\s*['\"]function)['\"]")
+
+
+class BrokenCall(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Syntax:
+    name: str
+    parse: Callable[[str, list[ToolSchema]], Turn]
+    knows_prompt: bool = False
+    """It needs no telling that the prompt has opened a reasoning block."""
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:20]} is not a finite number")
+    return number
+
+
+_JSON = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+
+
+def _skip_space(text: str, position: int) -> int:
+    return _SPACE.match(text, position).end()  # type: ignore[union-attr]
+
+
+def _read_json(text: str, start: int) -> tuple[Any, int]:
+    try:
+        return _JSON.raw_decode(text, _skip_space(text, start))
+    except (ValueError, RecursionError) as error:
+        raise BrokenCall(f"the call is not valid JSON ({getattr(error, 'msg', 'a value is out of range')})") from None
+
+
+def checked_call(name: Any, arguments: Any) -> ToolCall:
+    if not isinstance(name, str) or not name:
+        raise BrokenCall('the call needs a "name"')
+    if not isinstance(arguments, dict):
+        raise BrokenCall("the call needs its arguments as an object")
+    level: list[Any] = [arguments]
+    for _ in range(DEEPEST_ARGUMENTS):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [member for group in members for member in group if isinstance(member, dict | list)]
+    if level:
+        raise BrokenCall("the arguments are nested too deeply")
+    try:
+        json.dumps([name, arguments], ensure_ascii=False).encode()
+    except (UnicodeEncodeError, TypeError):
+        raise BrokenCall("the call holds something that is not valid text") from None
+    return ToolCall(name, arguments)
+
+
+def _json_body(text: str, start: int, tools: list[ToolSchema], key: str = "arguments") -> tuple[ToolCall, int]:
+    body, end = _read_json(text, start)
+    if not isinstance(body, dict):
+        raise BrokenCall("the call must be a JSON object")
+    return checked_call(body.get("name"), body.get(key)), end
+
+
+def _typed_value(text: str, schema: Any) -> Any:
+    """XML holds only text, so the schema says whether `007` is meant as text."""
+    options = [schema, *schema.get("anyOf", [])] if isinstance(schema, dict) else []
+    kinds = [option.get("type") for option in options if isinstance(option, dict)]
+    kinds = [each for kind in kinds for each in (kind if isinstance(kind, list) else [kind])]
+    if "string" in kinds and not ("null" in kinds and text in ("null", "None")):
+        return text
+    try:  # the templates write these three as Python does
+        return _JSON.decode({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
+    except (ValueError, RecursionError):
+        return text
+
+
+def _xml_body(text: str, start: int, tools: list[ToolSchema]) -> tuple[ToolCall, int]:
+    if not (function := _FUNCTION.match(text, start)):
+        raise BrokenCall("the call must start with <function=NAME>")
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"].get("properties", {}) for tool in tools}
+    arguments, position = {}, function.end()
+    while parameter := _PARAMETER.match(text, position):
+        if "\n<parameter=" in parameter[2]:
+            raise BrokenCall("a parameter is not closed with </parameter>")
+        arguments[parameter[1]] = _typed_value(parameter[2], schemas.get(function[1], {}).get(parameter[1]))
+        position = parameter.end()
+    if not (end := _FUNCTION_END.match(text, position)):
+        raise BrokenCall("expected <parameter=NAME>...</parameter> or </function>")
+    return checked_call(function[1], arguments), end.end()
+
+
+def _parse_tagged(
+    text: str, tools: list[ToolSchema], read_body: Callable[..., tuple[ToolCall, int]], tags: re.Pattern[str]
+) -> Turn:
+    """Scans from the left, so that a tag inside a call's string or inside reasoning is only text."""
+    turn, content, reasoning, position = Turn(text), [], [], 0
+    while tag := tags.search(text, position):
+        content.append(text[position : tag.start()])
+        position = tag.end()
+        if tag[0] == OPEN_THINK:
+            end = text.find(CLOSE_THINK, position)
+            reasoning.append(text[position : len(text) if end < 0 else end])
+            position = len(text) if end < 0 else end + len(CLOSE_THINK)
+        elif tag[0] == CLOSE_THINK:  # never opened, which templates read as reasoning up to here
+            turn, content, reasoning = Turn(text), [], [text[: tag.start()].replace(OPEN_THINK, "")]
+        else:
+            try:
+                if tag[0] != OPEN_CALL:
+                    raise BrokenCall(f"a call must start with {OPEN_CALL}")
+                call, end = read_body(text, position, tools)
+                end = _skip_space(text, end)
+                if not text.startswith(CLOSE_CALL, end):
+                    raise BrokenCall(f"the call must end with {CLOSE_CALL}")
+                turn.calls.append(call)
+                position = end + len(CLOSE_CALL)
+            except BrokenCall as problem:
+                turn.problem = turn.problem or str(problem)
+                content.append(tag[0])
+    turn.content = "".join([*content, text[position:]]).strip()
+    turn.reasoning = "\n".join(filter(None, map(str.strip, reasoning)))
+    return turn
+
+
+def _parse_llama(text: str, tools: list[ToolSchema]) -> Turn:
+    """Llama 3 has no tags: a call is a whole turn of JSON."""
+    body = text.strip().removeprefix("<|python_tag|>")
+    if not _LLAMA_CALL.search(text):
+        return Turn(text, content=text.strip())
+    try:
+        call, end = _json_body(body, 0, tools, key="parameters")
+        if body[end:].strip():
+            raise BrokenCall("a turn holds one call and nothing else")
+    except BrokenCall as problem:
+        return Turn(text, content=text.strip(), problem=str(problem))
+    return Turn(text, calls=[call])
+
+
+JSON_IN_TAGS = Syntax("JSON in tags", lambda text, tools: _parse_tagged(text, tools, _json_body, _TAG))
+XML_PARAMETERS = Syntax("XML parameters", lambda text, tools: _parse_tagged(text, tools, _xml_body, _TAG_OR_FUNCTION))
+LLAMA_JSON = Syntax("Llama 3 JSON", _parse_llama)

@@ -1,0 +1,115 @@
+"""How one model reads a conversation and writes a call."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from toolrl.chat import templates
+from toolrl.chat.calls import JSON_IN_TAGS, OPEN_THINK, Syntax
+from toolrl.chat.shield import Shield
+from toolrl.episode import Message, ToolSchema, Turn
+from toolrl.errors import InputError, describe
+
+
+class ChatFormat:
+    """Sets the tokenizer's template to the one used, so that a checkpoint is saved with it."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        stop_ids: Iterable[int] = (),
+        tool_format: str = "auto",
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self._options = options or {}
+        self._shield = Shield(tokenizer)
+        own = templates.own_template(tokenizer)
+        self.template = own or templates.with_toolrl_format(None, self._renderer)
+        self.end_of_turn = self._find_end_of_turn()
+        self.stop_ids = frozenset({*stop_ids, self.end_of_turn, tokenizer.eos_token_id} - {None})
+        self._stop_texts = [self.decode([stop]) for stop in sorted(self.stop_ids)]
+        self.syntax, self.note = self._choose_syntax(own, tool_format)
+        tokenizer.chat_template = self.template
+        self._thinking_is_open = self.render(templates.SAMPLE_QUESTION, []).rstrip().endswith(OPEN_THINK)
+
+    def _choose_syntax(self, own: str | None, tool_format: str) -> tuple[Syntax, str]:
+        if templates.is_toolrl_format(own):
+            return JSON_IN_TAGS, "toolrl's, which this model's template already holds"
+        if tool_format == "toolrl":
+            why = "the recipe asks for it"
+        elif own is None:
+            why = "the model has no chat template"
+        elif problem := templates.what_template_drops(self._renderer(own)):
+            why = f"the model's template {problem}"
+        elif syntax := templates.native_syntax(self._renderer(own), self.tokenizer, self.until_stop):
+            return syntax, f"the model's own ({syntax.name})"
+        else:
+            why = "no parser knows the model's call syntax"
+        if tool_format == "native":
+            raise InputError(f"`model.tool_format` is native, but {why}. Use auto.")
+        self.template = templates.with_toolrl_format(own, self._renderer)
+        return JSON_IN_TAGS, f"toolrl's, because {why}"
+
+    def _renderer(self, template: str) -> templates.Render:
+        def render(messages: list[Message], tools: list[ToolSchema], prompt: bool = True) -> str:
+            return self.tokenizer.apply_chat_template(
+                self._shield.cover(messages),
+                tools=self._shield.cover(tools) or None,
+                chat_template=template,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                **self._options,
+            )
+
+        return render
+
+    def _find_end_of_turn(self) -> int:
+        text = self.render([*templates.SAMPLE_QUESTION, templates.SAMPLE_ANSWER], [], prompt=False)
+        token = self._shield.control_token.match(text.partition(templates.SAMPLE_ANSWER["content"])[2].lstrip())
+        found = self.tokenizer.convert_tokens_to_ids(token[0]) if token else self.tokenizer.eos_token_id
+        if found is None:
+            raise InputError("The tokenizer has no end-of-turn or end-of-text token, so a turn could never end.")
+        return found
+
+    def render(self, messages: list[Message], tools: list[ToolSchema], prompt: bool = True) -> str:
+        """Text for `encode`. Control tokens spelled out in the messages are marked as ordinary text."""
+        try:
+            return self._renderer(self.template)(messages, tools, prompt)
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"The model's chat template refuses this conversation: {describe(error)}") from error
+
+    def encode(self, text: str) -> list[int]:
+        return self._shield.encode(text)
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def until_stop(self, text: str) -> str:
+        return text[: min((text.find(stop) for stop in self._stop_texts if stop in text), default=len(text))]
+
+    def after_last_stop(self, text: str) -> str | None:
+        ends = [text.rfind(stop) + len(stop) for stop in self._stop_texts if stop in text]
+        return text[max(ends) :] if ends else None
+
+    def write(self, message: Message, tools: list[ToolSchema]) -> str:
+        """An assistant's message as the model would write it."""
+        text = self.until_stop(templates.turn_text(self.render, templates.SAMPLE_QUESTION, message, tools))
+        closes_itself = not self._thinking_is_open or "</think>" in text
+        return text if closes_itself else f"\n</think>\n\n{text}"
+
+    def with_open_thinking(self, text: str) -> str:
+        """A turn's text, with the tag that some templates write for the model."""
+        return OPEN_THINK + text if self._thinking_is_open else text
+
+    def read(self, ids: list[int], finished: bool, tools: list[ToolSchema]) -> Turn:
+        text = self.decode(ids[:-1] if finished else ids)
+        turn = self.syntax.parse(text if self.syntax.knows_prompt else self.with_open_thinking(text), tools)
+        turn.text, turn.cut_off = text, not finished
+        if turn.cut_off:  # what it would have gone on to say is unknown, so nothing runs
+            turn.calls = []
+        return turn
+
+    @functools.cached_property
+    def close_thinking(self) -> list[int]:
+        return self.encode("\n</think>\n\n")

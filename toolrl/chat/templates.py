@@ -1,0 +1,97 @@
+"""Chooses a model's tool format by rendering a sample exchange and reading it back."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from toolrl.chat.calls import JSON_IN_TAGS, LLAMA_JSON, XML_PARAMETERS, Syntax
+from toolrl.chat.template_calls import template_syntax
+from toolrl.episode import Message, ToolCall, ToolSchema, Turn, call_id
+
+PRELUDE = (Path(__file__).parent / "tools_prelude.jinja").read_text(encoding="utf-8")
+_FOR_BASE_MODELS = (
+    "{{ bos_token or '' }}{% for message in messages %}{{ message['role'] | capitalize }}:{{ '\\n' }}"
+    "{{ message['content'] }}{{ eos_token }}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}"
+)
+
+Render = Callable[..., str]
+"""Takes messages, tools and `prompt`, which says whether to start a new turn."""
+
+SAMPLE_CALL = ToolCall("sample_tool", {"place": "Sample Town", "days": 3})
+SAMPLE_TOOLS: list[ToolSchema] = [
+    {
+        "type": "function",
+        "function": {
+            "name": SAMPLE_CALL.name,
+            "description": "Sample description.",
+            "parameters": {
+                "type": "object",
+                "properties": {
+                    "place": {"type": "string", "description": "Where."},
+                    "days": {"type": "integer", "description": "When."},
+                },
+                "required": ["place"],
+            },
+        },
+    }
+]
+SAMPLE_QUESTION: list[Message] = [{"role": "user", "content": "Sample question"}]
+SAMPLE_ANSWER: Message = {"role": "assistant", "content": "Sample answer"}
+_SAMPLE_RESULT = {"role": "tool", "tool_call_id": call_id(0), "name": SAMPLE_CALL.name, "content": "Sample result"}
+
+
+def own_template(tokenizer: Any) -> str | None:
+    template = tokenizer.chat_template
+    return template.get("tool_use") or template.get("default") if isinstance(template, dict) else template
+
+
+def with_toolrl_format(template: str | None, render_with: Callable[[str], Render]) -> str:
+    template = template or _FOR_BASE_MODELS
+    try:
+        system = {"role": "system", "content": "Sample system"}
+        has_system_role = system["content"] in render_with(template)([system, *SAMPLE_QUESTION], [])
+    except Exception:  # templates raise to refuse a role
+        has_system_role = False
+    return f"{{%- set toolrl_system_role = {str(has_system_role).lower()} -%}}\n{PRELUDE}{template}"
+
+
+def is_toolrl_format(template: str | None) -> bool:
+    return "toolrl_system_role" in (template or "")
+
+
+def what_template_drops(render: Render) -> str | None:
+    """What keeps a template from carrying tools, or None if it does."""
+    try:
+        exchange = [*SAMPLE_QUESTION, Turn("", calls=[SAMPLE_CALL]).to_message(), _SAMPLE_RESULT]
+        text = render(exchange, SAMPLE_TOOLS)
+    except Exception:
+        return "raises on tool messages"
+    parts = {"tool schemas": "Sample description", "calls": "Sample Town", "results": "Sample result"}
+    dropped = [part for part, sample in parts.items() if sample not in text]
+    return f"drops {' and '.join(dropped)}" if dropped else None
+
+
+def turn_text(render: Render, before: list[Message], message: Message, tools: list[ToolSchema]) -> str:
+    """What a model would write for this message, with its end-of-turn token."""
+    prompt, whole = render(before, tools), render([*before, message], tools, prompt=False)
+    shared = os.path.commonprefix([prompt, whole])
+    if shared != prompt and shared.rfind("<") > shared.rfind(">"):  # as where `<think>` and `<tool_call>` part
+        shared = shared[: shared.rfind("<")]
+    return whole[len(shared) :]
+
+
+def native_syntax(render: Render, tokenizer: Any, until_stop: Callable[[str], str]) -> Syntax | None:
+    """The parser that reads back the template's own sample call."""
+    sample = Turn("", calls=[SAMPLE_CALL]).to_message()
+    call, answer = (until_stop(turn_text(render, SAMPLE_QUESTION, each, SAMPLE_TOOLS)) for each in (sample, SAMPLE_ANSWER))
+
+    def reads_back(syntax: Syntax) -> bool:
+        turn = syntax.parse(call, SAMPLE_TOOLS)
+        return turn.calls == [SAMPLE_CALL] and not turn.malformed
+
+    if strict := next(filter(reads_back, (JSON_IN_TAGS, XML_PARAMETERS, LLAMA_JSON)), None):
+        return strict
+    other = template_syntax(tokenizer, render(SAMPLE_QUESTION, SAMPLE_TOOLS), call, answer)
+    return other if other and reads_back(other) else None

@@ -1,0 +1,91 @@
+"""An episode's context as token ids. It grows by the ids that were sampled, and is rendered anew only to forget."""
+
+from dataclasses import replace
+from typing import Literal
+
+from toolrl.chat.format import ChatFormat
+from toolrl.episode import Message, ToolSchema, Turn, call_id
+
+History = Literal["template", "keep", "drop"]
+
+SHORTENED = "[result removed]"
+_SENTINEL = "zQ7toolrlQ7z"
+
+
+def _without_thoughts(turn: Turn) -> Turn | None:
+    """The turn less its reasoning and scratchpad calls, or None if that was all there was to it."""
+    thoughts = [n for n, call in enumerate(turn.calls) if call.is_thought]
+    said = [message for n, message in enumerate(turn.observations) if n not in thoughts]
+    if thoughts and not said:
+        return None
+    said = [message | {"tool_call_id": call_id(n)} if message["role"] == "tool" else message for n, message in enumerate(said)]
+    return replace(turn, reasoning="", calls=turn.tool_calls, observations=said)
+
+
+def _only_thinks(turn: Turn) -> bool:
+    return _without_thoughts(turn) is None
+
+
+class Transcript:
+    def __init__(
+        self,
+        chat: ChatFormat,
+        opening: list[Message],
+        tools: list[ToolSchema],
+        history: History = "template",
+        before: list[int] | None = None,
+    ) -> None:
+        """`before` is put ahead of everything, such as whole conversations to learn from."""
+        self._chat = chat
+        self._opening = opening
+        self._tools = tools
+        self._history = history
+        self._before = before or []
+        self._turns: list[Turn] = []
+        """What the context still holds of each turn."""
+        self.ids = self._rendered()
+        """The prompt for the next turn."""
+
+    def _messages(self, turns: list[Turn]) -> list[Message]:
+        return [*self._opening, *(said for turn in turns for said in (turn.to_message(), *turn.observations))]
+
+    def _rendered(self) -> list[int]:
+        return self._before + self._chat.encode(self._chat.render(self._messages(self._turns), self._tools))
+
+    def add(self, turn: Turn) -> None:
+        turns = [*self._turns, turn]
+        self._turns = self._remembered(turns)
+        bridge = self._bridge(turn) if self._turns == turns else None
+        self.ids = self._rendered() if bridge is None else self.ids + turn.output_ids + bridge
+
+    def _remembered(self, turns: list[Turn]) -> list[Turn]:
+        if self._history == "drop":
+            # A turn that only thinks stays until the next one acts, or the thought would be of no use.
+            acted = max((n + 1 for n, turn in enumerate(turns) if not _only_thinks(turn)), default=0)
+            return [*filter(None, map(_without_thoughts, turns[:acted])), *turns[acted:]]
+        if self._history == "keep" or not any(turn.reasoning for turn in turns):
+            return turns
+        probes = [replace(turn, reasoning=f"{_SENTINEL}{n}z") if turn.reasoning else turn for n, turn in enumerate(turns)]
+        text = self._chat.render(self._messages(probes), self._tools)
+        return [turn if probe.reasoning in text else replace(turn, reasoning="") for turn, probe in zip(turns, probes, strict=True)]
+
+    def _bridge(self, turn: Turn) -> list[int] | None:
+        """What the template writes between a turn's stop token and the next turn."""
+        first, *rest = turn.observations
+        marked = replace(turn, observations=[first | {"content": _SENTINEL + first["content"]}, *rest])
+        before, found, after = self._chat.render(self._messages([marked]), self._tools).partition(_SENTINEL)
+        lead = self._chat.after_last_stop(before) if found else None
+        return None if lead is None else self._chat.encode(lead + after)
+
+    def shorten(self, limit: int) -> None:
+        """Remove tool results, oldest first and never the latest, until the context is within `limit` tokens."""
+        for position, turn in enumerate(self._turns[:-1]):
+            if len(self.ids) <= limit:
+                return
+            said = [
+                each | {"content": SHORTENED} if each["role"] == "tool" and len(each["content"]) > len(SHORTENED) else each
+                for each in turn.observations
+            ]
+            if said != turn.observations:
+                self._turns[position] = replace(turn, observations=said)
+                self.ids = self._rendered()
