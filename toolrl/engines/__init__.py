@@ -1,0 +1,1 @@
+"""Tokens in, tokens and log-probabilities out. Only `base` and `scripted` can be imported without torch."""

@@ -1,0 +1,55 @@
+"""What every engine provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+Hints = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    episode: int
+    prompt_ids: list[int]
+    max_tokens: int
+    stop_ids: frozenset[int]
+    temperature: float
+    """0 is greedy."""
+    seed: int
+    hints: Hints = ()
+    """Outputs that this one may resemble. They can make it faster, and never change it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    ids: list[int]
+    """With the stop token, if there was one."""
+    logprobs: list[float]
+    """Under the tempered distribution that was sampled from."""
+    finished: bool
+    """It ended with a stop token, rather than at the cap."""
+    policy_version: int = 0
+
+
+class Engine(ABC):
+    max_batch = 64
+    """How many episodes are worth having in flight."""
+
+    @abstractmethod
+    async def generate(self, request: Request) -> Sample: ...
+
+    @contextmanager
+    def episode(self, number: int) -> Iterator[None]:
+        """Held while an episode may still send requests."""
+        yield
+
+    def sync(self, model: Any, version: int) -> None:  # noqa: B027
+        """Sample with this model's weights from now on."""
+
+    def rest(self) -> None:  # noqa: B027
+        """Give memory back to the trainer, until the next `sync`."""
+
+    def close(self) -> None:  # noqa: B027
+        pass

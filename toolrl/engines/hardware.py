@@ -1,0 +1,65 @@
+"""Where a model runs, and in which number format."""
+
+import ctypes
+import platform
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def detect(cls, dtype: str = "auto") -> "Hardware":
+        kind = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        if dtype == "auto":
+            dtype = "bfloat16" if _has_fast_bfloat16(kind) else "float32"
+        return cls(torch.device(kind), getattr(torch, dtype))
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def memory(self) -> int:
+        return torch.cuda.mem_get_info()[1] if self.is_cuda else min(psutil.virtual_memory().total, _container_limit())
+
+    def __str__(self) -> str:
+        return f"{self.device.type} in {self.dtype_name}"
+
+
+def _has_fast_bfloat16(kind: str) -> bool:
+    """Without instructions for it, bfloat16 is emulated and slower than float32."""
+    if kind == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return kind == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def _container_limit() -> int:
+    try:
+        with open("/sys/fs/cgroup/memory.max") as limit:
+            return int(limit.read())
+    except (OSError, ValueError):
+        return 2**63
+
+
+def computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. By default each big tensor is mapped afresh, and pays a fault for every page."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,57 @@
+"""Loads weights, and picks the engine that samples from them."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from toolrl.engines.base import Engine
+from toolrl.engines.hardware import Hardware, keep_freed_memory
+from toolrl.engines.local import LocalEngine
+from toolrl.engines.plain import PlainEngine
+from toolrl.engines.tree_attention import ATTENTION_NAME, why_not_tree
+from toolrl.errors import InputError, install_hint
+from toolrl.models import ModelSource, load_failure
+
+
+def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype, trainable_adapter: bool = False) -> Any:
+    """An adapter is merged in, unless it is to be trained further."""
+    keep_freed_memory()
+    attention = {} if why_not_tree(source.config) else {"attn_implementation": ATTENTION_NAME}
+    try:
+        model = AutoModelForCausalLM.from_pretrained(
+            source.base, revision=source.revision, dtype=dtype, trust_remote_code=False, **attention
+        )
+        if source.adapter is not None:
+            from peft import PeftModel
+
+            model = PeftModel.from_pretrained(model, source.adapter, is_trainable=trainable_adapter)
+            model = model if trainable_adapter else model.merge_and_unload().requires_grad_()
+    except Exception as error:
+        raise load_failure(source.adapter or source.base, error) from error
+    return model.to(device)
+
+
+@dataclass(frozen=True)
+class EngineChoice:
+    name: str
+    note: str
+
+
+def choose_engine(wanted: str, hardware: Hardware, config: Any) -> EngineChoice:
+    has_vllm = importlib.util.find_spec("vllm") is not None
+    if wanted == "vllm" and not has_vllm:
+        raise InputError(f"`generation.engine` is vllm, which is not installed. {install_hint('vllm')}")
+    name = wanted if wanted != "auto" else "vllm" if hardware.is_cuda and has_vllm else "local"
+    note = f"{name} on {hardware}"
+    if wanted == "auto" and name == "local":
+        note += f". vLLM would be faster. {install_hint('vllm')}" if hardware.is_cuda else ", as there is no NVIDIA GPU"
+    if why := why_not_tree(config):
+        note += f". This model takes the plain path, without shared prefixes, because {why}"
+    return EngineChoice(name, note)
+
+
+def local_engine(model: Any, dtype: torch.dtype) -> Engine:
+    return (PlainEngine if why_not_tree(model.config) else LocalEngine)(model, dtype)
