@@ -36,6 +36,8 @@ class Sample:
 class Engine(ABC):
     max_batch = 64
     """How many episodes are worth having in flight."""
+    busy_seconds = 0.0
+    """The time spent running the model so far."""
 
     @abstractmethod
     async def generate(self, request: Request) -> Sample: ...
@@ -46,7 +48,7 @@ class Engine(ABC):
         yield
 
     def sync(self, model: Any, version: int) -> None:  # noqa: B027
-        """Sample with this model's weights from now on."""
+        """Sample with this model's weights from now on. The same version means the same weights."""
 
     def rest(self) -> None:  # noqa: B027
         """Give memory back to the trainer, until the next `sync`."""

@@ -54,7 +54,7 @@ def _container_limit() -> int:
 
 
 def computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False)
 
 
 def keep_freed_memory() -> None:

@@ -14,6 +14,7 @@ from toolrl.engines.plain import PlainEngine
 from toolrl.engines.tree_attention import ATTENTION_NAME, why_not_tree
 from toolrl.errors import InputError, install_hint
 from toolrl.models import ModelSource, load_failure
+from toolrl.recipe.schema import Recipe
 
 
 def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype, trainable_adapter: bool = False) -> Any:
@@ -53,5 +54,16 @@ def choose_engine(wanted: str, hardware: Hardware, config: Any) -> EngineChoice:
     return EngineChoice(name, note)
 
 
-def local_engine(model: Any, dtype: torch.dtype) -> Engine:
-    return (PlainEngine if why_not_tree(model.config) else LocalEngine)(model, dtype)
+def open_engine(
+    name: str, recipe: Recipe, source: ModelSource, context: int, hardware: Hardware, trained: Any = None
+) -> Engine:
+    """`trained` is the trainer's model, which the local engine shares. Without one, the source is loaded."""
+    if name == "vllm":
+        from toolrl.engines.vllm import VllmEngine
+
+        return VllmEngine(source, recipe.generation.vllm, context, hardware, trained)
+    if trained is None:
+        # On a CPU, float32 weights stay so, to give just the figures that the evaluation after training gave.
+        saved_in_full = hardware.device.type == "cpu" and getattr(source.config, "dtype", None) == torch.float32
+        trained = load_model(source, hardware.device, torch.float32 if saved_in_full else hardware.dtype)
+    return (PlainEngine if why_not_tree(trained.config) else LocalEngine)(trained, hardware.dtype)

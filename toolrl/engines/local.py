@@ -59,8 +59,9 @@ class LocalEngine(SteppedEngine):
         self.computed_tokens = 0
 
     def sync(self, model: Any, version: int) -> None:
-        self.rest()
-        self._model = model
+        if version != self.version or model is not self._model:
+            self.rest()
+        self._model, self._cache, self._drafts = model, TrieCache(), Drafts()
         self._start_version(version)
 
     def rest(self) -> None:

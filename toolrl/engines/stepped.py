@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from abc import abstractmethod
 from collections.abc import Iterator
 
@@ -70,7 +71,10 @@ class SteppedEngine(Engine):
                 await self._wait_for_tools()
                 for episode in sorted(self._waiting):
                     self._admit(self._waiting.pop(episode))
-                for episode, sample in (self._step() if self._replies else {}).items():
+                started = time.perf_counter()
+                ended = self._step() if self._replies else {}
+                self.busy_seconds += time.perf_counter() - started
+                for episode, sample in ended.items():
                     self._away.add(episode)
                     if not (reply := self._replies.pop(episode)).done():
                         reply.set_result(sample)

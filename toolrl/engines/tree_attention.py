@@ -14,6 +14,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from toolrl.engines.prefixes import shared_length
+
 ATTENTION_NAME = "toolrl_tree"
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
 _LONGEST_BRANCH = 256
@@ -61,14 +63,6 @@ class _Tile:
         self.members.append((branch, [*known, *range(len(self.keys), len(self.keys) + len(branch.path) - shared)]))
         self.keys += branch.path[shared:]
         self.queries += branch.new
-
-
-def shared_length(left: list[int], right: list[int]) -> int:
-    low, high = 0, min(len(left), len(right))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if left[low:middle] == right[low:middle] else (low, middle - 1)
-    return low
 
 
 def _cost(queries: int, keys: int) -> int:

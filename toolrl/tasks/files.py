@@ -33,7 +33,7 @@ def read_rows(
     path = local_copy(location)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in _JSON:
-        return _json_rows(read_text(path, encoding), path.name)
+        return json_rows(read_text(path, encoding), path.name)
     if suffix in _DELIMITED:
         return delimited_rows(read_text(path, encoding), path.name, wanted)
     if suffix in (".xlsx", ".xlsm"):
@@ -77,7 +77,7 @@ def _detect_encoding(data: bytes) -> str:
     return "utf-8" if data.isascii() or not data.decode("utf-8", "ignore").isascii() else "cp1252"
 
 
-def _json_rows(text: str, name: str) -> Iterator[Row]:
+def json_rows(text: str, name: str) -> Iterator[Row]:
     """JSON Lines and a JSON list are told apart by content: many `.json` files hold one object a line."""
     values = _json_values(text, name)
     if len(values) == 1:

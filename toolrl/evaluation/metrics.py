@@ -1,0 +1,70 @@
+"""What is measured of an episode, in training and evaluation alike."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from toolrl.episode import Episode
+from toolrl.evaluation.intervals import Estimate, mean_interval, share_interval
+
+
+@dataclass(frozen=True)
+class Metric:
+    label: str
+    of: Callable[[Episode], float | None]
+    """None leaves the episode out."""
+    is_share: bool = True
+    only_if_seen: bool = False
+    """Left out of a result in which it is always 0."""
+
+
+def _accuracy_where(calls_are_expected: bool) -> Callable[[Episode], float | None]:
+    def accuracy(episode: Episode) -> float | None:
+        expected = episode.task.expected_calls
+        return episode.correct if expected is not None and bool(expected) == calls_are_expected else None
+
+    return accuracy
+
+
+METRICS = {
+    "accuracy": Metric("Correct", lambda episode: episode.correct),
+    "accuracy_call_expected": Metric("  where a call is right", _accuracy_where(True)),
+    "accuracy_no_call_expected": Metric("  where no call is right", _accuracy_where(False)),
+    "call_rate": Metric("Calls a tool", lambda episode: bool(episode.tool_calls)),
+    "malformed_rate": Metric("Malformed call", lambda episode: any(turn.malformed for turn in episode.turns)),
+    "tool_error_rate": Metric("Tool error", lambda episode: any(call.error for call in episode.tool_calls)),
+    "cut_off_rate": Metric("Cut off", lambda episode: any(turn.cut_off for turn in episode.turns)),
+    "unscored_rate": Metric("Unscored", lambda episode: episode.unscored is not None, only_if_seen=True),
+    "think_rate": Metric("Thinks", lambda episode: any(t.thinking_tokens for t in episode.turns), only_if_seen=True),
+    "turns": Metric("Turns", lambda episode: len(episode.turns), is_share=False),
+    "tokens": Metric("Tokens written", lambda episode: sum(t.sampled_tokens for t in episode.turns), is_share=False),
+    "thinking_tokens": Metric(
+        "  of thinking", lambda episode: sum(t.thinking_tokens for t in episode.turns), is_share=False, only_if_seen=True
+    ),
+}
+
+
+def _by_task(episodes: list[Episode]) -> dict[str, list[float]]:
+    """For each metric, its mean on each task."""
+    found = {}
+    for name, metric in METRICS.items():
+        tasks: dict[tuple[str, int], list[float]] = defaultdict(list)
+        for episode in episodes:
+            if (value := metric.of(episode)) is not None:
+                tasks[episode.env, episode.task.index].append(float(value))
+        values = [statistics.fmean(samples) for samples in tasks.values()]
+        if any(values) or (values and not metric.only_if_seen):
+            found[name] = values
+    return found
+
+
+def means(episodes: list[Episode]) -> dict[str, float]:
+    return {name: statistics.fmean(values) for name, values in _by_task(episodes).items()}
+
+
+def estimates(episodes: list[Episode]) -> dict[str, Estimate]:
+    return {
+        name: share_interval(values) if METRICS[name].is_share else mean_interval(values, floor=0.0)
+        for name, values in _by_task(episodes).items()
+    }

@@ -1,0 +1,1 @@
+"""The one episode loop that `train`, `eval`, `rollout` and `chat` share."""

@@ -1,0 +1,67 @@
+"""Plays written replies through the real tools and rewards."""
+
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from toolrl.engines.scripted import ScriptedEngine
+from toolrl.envs.environment import Environment
+from toolrl.episode import Episode, Task
+from toolrl.errors import InputError, suggest
+from toolrl.rollout.guidance import written_turns
+from toolrl.rollout.loop import Job, Player
+from toolrl.rollout.setup import Setup
+from toolrl.tasks.files import json_rows, read_text
+from toolrl.tasks.rows import Row
+
+
+@dataclass(frozen=True)
+class ScriptLine:
+    env: Environment
+    task: Task
+    replies: list[str]
+
+
+def read_script(path: Path, envs: list[Environment]) -> list[ScriptLine]:
+
+
+    lines = [_line(row, envs) for row in json_rows(read_text(path), path.name)]
+    if not lines:
+        raise InputError(f'{path} is empty. Each line is an episode: {{"task": 0, "replies": ["..."]}}')
+    return lines
+
+
+def _line(row: Row, envs: list[Environment]) -> ScriptLine:
+    by_name = {env.name: env for env in envs}
+    name = str(row.values.get("env", envs[0].name))
+    if name not in by_name:
+        raise row.error(f"there is no environment `{name}`. {suggest(name, by_name)}")
+    env, index, replies = by_name[name], row.get("task"), row.get("replies")
+    if type(index) is not int or not 0 <= index < len(env.tasks):
+        raise row.error(f"`task` must be a row of the tasks, from 0 to {len(env.tasks) - 1}, not {index!r}.")
+    if not isinstance(replies, list) or not replies or not all(isinstance(reply, str) for reply in replies):
+        raise row.error("`replies` must be a list of texts, one for each turn.")
+    return ScriptLine(env, env.tasks[index], replies)
+
+
+def play_script(setup: Setup, lines: list[ScriptLine]) -> list[Episode]:
+    def ids(reply: str) -> list[int]:
+        """A model's turn ends at its first stop token."""
+        written = setup.chat.encode(reply.encode(errors="replace").decode())
+        stop = next((n for n, token in enumerate(written) if token in setup.chat.stop_ids), None)
+        return [*written, setup.chat.end_of_turn] if stop is None else written[: stop + 1]
+
+    engine = ScriptedEngine([[ids(reply) for reply in line.replies] for line in lines])
+    return Player(setup, engine).play([Job(line.env, line.task) for line in lines])
+
+
+def replay_example(setup: Setup, env: Environment, example: Episode) -> Episode:
+    """An example with the tokens that it would have had if the model had written it. No tool runs again."""
+    transcript = setup.transcript(env, example.task, example.opening)
+    turns = []
+    for turn, ids in zip(example.turns, written_turns(setup, env, example), strict=True):
+        text = setup.chat.decode(ids[:-1])
+        turns.append(replace(turn, text=text, prompt_ids=transcript.ids, output_ids=ids, logprobs=[0.0] * len(ids)))
+        if turn.observations:
+            transcript.add(turns[-1])
+    return replace(example, turns=turns)

@@ -1,0 +1,1 @@
+"""The run folder, and the events that a run reports."""

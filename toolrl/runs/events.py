@@ -1,0 +1,27 @@
+"""What a command reports as it works. The display is one listener; a caller of the Python API can bring another."""
+
+from typing import Any
+
+from toolrl.episode import Episode
+
+
+class Observer:
+    """Ignores everything. Override what you want to hear."""
+
+    def note(self, topic: str, text: str) -> None:
+        """A choice that toolrl made, such as the engine."""
+
+    def warn(self, text: str) -> None:
+        pass
+
+    def begin(self, phase: str, total: int, done: int = 0) -> None:
+        """Training, with its steps, or an evaluation, with its episodes."""
+
+    def advance(self) -> None:
+        """One more episode of an evaluation is finished."""
+
+    def step(self, metrics: dict[str, Any], episodes: list[Episode]) -> None:
+        """A training step is finished. `metrics` is its line of `metrics.jsonl`."""
+
+    def evaluated(self, phase: str, result: dict[str, Any]) -> None:
+        """An evaluation is finished. `result` is as `toolrl eval --json` prints it."""

@@ -1,0 +1,46 @@
+"""Works out what a path on the command line stands for."""
+
+import itertools
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from toolrl.errors import InputError
+from toolrl.runs.folder import RECIPE_FILE, RunFolder
+
+RUNS = Path("runs")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: str
+    """A folder with weights, or a hub id."""
+    recipe: Path | None
+
+
+def find_checkpoint(name: str | Path) -> Checkpoint:
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    if not path.is_dir():
+        if path.exists():
+            raise InputError(f"{name} is a file. Name a run folder, a checkpoint, a model folder or a hub id.")
+        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)) or path.parent.is_dir():
+            raise InputError(f"There is no folder called {name}. Name a run, a checkpoint, a model or a hub id.")
+        return Checkpoint(str(name), None)
+    for run in map(RunFolder, (path, path.parent, path.parent.parent)):
+        if run.exists:
+            run.check_version()
+    recipe = path / RECIPE_FILE if (path / RECIPE_FILE).is_file() else None
+    if not (run := RunFolder(path)).exists:
+        return Checkpoint(str(path), recipe)
+    newest = list(run.checkpoints().values())[-1:] or ([run.final] if run.final.is_dir() else [])
+    if not newest:
+        raise InputError(f"The run {name} has no checkpoint yet.")
+    return Checkpoint(str(newest[0]), recipe)
+
+
+def default_run_folder(name: str, resume: bool) -> Path:
+    """`runs/NAME`, then `runs/NAME-2` and so on: the first that is free, or to resume, the last that is not."""
+    paths = (RUNS / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
+    previous, free = next(pair for pair in itertools.pairwise(itertools.chain([None], paths)) if not pair[1].exists())
+    return previous if resume and previous else free

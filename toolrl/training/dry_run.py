@@ -1,0 +1,186 @@
+"""Checks a whole recipe without loading weights."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from toolrl.envs.environment import Environment
+from toolrl.episode import Episode
+from toolrl.errors import InputError
+from toolrl.rollout.guidance import example_problem, guided_transcript
+from toolrl.rollout.script import replay_example
+from toolrl.rollout.setup import Setup
+from toolrl.tasks.split import identity
+from toolrl.training.advantages import load_estimator
+from toolrl.training.rows import Row, computed_tokens, episode_rows
+from toolrl.training.sizing import Shape, Sizing, estimate_memory
+
+_TASKS_MEASURED = 200
+_FEW_HELD_OUT = 30
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    level: Literal["info", "warning", "error"]
+    message: str
+
+
+@dataclass(frozen=True)
+class Preview:
+    """One environment as the model will meet it."""
+
+    env: str
+    train_tasks: int
+    eval_tasks: int
+    tools: dict[str, str]
+    """Each tool's mode."""
+    prompt: str
+    """The first training task's, exactly."""
+    prompt_tokens: int
+    examples: list[Episode]
+    rows: list[list[tuple[str, bool]]]
+    """The first example's training rows, as runs of text that do or don't carry loss."""
+
+    def to_json(self) -> dict[str, Any]:
+        rows = [[{"text": text, "loss": loss} for text, loss in row] for row in self.rows]
+        return vars(self) | {"examples": [episode.to_json() for episode in self.examples], "rows": rows}
+
+
+@dataclass(frozen=True)
+class DryRun:
+    findings: list[Finding]
+    envs: list[Preview] = field(default_factory=list)
+    memory: dict[str, float] = field(default_factory=dict)
+    """Estimated bytes at the peak, by use."""
+
+    def has(self, level: str) -> bool:
+        return any(finding.level == level for finding in self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        findings = [asdict(finding) for finding in self.findings]
+        return {"findings": findings, "envs": [env.to_json() for env in self.envs], "memory": self.memory}
+
+
+def tool_modes(env: Environment) -> dict[str, str]:
+    modes: dict[str, str] = {name: executor.mode for name, executor in env.executors.items()}
+    if env.world and env.spec.world:
+        modes |= {tool["name"]: env.spec.world.mode_of(tool["name"]) or "live" for tool in env.world.tools}
+    return modes
+
+
+def check_environments(setup: Setup) -> list[Finding]:
+    """The quick checks, which `train` makes too."""
+    load_estimator(setup.recipe.train.advantage)
+    return [
+        Finding(code, level, f"{env.name}: {message}" if len(setup.envs) > 1 else message)
+        for env in setup.envs
+        for code, level, message in (*_tool_findings(env), *_task_findings(env), *_example_findings(setup, env))
+    ]
+
+
+_Found = list[tuple[str, Literal["info", "warning", "error"], str]]
+
+
+def _tool_findings(env: Environment) -> _Found:
+    live = [name for name, mode in tool_modes(env).items() if mode == "live"]
+    if not any(env.schemas(task) for task in env.tasks):
+        return [("no_tools", "warning", "There are no tools. Add some under `env.tools`.")]
+    return [("live_tools", "info", f"These run live, with whatever the model sends: {', '.join(live)}.")] if live else []
+
+
+def _task_findings(env: Environment) -> _Found:
+    found: _Found = []
+    if not env.eval_tasks:
+        found.append(("no_eval_tasks", "error", "There is one distinct task, so none is held out. Add `eval_tasks`."))
+    elif len(env.eval_tasks) < _FEW_HELD_OUT:
+        found.append(("few_eval_tasks", "info", f"Only {len(env.eval_tasks)} tasks are held out: intervals are wide."))
+    if env.spec.eval_tasks:
+        key = identity([*env.train_tasks, *env.eval_tasks])
+        trained = {key(task): task for task in env.train_tasks}
+        if leaked := [task for task in env.eval_tasks if key(task) in trained]:
+            first = f"{leaked[0].origin} is {trained[key(leaked[0])].origin}"
+            found.append(("eval_leak", "warning", f"{len(leaked)} held-out tasks are trained on: {first}. Remove them."))
+    return found
+
+
+def _example_findings(setup: Setup, env: Environment) -> _Found:
+    found: _Found = [
+        ("bad_example", "warning", f"Example {number} would teach the wrong thing: {problem}.")
+        for number, example in enumerate(env.examples, 1)
+        if (problem := example_problem(example))
+    ]
+    if setup.recipe.train.guidance is None:
+        return found
+    if not env.examples:
+        return [("no_examples", "info", "There are no `examples`, so a model that never calls a tool won't start to.")]
+    task = env.train_tasks[0]
+    length = len(guided_transcript(setup, env, Episode(task, opening=env.opening(task))).ids)
+    if length + setup.recipe.generation.max_new_tokens > setup.context:
+        remedy = "Use fewer examples, or raise `generation.max_context`."
+        found.append(("examples_too_long", "warning", f"A guided prompt is {length:,} tokens, too many. {remedy}"))
+    return found
+
+
+def _runs_of_text(setup: Setup, row: Row) -> list[tuple[str, bool]]:
+    trained = set(row.trained)
+    starts = [n for n in range(len(row.ids)) if n == 0 or (n in trained) != (n - 1 in trained)]
+    spans = zip(starts, [*starts[1:], len(row.ids)], strict=True)
+    return [(setup.chat.decode(row.ids[start:end]), start in trained) for start, end in spans]
+
+
+def _preview(setup: Setup, env: Environment, findings: list[Finding]) -> tuple[Preview, int]:
+    """Also gives the length of a long episode."""
+    examples = [replay_example(setup, env, example) for example in env.examples]
+    cap = setup.recipe.generation.max_new_tokens
+    if (longest_turn := max((len(turn.output_ids) for each in examples for turn in each.turns), default=0)) > cap:
+        message = f"An example's turn is {longest_turn} tokens, and `generation.max_new_tokens` cuts it off at {cap}."
+        findings.append(Finding("example_cut_off", "warning", message))
+    rows = max((episode_rows(example) for example in examples), key=len, default=[])
+    if len(rows) > 1:
+        cost = computed_tokens(sorted(rows, key=lambda row: row.ids), shared=True)
+        message = (
+            f"Earlier turns are rewritten, so an example trains as {len(rows)} rows. With shared prefixes they cost "
+            f"{cost:,} tokens, against {len(rows[-1].ids) - 1:,} for its last row alone."
+        )
+        findings.append(Finding("split_rows", "info", message))
+    prompts = [setup.prompt_ids(env, task) for task in env.train_tasks[:_TASKS_MEASURED]]
+    grown = [len(each.turns[-1].prompt_ids) - len(each.turns[0].prompt_ids) for each in examples if each.turns]
+    longest = min(setup.context, max(map(len, prompts)) + max(grown, default=0) + env.spec.max_turns * cap)
+    counts = len(env.train_tasks), len(env.eval_tasks)
+    shown = [_runs_of_text(setup, row) for row in rows]
+    return Preview(env.name, *counts, tool_modes(env), setup.chat.decode(prompts[0]), len(prompts[0]), examples, shown), longest
+
+
+def check_recipe(setup: Setup) -> DryRun:
+    from toolrl.engines.hardware import Hardware
+    from toolrl.engines.loading import choose_engine
+
+    recipe = setup.recipe
+    hardware = Hardware.detect(recipe.model.dtype)
+    findings = [Finding("tool_format", "info", f"Tool format: {setup.chat.note}.")]
+    try:
+        engine = choose_engine(recipe.generation.engine, hardware, setup.source.config)
+        findings.append(Finding("engine", "info", f"Engine: {engine.note}."))
+    except InputError as error:  # the recipe may be meant for another machine
+        findings.append(Finding("engine", "warning", str(error)))
+    if recipe.train.trl:
+        from toolrl.training.trainer import grpo_config
+
+        grpo_config(recipe, hardware, None)
+    findings += check_environments(setup)
+    previews, lengths = zip(*(_preview(setup, env, findings) for env in setup.envs), strict=True)
+    in_flight = recipe.generation.max_batch or (512 if hardware.is_cuda else 64)
+    sizing, shape = Sizing.of(recipe, hardware.is_cuda), Shape.of(setup.source.config)
+    cached = min(in_flight, max(recipe.eval.tasks, recipe.train.tasks_per_step * recipe.train.group_size)) * max(lengths)
+    memory = estimate_memory(recipe, shape, sizing, hardware.dtype.itemsize, max(lengths), cached)
+    findings.append(_memory_finding(memory, hardware.memory))
+    return DryRun(findings, list(previews), memory)
+
+
+def _memory_finding(memory: dict[str, float], available: int) -> Finding:
+    parts = ", ".join(f"{use} {size / 1e9:.1f}" for use, size in memory.items())
+    message = f"Peak memory: about {sum(memory.values()) / 1e9:.1f} GB of {available / 1e9:.1f} GB ({parts})."
+    if sum(memory.values()) <= available:
+        return Finding("memory", "info", message)
+    remedy = "Try `model.lora: true`, `train.gradient_checkpointing: true` or a lower `train.micro_batch_tokens`."
+    return Finding("memory", "warning", f"{message} It won't fit here. {remedy}")

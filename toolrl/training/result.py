@@ -1,0 +1,14 @@
+"""What a finished run gives back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from toolrl.evaluation.evaluate import Evaluation
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    run: Path
+    before: Evaluation
+    after: Evaluation
+    seconds: float

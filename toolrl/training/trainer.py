@@ -1,0 +1,247 @@
+"""TRL's GRPO trainer and loss, fed with toolrl's rows. Every use of TRL's private methods is in this file."""
+
+import contextlib
+import dataclasses
+import math
+import time
+import warnings
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from datasets import Dataset
+from torch.utils.data import DataLoader
+from transformers import PrinterCallback
+from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.utils import use_adapter
+
+from toolrl.engines.hardware import Hardware, computing_in
+from toolrl.engines.tree_attention import why_not_tree
+from toolrl.errors import InputError, WorkError, describe, suggest
+from toolrl.recipe.schema import Recipe
+from toolrl.training.rows import Batch, Row, computed_tokens, micro_batches
+from toolrl.training.sizing import Sizing
+from toolrl.training.tree_pass import Targets, add_tree_head, trie_inputs
+
+_GAP = "sampling/sampling_logp_difference/mean"
+_MEANS = {"entropy": "entropy", "kl": "kl", "sampling/frac_modified_importance_sampling_ratio": "truncated_share"}
+
+
+class Course(Protocol):
+    """What the trainer asks of a run."""
+
+    def collect(self, step: int, skip_zero: bool) -> Batch: ...
+
+    def finish(self, step: int, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Returns what the trackers should get."""
+
+    def checkpoint(self, step: int) -> AbstractContextManager[Path]: ...
+
+
+def grpo_config(recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPOConfig:
+    train = recipe.train
+    known = [field.name for field in dataclasses.fields(GRPOConfig)]
+    if unknown := next((key for key in train.trl if key not in known), None):
+        raise InputError(f"train.trl.{unknown}: TRL's GRPOConfig has no such setting. {suggest(unknown, known)}")
+    settings = {
+        "output_dir": folder and str(folder),
+        "max_steps": train.steps,
+        "learning_rate": recipe.learning_rate,
+        "lr_scheduler_type": "constant",
+        "optim": "adamw_torch_fused",
+        "loss_type": "dapo",
+        "vllm_importance_sampling_mode": "token_truncate",
+        "temperature": recipe.generation.temperature,
+        "num_generations": train.group_size,
+        "per_device_train_batch_size": train.group_size,
+        "gradient_checkpointing": Sizing.of(recipe, hardware.is_cuda).gradient_checkpointing,
+        "disable_dropout": True,  # the sampler has none
+        "bf16": False,  # the passes choose their own precision, the same way as the sampler
+        "use_cpu": hardware.device.type == "cpu",
+        "seed": train.seed,
+        "save_steps": train.save_every,
+        "logging_steps": 1,
+        "logging_nan_inf_filter": False,
+        "ignore_data_skip": True,
+        "disable_tqdm": True,
+        "report_to": "none",
+    }
+    try:
+        with warnings.catch_warnings():  # the newer name is unknown to the oldest transformers that vLLM allows
+            warnings.filterwarnings("ignore", "`gradient_checkpointing` is deprecated")
+            return GRPOConfig(**settings | train.trl)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"train.trl: {describe(error)}") from error
+
+
+class Trainer(GRPOTrainer):
+    def __init__(
+        self, model: Any, tokenizer: Any, config: GRPOConfig, recipe: Recipe, hardware: Hardware, course: Course
+    ) -> None:
+        config._n_gpu = min(config.n_gpu, 1)  # TRL refuses a process that sees several
+        super().__init__(
+            model,
+            reward_funcs=_scored_elsewhere,
+            args=config,
+            train_dataset=Dataset.from_dict({"prompt": [""]}),
+            processing_class=tokenizer,
+        )
+        self.remove_callback(PrinterCallback)
+        self.use_vllm = True  # only now, so that TRL corrects for the sampler without starting one
+        self.shares_prefixes = why_not_tree(model.config) is None
+        if self.shares_prefixes:
+            self.aux_loss_enabled = False
+            for each in filter(None, (self.model, self.ref_model)):
+                add_tree_head(each.get_base_model() if hasattr(each, "peft_config") else each)
+        self._recipe, self._hardware, self._course = recipe, hardware, course
+        self._sizing = Sizing.of(recipe, hardware.is_cuda)
+        self._rows: list[Row] = []
+        self._measured: dict[str, Any] = {}
+        self._backward_ended = 0.0
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        """One empty item a step. The tasks come from the course."""
+        return DataLoader([{}] * self.args.max_steps, batch_size=None)  # type: ignore[arg-type]
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        batch = self._course.collect(self.state.global_step + 1, not (self.beta or self._entropy_bonus_enabled))
+        started = time.perf_counter()
+        loss = self.backward(model, batch)
+        self._backward_ended = time.perf_counter()
+        self._measured["seconds/backward"] = self._backward_ended - started
+        return loss
+
+    def backward(self, model: Any, batch: Batch) -> torch.Tensor:
+        """Add up a step's gradient. With no rows every gradient stays None, and the optimizer moves nothing."""
+        model.train()
+        self.current_gradient_accumulation_steps = 1
+        parts = list(micro_batches(batch.rows, self._sizing.micro_batch_tokens, self.shares_prefixes))
+        total = torch.zeros((), device=self.args.device)
+        coefficient = self.entropy_coef
+        for rows in parts:
+            # TRL's entropy bonus is a mean over the micro-batch, and has to become one over the step.
+            self.entropy_coef = coefficient * sum(len(row.trained) for row in rows) / batch.sampled_tokens
+            with computing_in(self._hardware.dtype, self._hardware.device):
+                loss = self._compute_loss(model, self._inputs(model, rows, batch.sampled_tokens))
+            self.accelerator.backward(loss)
+            total += loss.detach()
+        self.entropy_coef = coefficient
+        self._measured = self._summary(parts)
+        self._check(total.item())
+        return total
+
+    def _inputs(self, model: Any, rows: list[Row], sampled_tokens: int) -> dict[str, torch.Tensor]:
+        """TRL's padded layout, in which the first token is the prompt and `tool_mask` marks the trained ones."""
+        width, device = max(len(row.ids) for row in rows), self.args.device
+        ids = torch.tensor([row.ids + [0] * (width - len(row.ids)) for row in rows], device=device)
+        present = torch.arange(width, device=device) < torch.tensor([[len(row.ids)] for row in rows], device=device)
+        places = _trained_places(rows)
+
+        def spread(values: list[float]) -> torch.Tensor:
+            spread = torch.zeros(len(rows), width - 1, device=device)
+            spread[places] = torch.tensor(values, dtype=spread.dtype, device=device)
+            return spread
+
+        self._rows = rows
+        inputs = {
+            "prompt_ids": ids[:, :1],
+            "prompt_mask": present[:, :1].long(),
+            "completion_ids": ids[:, 1:],
+            "completion_mask": present[:, 1:].long(),
+            "tool_mask": spread([1.0] * len(places[0])).long(),
+            "advantages": spread([value for row in rows for value in row.advantages]),
+            "sampling_per_token_logps": spread([value for row in rows for value in row.logprobs]),
+            "num_items_in_batch": torch.tensor(float(sampled_tokens), device=device),
+        }
+        if self.beta:
+            with torch.no_grad(), self._reference(model) as reference:
+                found = self._get_per_token_logps_and_entropies(reference, ids, present.long(), width - 1)
+            inputs["ref_per_token_logps"] = found[0]
+        return inputs
+
+    @contextlib.contextmanager
+    def _reference(self, model: Any) -> Any:
+        if self.ref_model is not None:
+            yield self.ref_model
+        else:
+            with use_adapter(self.model, adapter_name="ref" if "ref" in self.model.peft_config else None):
+                yield model
+
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, logits_to_keep: int, **options: Any
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+        if not self.shares_prefixes:
+            return super()._get_per_token_logps_and_entropies(model, input_ids, attention_mask, logits_to_keep, **options)
+        inputs, nodes = trie_inputs(self._rows, input_ids.device)
+        tokens = [row.ids[position] for row in self._rows for position in row.trained]
+        targets = Targets(nodes, tokens, self.temperature, self._entropy_bonus_enabled, self._sizing.gradient_checkpointing)
+        found = model(**inputs, targets=targets)
+        logprobs, entropies = (each.new_zeros(len(input_ids), logits_to_keep) for each in found)
+        places = _trained_places(self._rows)
+        logprobs[places], entropies[places] = found
+        return logprobs, entropies, None
+
+    def _summary(self, parts: list[list[Row]]) -> dict[str, Any]:
+        """TRL's figures for each micro-batch, weighted into the step's."""
+        found = self._metrics["train"]
+        trained = [sum(len(row.trained) for row in rows) for rows in parts]
+        compared = [sum(not math.isnan(value) for row in rows for value in row.logprobs) for rows in parts]
+        summary: dict[str, Any] = {
+            "tokens_trained": sum(trained),
+            "tokens_computed": sum(computed_tokens(rows, self.shares_prefixes) for rows in parts),
+            "micro_batches": len(parts),
+        }
+        for theirs, ours, weights in [*((*pair, trained) for pair in _MEANS.items()), (_GAP, "logprob_gap", compared)]:
+            if found[theirs] and any(weights):
+                summary[ours] = sum(x * w for x, w in zip(found[theirs], weights, strict=True)) / sum(weights)
+        if "logprob_gap" in summary:
+            summary["logprob_gap_max"] = max(found["sampling/sampling_logp_difference/max"])
+        found.clear()
+        return summary
+
+    def _check(self, loss: float) -> None:
+        gap, limit = self._measured.get("logprob_gap", 0.0), self._recipe.train.max_logprob_gap
+        if gap > limit:
+            raise WorkError(
+                f"The sampler's and the trainer's log-probabilities differ by {gap:.2f} a token, over the limit of "
+                f"{limit:g} (`train.max_logprob_gap`). The sampler is probably not getting the new weights. "
+                "Try `generation.engine: local` or `model.dtype: float32`."
+            )
+        _require_finite(loss, "loss")
+
+    def _clip_grad_norm(self, model: Any) -> Any:
+        norm = super()._clip_grad_norm(model)
+        _require_finite(float(norm), "gradient")
+        return norm
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            metrics = logs | self._measured | {"seconds/optimizer": time.perf_counter() - self._backward_ended}
+            super().log(self._course.finish(self.state.global_step, metrics), start_time)
+            self.state.log_history.clear()  # metrics.jsonl has it
+
+    def load_weights(self, checkpoint: Path | None) -> None:
+        self._load_from_checkpoint(str(checkpoint))
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        with self._course.checkpoint(self.state.global_step) as folder:
+            self.model.save_pretrained(folder)
+            self.processing_class.save_pretrained(folder)
+            self._save_optimizer_and_scheduler(str(folder))
+            self._save_rng_state(str(folder))
+            self.state.save_to_json(folder / "trainer_state.json")
+
+
+def _trained_places(rows: list[Row]) -> tuple[list[int], list[int]]:
+    return [n for n, row in enumerate(rows) for _ in row.trained], [p - 1 for row in rows for p in row.trained]
+
+
+def _require_finite(value: float, what: str) -> None:
+    if not math.isfinite(value):
+        raise WorkError(f"The {what} is {value}, so no update was made. Lower `train.learning_rate`, and use --resume.")
+
+
+def _scored_elsewhere(**batch: Any) -> list[float]:
+    raise AssertionError("TRL insists on a reward function, but episodes reach it already scored")

@@ -1,0 +1,82 @@
+"""Log-probabilities of many rows from one pass over their trie, with the head run only where there is loss."""
+
+import functools
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from toolrl.engines.prefixes import shared_length
+from toolrl.engines.tree_attention import Branch, Tree
+from toolrl.training.head import token_logprobs
+from toolrl.training.rows import Row
+
+_LOGITS_AT_ONCE = 2**26
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The tokens to score. Rows that share a prefix share its node, so a node can have several."""
+
+    nodes: list[int]
+    tokens: list[int]
+    temperature: float
+    entropy_has_gradient: bool
+    recompute: bool
+    """Keep no logits for the backward pass."""
+
+
+def trie_inputs(rows: list[Row], device: torch.device) -> tuple[dict[str, Any], list[int]]:
+    """The model's inputs for these sorted rows, and the node that predicts each trained token."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    branches: list[Branch] = []
+    nodes: list[int] = []
+    last_ids: list[int] = []
+    path: list[int] = []
+    for row in rows:
+        ids = row.ids[:-1]  # nothing is predicted from the last token
+        shared = shared_length(ids, last_ids)
+        path = [*path[:shared], *range(len(tokens), len(tokens) + len(ids) - shared)]
+        if shared < len(ids):
+            branches.append(Branch(path, len(tokens), len(ids) - shared))
+        tokens += ids[shared:]
+        positions += range(shared, len(ids))
+        nodes += [path[position - 1] for position in row.trained]
+        last_ids = ids
+    return Tree(branches, device).model_inputs(tokens, positions), nodes
+
+
+def _score(model: Any, targets: Targets, inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    hidden = model.get_decoder()(**inputs).last_hidden_state[0]
+    head = model.get_output_embeddings()
+    nodes, row_of = torch.tensor(targets.nodes, device=hidden.device).unique(return_inverse=True)
+    tokens = torch.tensor(targets.tokens, device=hidden.device)
+
+    def score(states: torch.Tensor, rows: torch.Tensor, wanted: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return token_logprobs(head(states), rows, wanted, targets.temperature, targets.entropy_has_gradient)
+
+    if targets.recompute:
+        score = functools.partial(checkpoint, score, use_reentrant=False)
+    height = max(1, _LOGITS_AT_ONCE // model.config.vocab_size)
+    logprobs, entropies = (hidden.new_zeros(len(tokens), dtype=torch.float32) for _ in range(2))
+    for number, states in enumerate(hidden[nodes].split(height)):
+        here = (row_of // height == number).nonzero()[:, 0]
+        logprobs[here], entropies[here] = score(states, row_of[here] % height, tokens[here])
+    return logprobs, entropies
+
+
+def add_tree_head(model: Any) -> None:
+    """Let `forward` take `targets`. It has to be `forward`, or wrappers such as PEFT's and DDP's are bypassed."""
+    plain = model.forward
+
+    @functools.wraps(type(model).forward)
+    def forward(self: Any, *arguments: Any, targets: Targets | None = None, **keywords: Any) -> Any:
+        if targets is None:
+            return plain(*arguments, **keywords)
+        names = ("input_ids", "position_ids", "attention_mask", "use_cache", "tree")
+        return _score(self, targets, {name: keywords[name] for name in names})
+
+    model.forward = types.MethodType(forward, model)
