@@ -11,7 +11,16 @@ env:
   holdout: 0.15
   tools:
     - {type: search, corpus: {path: *data, text: "{ctxs.0.title}: {ctxs.0.text}"}, k: 1}
-  examples: EXAMPLES
+  examples: # from the training split
+    - prompt: who wrote the song be thankful for what you got
+      calls: [{name: search, arguments: {query: who wrote the song be thankful for what you got}}]
+      answer: William DeVaughn
+    - prompt: when is the next deadpool movie being released
+      calls: [{name: search, arguments: {query: when is the next deadpool movie being released}}]
+      answer: May 18, 2018
+    - prompt: where was the movie strangers prey at night filmed
+      calls: [{name: search, arguments: {query: where was the movie strangers prey at night filmed}}]
+      answer: Covington, Kentucky
   max_turns: 2
   check: {type: exact_match, numbers: whole}
   rewards:

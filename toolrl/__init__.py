@@ -1,0 +1,36 @@
+"""Teach small language models to use tools. Names load on first use, so that workers and `--help` start quickly."""
+
+import importlib
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from toolrl.api import dry_run, evaluate, play, sample, train
+    from toolrl.envs.worlds import Instance, World, WorldSpec
+    from toolrl.episode import Episode, Group, StopReason, Task, ToolCall, Turn
+    from toolrl.errors import InputError, ToolrlError, WorkError
+    from toolrl.evaluation.evaluate import Evaluation
+    from toolrl.recipe.load import load_recipe
+    from toolrl.recipe.schema import Recipe
+    from toolrl.rewards.base import OutcomeReward, RewardSpec, TurnReward
+    from toolrl.runs.events import Observer
+    from toolrl.tools.base import Tool, ToolError, ToolSpec
+    from toolrl.tools.resources import Resources
+    from toolrl.training.advantages import Scored
+    from toolrl.training.dry_run import DryRun
+    from toolrl.training.result import TrainResult
+
+__all__ = [
+    "DryRun", "Episode", "Evaluation", "Group", "InputError", "Instance", "Observer", "OutcomeReward", "Recipe",
+    "Resources", "RewardSpec", "Scored", "StopReason", "Task", "Tool", "ToolCall", "ToolError", "ToolSpec",
+    "ToolrlError", "TrainResult", "Turn", "TurnReward", "WorkError", "World", "WorldSpec", "dry_run", "evaluate",
+    "load_recipe", "play", "sample", "train",
+]  # fmt: skip
+
+_HOMES = ("errors", "episode", "tools.base", "rewards.base", "envs.worlds", "training.advantages", "api")
+
+
+def __getattr__(name: str) -> object:
+    for home in _HOMES if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f"toolrl.{home}"), name):
+            return getattr(module, name)
+    raise AttributeError(f"module 'toolrl' has no attribute {name!r}")

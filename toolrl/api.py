@@ -15,12 +15,11 @@ from toolrl.rollout.schedule import Schedule
 from toolrl.rollout.script import play_script, read_script
 from toolrl.rollout.setup import Setup, open_setup
 from toolrl.runs.events import Observer
-from toolrl.runs.folder import RunFolder
 from toolrl.runs.locate import default_run_folder, find_checkpoint
-from toolrl.runs.resume import check_resume
 from toolrl.training.advantages import assign_advantages
-from toolrl.training.dry_run import DryRun, check_environments, check_recipe
+from toolrl.training.dry_run import DryRun, check_recipe
 from toolrl.training.groups import sample_groups
+from toolrl.training.launch import launch
 from toolrl.training.result import TrainResult
 
 RecipeLike = Recipe | str | Path
@@ -38,22 +37,7 @@ def train(
 ) -> TrainResult:
     """Train, and evaluate before and after. `out` defaults to a new folder under `runs/`."""
     name = "run" if isinstance(recipe, Recipe) else Path(recipe).stem
-    recipe, run = _loaded(recipe), RunFolder(Path(out) if out else default_run_folder(name, resume))
-    check_resume(run, recipe) if resume and run.exists else run.check_free()
-    with open_setup(recipe) as setup:
-        for finding in check_environments(setup):
-            if finding.level == "error":
-                raise InputError(finding.message)
-            if finding.level == "warning":
-                observer.warn(finding.message)
-        observer.note("Tool format", setup.chat.note)
-        with run.locked():
-            from toolrl.training.run import run_training
-
-            if not resume:
-                run.check_free()  # another run may have taken it meanwhile
-            observer.note("Run folder", str(run.path))
-            return run_training(setup, run, observer)
+    return launch(_loaded(recipe), Path(out) if out else default_run_folder(name, resume), resume, observer)
 
 
 @contextlib.contextmanager

@@ -55,7 +55,7 @@ class Transcript:
     def add(self, turn: Turn) -> None:
         turns = [*self._turns, turn]
         self._turns = self._remembered(turns)
-        bridge = self._bridge(turn) if self._turns == turns else None
+        bridge = self._bridge(turn) if self._turns == turns and not turn.cut_off else None
         self.ids = self._rendered() if bridge is None else self.ids + turn.output_ids + bridge
 
     def _remembered(self, turns: list[Turn]) -> list[Turn]:

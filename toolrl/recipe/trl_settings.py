@@ -12,7 +12,7 @@ _INSTEAD = {
     "train.group_size": ("num_generations",),
     "train.tasks_per_step": ("generation_batch_size", "steps_per_generation"),
     "train.micro_batch_tokens": ("per_device_train_batch_size", "gradient_accumulation_steps"),
-    "train.gradient_checkpointing": ("gradient_checkpointing",),
+    "train.gradient_checkpointing": ("gradient_checkpointing", "activation_checkpointing"),
     "train.scale_advantages": ("scale_rewards",),
     "train.save_every": ("save_steps", "save_strategy"),
     "train.keep_checkpoints": ("save_total_limit",),

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from typing import Any
 from urllib.parse import quote, quote_plus
 
 from toolrl.errors import InputError
@@ -19,8 +20,13 @@ class Secrets:
     def fill(self, text: str) -> str:
         return VARIABLE.sub(lambda match: self._value(match[1]), text)
 
-    def fill_values(self, mapping: dict[str, str]) -> dict[str, str]:
-        return {key: self.fill(value) for key, value in mapping.items()}
+    def fill_values(self, value: Any) -> Any:
+        """Fill in every text inside a mapping or a list."""
+        if isinstance(value, dict):
+            return {key: self.fill_values(member) for key, member in value.items()}
+        if isinstance(value, list):
+            return [self.fill_values(member) for member in value]
+        return self.fill(value) if isinstance(value, str) else value
 
     def _value(self, name: str) -> str:
         value = os.environ.get(name)

@@ -39,7 +39,7 @@ def load_policy(setup: Setup, hardware: Hardware) -> Any:
         raise InputError(f"model.lora: {describe(error)}") from error
 
 
-def run_training(setup: Setup, run: RunFolder, observer: Observer) -> TrainResult:
+def run_training(setup: Setup, run: RunFolder, observer: Observer, before: Evaluation | None) -> TrainResult:
     """Goes on from the folder's newest checkpoint, if it has one."""
     recipe, started = setup.recipe, time.monotonic()
     hardware = Hardware.detect(recipe.model.dtype)
@@ -50,11 +50,11 @@ def run_training(setup: Setup, run: RunFolder, observer: Observer) -> TrainResul
     done, resumed = max(run.checkpoints().items(), default=(0, None))
     engine = open_engine(choice.name, recipe, setup.source, setup.context, hardware, model)
 
-    def evaluated(phase: str, step: int) -> Evaluation:
+    def evaluated(phase: str, step: int, known: Evaluation | None = None) -> Evaluation:
         if earlier := [line for line in run.metrics("eval") if line["step"] == step]:
             return Evaluation.from_json(earlier[-1])
         steps.sync()
-        result = evaluate_with(player, observer, f"Evaluating {phase}")
+        result = known or evaluate_with(player, observer, f"Evaluating {phase}")
         run.save_episodes(f"eval-{step}", result.episodes)
         run.log({"kind": "eval", "step": step, "phase": phase, **result.to_json()})
         return result
@@ -64,7 +64,7 @@ def run_training(setup: Setup, run: RunFolder, observer: Observer) -> TrainResul
         run.rewind(done)
         player = Player(setup, engine)
         steps = Steps(player, model, run, observer, resumed)
-        before = evaluated("before", 0)
+        before = evaluated("before", 0, before)
         engine.rest()
         trainer = Trainer(model, setup.chat.tokenizer, config, recipe, hardware, steps)
         if resumed:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import time
-import warnings
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +44,7 @@ def grpo_config(recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPO
     known = [field.name for field in dataclasses.fields(GRPOConfig)]
     if unknown := next((key for key in train.trl if key not in known), None):
         raise InputError(f"train.trl.{unknown}: TRL's GRPOConfig has no such setting. {suggest(unknown, known)}")
+    checkpointing = next(name for name in ("activation_checkpointing", "gradient_checkpointing") if name in known)
     settings = {
         "output_dir": folder and str(folder),
         "max_steps": train.steps,
@@ -56,7 +56,7 @@ def grpo_config(recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPO
         "temperature": recipe.generation.temperature,
         "num_generations": train.group_size,
         "per_device_train_batch_size": train.group_size,
-        "gradient_checkpointing": Sizing.of(recipe, hardware.is_cuda).gradient_checkpointing,
+        checkpointing: Sizing.of(recipe, hardware.is_cuda).gradient_checkpointing,
         "disable_dropout": True,  # the sampler has none
         "bf16": False,  # the passes choose their own precision, the same way as the sampler
         "use_cpu": hardware.device.type == "cpu",
@@ -69,9 +69,7 @@ def grpo_config(recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPO
         "report_to": "none",
     }
     try:
-        with warnings.catch_warnings():  # the newer name is unknown to the oldest transformers that vLLM allows
-            warnings.filterwarnings("ignore", "`gradient_checkpointing` is deprecated")
-            return GRPOConfig(**settings | train.trl)
+        return GRPOConfig(**settings | train.trl)
     except (ValueError, TypeError) as error:
         raise InputError(f"train.trl: {describe(error)}") from error
 

@@ -47,6 +47,9 @@ class Jobs:
     def load(self, ref: str) -> None:
         load_ref(ref)
 
+    def call(self, ref: str, arguments: dict[str, Any]) -> Any:
+        return load_ref(ref)(**arguments)
+
     def describe_tool(self, ref: str) -> dict[str, Any]:
         function = load_ref(ref)
         return describe_function(function) | {"reads_task": takes_task(function)}

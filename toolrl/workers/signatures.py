@@ -23,10 +23,10 @@ def takes_task(function: Callable[..., Any]) -> bool:
     return (typing.get_origin(hint) or hint) is dict
 
 
-def _without_titles(schema: Any) -> Any:
+def without_titles(schema: Any) -> Any:
     """Pydantic's titles only repeat the names, and every prompt would pay for them."""
     if isinstance(schema, list):
-        return [_without_titles(item) for item in schema]
+        return [without_titles(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
     return {
@@ -38,8 +38,8 @@ def _without_titles(schema: Any) -> Any:
 
 def _without_titles_inside(key: str, value: Any) -> Any:
     if key in ("properties", "$defs"):
-        return {name: _without_titles(member) for name, member in value.items()}
-    return _without_titles(value)
+        return {name: without_titles(member) for name, member in value.items()}
+    return without_titles(value)
 
 
 def describe_function(function: Callable[..., Any]) -> dict[str, Any]:
@@ -62,7 +62,7 @@ def describe_function(function: Callable[..., Any]) -> dict[str, Any]:
         note: dict[str, Any] = {"description": notes[name]} if notes.get(name) else {}
         # The alias lets an argument be called `schema` or `json`, which BaseModel has taken.
         fields[f"field_{len(fields)}"] = (_hints(function)[name], Field(default, alias=name, **note))
-    schema = _without_titles(create_model("Arguments", **fields).model_json_schema())
+    schema = without_titles(create_model("Arguments", **fields).model_json_schema())
     return {
         "name": function.__name__,
         "description": (docstring.description or "").strip(),

@@ -1,0 +1,1 @@
+"""Speed and memory measurements. Run them with scripts/bench."""

@@ -1,0 +1,44 @@
+"""toolrl's side: real training steps, without the evaluations around them."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.trial import summarise
+from toolrl.episode import Episode
+from toolrl.evaluation.evaluate import Evaluation
+from toolrl.recipe.load import load_recipe
+from toolrl.runs.events import Observer
+from toolrl.training.launch import launch
+
+_KEPT = ("accuracy", "call_rate", "turns", "flat_share", "tokens_sampled", "tokens_trained", "tokens_computed")
+
+
+class _Enough(Exception):
+    pass
+
+
+class _Timer(Observer):
+    def __init__(self, steps: int) -> None:
+        self.lines: list[dict[str, float]] = []
+        self.engine = ""
+        self._steps = steps
+
+    def note(self, topic: str, text: str) -> None:
+        self.engine = text.partition(",")[0] if topic == "Engine" else self.engine
+
+    def step(self, metrics: dict[str, Any], episodes: list[Episode]) -> None:
+        line = {key: value for key, value in metrics.items() if key in _KEPT or key.startswith("seconds/")}
+        lengths = (len(episode.turns[-1].prompt_ids) + len(episode.turns[-1].output_ids) for episode in episodes)
+        self.lines.append(line | {"tokens_in_episodes": sum(lengths)})
+        if len(self.lines) == self._steps:
+            raise _Enough
+
+
+def time_steps(recipe: str, overrides: list[str], warm_up: int, steps: int) -> dict[str, Any]:
+    timer = _Timer(warm_up + steps)
+    loaded = load_recipe(recipe, [*overrides, f"train.steps={warm_up + steps}", "train.save_every=1000000"])
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_Enough):
+        launch(loaded, Path(folder), False, timer, before=Evaluation(0, {}, {}))
+    return summarise(timer.lines[warm_up:]) | {"settings": timer.engine}

@@ -1,0 +1,75 @@
+"""The `toolrl` command. Each file here parses, calls and prints, and imports what is slow only when it runs."""
+
+import errno
+import os
+import signal
+import sys
+from importlib.metadata import version
+from typing import Annotated, NoReturn
+
+import typer
+
+from toolrl.cli.catalogue import list_things, schema
+from toolrl.cli.chat import chat
+from toolrl.cli.evaluate import evaluate
+from toolrl.cli.init import init
+from toolrl.cli.rollout import rollout
+from toolrl.cli.sweep import sweep
+from toolrl.cli.train import train
+from toolrl.display.text import labelled, make_console
+from toolrl.errors import ToolrlError
+
+_QUIET_LIBRARIES = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+for name, command in {
+    "train": train,
+    "eval": evaluate,
+    "rollout": rollout,
+    "chat": chat,
+    "sweep": sweep,
+    "init": init,
+    "list": list_things,
+    "schema": schema,
+}.items():
+    app.command(name)(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"toolrl {version('toolrl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _toolrl(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    """Teach small language models to use tools. Start with: `toolrl train quickstart`"""
+
+
+def _fail(message: object, status: int) -> NoReturn:
+    make_console(stderr=True).print(labelled("Error", message, "bold red"), soft_wrap=True)
+    sys.exit(status)
+
+
+def main() -> None:
+    for variable, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(variable, value)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # so that servers and workers are closed
+    try:
+        app(prog_name="toolrl")
+    except ToolrlError as error:
+        _fail(error, error.exit_status)
+    except Exception as error:
+        if getattr(error, "errno", None) == errno.ENOSPC or "No space left on device" in str(error):
+            _fail("The disk is full. Free some room, or set `train.keep_checkpoints`, and go on with --resume.", 1)
+        if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
+            _fail("Out of memory. Lower `train.micro_batch_tokens` or `generation.max_batch`, or set `model.lora`.", 1)
+        raise

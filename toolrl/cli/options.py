@@ -1,0 +1,41 @@
+"""Arguments that several commands share."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from toolrl.recipe.shipped import shipped_recipes
+
+
+def complete_recipe(incomplete: str) -> list[str]:
+    folder = incomplete.rpartition("/")[0] + "/" if "/" in incomplete else ""
+    found = [path for path in Path(folder).glob("*") if path.is_dir() or path.suffix in (".yaml", ".yml")]
+    names = [*shipped_recipes(), *(folder + path.name + "/" * path.is_dir() for path in sorted(found))]
+    return [name for name in names if name.startswith(incomplete)]
+
+
+RECIPE_HELP = "A recipe file, or the name of a shipped recipe."
+RecipeArgument = Annotated[str, typer.Argument(help=RECIPE_HELP, autocompletion=complete_recipe, show_default=False)]
+CheckpointArgument = Annotated[
+    str, typer.Argument(help="A run folder, a checkpoint, a model folder or a hub id.", show_default=False)
+]
+RecipeOption = Annotated[
+    str | None, typer.Option(help=f"{RECIPE_HELP} A run or checkpoint knows its own.", autocompletion=complete_recipe)
+]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key, as in train.steps=10.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+
+
+@contextlib.contextmanager
+def json_output(wanted: bool) -> Iterator[Callable[[Any], None]]:
+    """Gives the function that prints a line of JSON. Whatever a library prints meanwhile goes to standard error."""
+    promised = sys.stdout
+    with contextlib.redirect_stdout(sys.stderr if wanted else promised):
+        yield lambda value: print(json.dumps(value, default=str), file=promised, flush=True)

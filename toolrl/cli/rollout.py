@@ -1,0 +1,77 @@
+"""`toolrl rollout`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from toolrl.cli.options import RECIPE_HELP, AsJson, Overrides, complete_recipe, json_output
+from toolrl.display.text import labelled, make_console
+from toolrl.errors import InputError
+
+_RECIPE = typer.Argument(help=f"{RECIPE_HELP} The default is ./config.yaml, else quickstart.", autocompletion=complete_recipe)
+
+
+def rollout(
+    recipe: Annotated[str | None, _RECIPE] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the whole recipe without loading weights.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="With --dry-run: exit 1 on a warning.")] = False,
+    script: Annotated[Path | None, typer.Option(help="Play written replies instead of sampling.")] = None,
+    checkpoint: Annotated[str | None, typer.Option(help="Sample from this run or model instead.")] = None,
+    tasks: Annotated[int, typer.Option(min=1, help="How many tasks to sample a group for.")] = 1,
+    guided: Annotated[bool, typer.Option(help="Guide part of each group, as training's first step does.")] = True,
+    tokens: Annotated[bool, typer.Option("--tokens", help="With --json: add each turn's token ids.")] = False,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Sample episodes, and show each turn's rewards and advantage."""
+    from toolrl import api
+    from toolrl.display.episodes import episode_panel
+    from toolrl.display.progress import show_progress
+    from toolrl.recipe.load import load_recipe
+    from toolrl.runs.locate import find_checkpoint
+
+    if sum((dry_run, script is not None, checkpoint is not None)) > 1:
+        raise InputError("Give only one of --dry-run, --script and --checkpoint.")
+    if strict and not dry_run:
+        raise InputError("--strict goes with --dry-run.")
+    console = make_console(stderr=as_json)
+    if recipe is None:
+        own = checkpoint and find_checkpoint(checkpoint).recipe
+        recipe = str(own or ("config.yaml" if Path("config.yaml").is_file() else "quickstart"))
+        console.print(labelled("Recipe", recipe), soft_wrap=True)
+    with json_output(as_json) as print_json:
+        if dry_run:
+            raise typer.Exit(_dry_run(recipe, overrides or [], strict, print_json if as_json else None))
+        loaded = load_recipe(recipe, overrides or ())
+        if script is not None:
+            episodes = api.play(loaded, script)
+        else:
+            with show_progress(console) as observer:
+                groups = api.sample(loaded, tasks=tasks, checkpoint=checkpoint, guided=guided, observer=observer)
+            episodes = [episode for group in groups for episode in group.episodes]
+        for episode in episodes:
+            print_json(episode.to_json(tokens)) if as_json else console.print(episode_panel(episode))
+    cap = loaded.generation.max_new_tokens
+    if script is not None and any(len(turn.output_ids) > cap for episode in episodes for turn in episode.turns):
+        console.print(labelled("Note", f"A reply is over {cap} tokens, where a sampled one would be cut off."))
+
+
+def _dry_run(recipe: str, overrides: list[str], strict: bool, print_json: Callable[[Any], None] | None) -> int:
+    from toolrl import api
+    from toolrl.display.dry_run import dry_run_view
+    from toolrl.recipe.load import load_recipe
+    from toolrl.training.dry_run import DryRun, Finding
+
+    try:
+        report = api.dry_run(load_recipe(recipe, overrides))
+    except InputError as error:
+        if print_json:
+            print_json(DryRun([Finding("bad_input", "error", str(error))]).to_json())
+        raise
+    if print_json:
+        print_json(report.to_json())
+    else:
+        make_console().print(*dry_run_view(report))
+    return InputError.exit_status if report.has("error") else int(strict and report.has("warning"))

@@ -1,0 +1,46 @@
+"""`toolrl train`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from toolrl.cli.options import AsJson, Overrides, RecipeArgument, json_output
+from toolrl.display.text import duration, labelled, make_console
+
+
+def train(
+    recipe: RecipeArgument,
+    out: Annotated[Path | None, typer.Option(help="The run folder. The default is a new one under runs/.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the run's last checkpoint.")] = False,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train a model, and evaluate it before and after."""
+    from toolrl import api
+    from toolrl.display.progress import show_progress
+    from toolrl.display.results import evaluation_tables
+    from toolrl.recipe.load import find_recipe, load_recipe
+    from toolrl.runs.folder import RunFolder
+    from toolrl.runs.locate import default_run_folder
+
+    console = make_console(stderr=as_json)
+    loaded, home = load_recipe(recipe, overrides or ()), find_recipe(recipe).parent
+    if out is None:
+        out = home if resume and RunFolder(home).exists else default_run_folder(Path(recipe).stem, resume)
+    folder = shlex.quote(str(out))
+    with json_output(as_json) as print_json:
+        try:
+            with show_progress(console, leave_curves=True) as observer:
+                result = api.train(loaded, out, resume=resume, observer=observer)
+        except KeyboardInterrupt:
+            if RunFolder(out).exists:
+                console.print(labelled("Stopped. To go on", f"toolrl train {folder} --resume"), soft_wrap=True)
+            raise
+        if as_json:
+            evaluations = {"before": result.before.to_json(), "after": result.after.to_json()}
+            print_json({"run": str(result.run), "seconds": result.seconds, **evaluations})
+    console.print(*evaluation_tables({"Before": result.before, "After": result.after}))
+    console.print(labelled(f"Trained in {duration(result.seconds)}", out / "final"), soft_wrap=True)
+    console.print(labelled("Next", f"toolrl chat {folder}"), soft_wrap=True)

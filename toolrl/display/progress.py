@@ -1,0 +1,121 @@
+"""A command's progress: live in a terminal, and as plain lines anywhere else."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from toolrl.display.curves import COLOURS, Curves
+from toolrl.display.episodes import recent_episode
+from toolrl.display.text import labelled, one_line
+from toolrl.episode import Episode
+from toolrl.runs.events import Observer
+
+_SHARES = {"accuracy": "correct", "call_rate": "calls", "flat_share": "flat groups", "guided_share": "guided"}
+_PHASES = ("generate", "tools", "backward", "optimizer", "sync")
+
+
+def _time_spent(metrics: dict[str, Any]) -> str:
+    parts = [f"{phase} {seconds:.1f}" for phase in _PHASES if (seconds := metrics[f"seconds/{phase}"]) >= 0.05]
+    return f"{metrics['seconds/step']:.1f} s" + (f" ({', '.join(parts)})" if parts else "")
+
+
+class PlainProgress(Observer):
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._total = 0
+
+    def note(self, topic: str, text: str) -> None:
+        self._console.print(labelled(topic, text), soft_wrap=not self._console.is_terminal)
+
+    def warn(self, text: str) -> None:
+        self._console.print(labelled("Warning", text, "bold yellow"), soft_wrap=not self._console.is_terminal)
+
+    def begin(self, phase: str, total: int, done: int = 0) -> None:
+        self._total = total
+        self.note(phase, f"{total} {'steps' if phase == 'Training' else 'episodes'}")
+
+    def step(self, metrics: dict[str, Any], episodes: list[Episode]) -> None:
+        shares = [f"{label} {metrics[name]:.0%}" for name, label in _SHARES.items() if name in metrics]
+        line = "  ".join([f"step {metrics['step']}/{self._total}", *shares, _time_spent(metrics)])
+        self._console.print(line, soft_wrap=True)
+
+    def evaluated(self, phase: str, result: dict[str, Any]) -> None:
+        if phase.endswith("before"):  # the others are followed at once by their table
+            accuracy, calls = (result["metrics"][name]["mean"] for name in ("accuracy", "call_rate"))
+            self.note("Before training", f"{accuracy:.1%} correct, {calls:.1%} call a tool")
+
+
+class LiveProgress(PlainProgress):
+    def __init__(self, console: Console) -> None:
+        super().__init__(console)
+        self._bar = Progress(
+            TextColumn("{task.description}", style="bold", markup=False),
+            BarColumn(bar_width=None),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("left", style="dim"),
+            TimeRemainingColumn(),
+            console=console,
+            expand=True,
+            speed_estimate_period=600,
+        )
+        self._task = self._bar.add_task("Loading", total=None)
+        self._lines: list[dict[str, Any]] = []
+        self._curves: Curves | None = None
+        self._dashboard: list[RenderableType] = []
+
+    def __rich__(self) -> RenderableType:
+        return Group(self._bar, *self._dashboard)
+
+    def begin(self, phase: str, total: int, done: int = 0) -> None:
+        self._bar.remove_task(self._task)
+        self._task, self._total = self._bar.add_task(phase, total=total, completed=done), total
+        if phase == "Training":
+            self._lines = []
+
+    def advance(self) -> None:
+        self._bar.advance(self._task)
+
+    def step(self, metrics: dict[str, Any], episodes: list[Episode]) -> None:
+        self._lines.append(metrics)
+        self._bar.update(self._task, completed=metrics["step"])
+        rows = self._console.height
+        episode_height = min(8, max(4, rows // 5))
+        self._curves = Curves(list(self._lines), self._total, min(16, max(7, rows - episode_height - 9)))
+        figures = Table.grid(padding=(0, 1))
+        figures.add_column()
+        figures.add_column(justify="right", width=6)
+        for name, label in _SHARES.items():
+            figures.add_row(label, f"{metrics[name]:.0%}" if name in metrics else "–", style=COLOURS.get(name, ""))
+        for name, spec in (("reward", ".2f"), ("turns", ".1f"), ("tokens", ".0f")):
+            figures.add_row(name, format(metrics[name], spec) if name in metrics else "–")
+        middle = Table.grid(padding=(0, 2), expand=True)
+        middle.add_column(ratio=1)
+        middle.add_column(width=20, vertical="middle")
+        middle.add_row(self._curves, figures)
+        shown = next(episode for episode in episodes if not episode.guided)
+        spent = one_line(f"Last step: {_time_spent(metrics)}", "dim")
+        self._dashboard = [middle, spent, recent_episode(shown, episode_height)]
+
+    def leave_curves(self) -> None:
+        if self._curves is not None:
+            legend = Text.assemble("Training episodes: ", ("correct", "green"), " and ", ("calls", "cyan"), " by step")
+            self._console.print(legend, self._curves)
+
+
+@contextlib.contextmanager
+def show_progress(console: Console, leave_curves: bool = False) -> Iterator[Observer]:
+    if not console.is_terminal or console.is_dumb_terminal:
+        yield PlainProgress(console)
+        return
+    progress = LiveProgress(console)
+    with Live(progress, console=console, refresh_per_second=2, transient=True):
+        yield progress
+    if leave_curves:
+        progress.leave_curves()

@@ -1,0 +1,35 @@
+"""Text from tasks, tools and models, made safe to show: it is never markup, and never moves the cursor."""
+
+import re
+
+from rich.console import Console
+from rich.text import Text
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def safe(text: object, style: str = "") -> Text:
+    escaped = _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text).replace("\r\n", "\n"))
+    return Text(escaped, style)
+
+
+def one_line(text: object, style: str = "") -> Text:
+    line = safe(" ".join(str(text).split()), style)
+    line.no_wrap, line.overflow = True, "ellipsis"
+    return line
+
+
+def make_console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = max(console.width, 120)
+    return console
+
+
+def labelled(label: str, text: object, style: str = "bold") -> Text:
+    return Text.assemble((f"{label}: ", style), safe(text))
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min {rest} s" if minutes else f"{rest} s"

@@ -1,0 +1,83 @@
+"""The tools of an MCP server, over stdio or streamable HTTP."""
+
+import functools
+import shlex
+import sys
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from toolrl.episode import Task
+from toolrl.errors import InputError, require, suggest
+from toolrl.settings import locate
+from toolrl.tools.base import Tool, ToolError, ToolSpec
+from toolrl.tools.resources import Resources
+from toolrl.workers.signatures import without_titles
+from toolrl.workers.text import as_text
+
+
+def result_text(content: list[dict[str, Any]], structured: Any = None) -> str:
+    """An MCP result's parts. The model reads only text."""
+    parts = [part.get("text", (part.get("resource") or {}).get("text", f"[{part.get('type')}]")) for part in content]
+    return "\n".join(parts) if parts or structured is None else as_text(structured)
+
+
+class Mcp(ToolSpec):
+    """Brings the tools of an MCP server."""
+
+    command: str | list[str] | None = Field(None, min_length=1)
+    """What starts a stdio server. No shell reads it, and `python` is toolrl's own."""
+    url: str | None = None
+    """A streamable HTTP server, such as `http://localhost:8000/mcp`."""
+    allow: list[str] | None = Field(None, min_length=1)
+    """The tools that the model gets. The default is all."""
+    env: dict[str, str] = Field(default_factory=dict)
+    """Variables for the command. It inherits only a few, such as PATH and HOME."""
+    cwd: Annotated[str, AfterValidator(lambda path, info: locate(path, info))] = Field(".", validate_default=True)
+    """Where the command runs. The default is the recipe's folder."""
+    headers: dict[str, str] = Field(default_factory=dict)
+    """For `url`."""
+
+    @model_validator(mode="after")
+    def _one_transport(self) -> Self:
+        self.require_one_of("command", "url")
+        if self.command is not None and not self._words():
+            raise ValueError("`command` is empty")
+        return self
+
+    def _words(self) -> list[str]:
+        words = shlex.split(self.command) if isinstance(self.command, str) else self.command or []
+        return [sys.executable, *words[1:]] if words[:1] == ["python"] else words
+
+    async def open(self, resources: Resources) -> list[Tool]:
+        require("mcp", "tools")
+        from toolrl.tools.mcp_connection import Connection, Server
+
+        fill = resources.secrets.fill_values
+        server = Server(fill(self._words()), fill(self.env), self.cwd, fill(self.url), fill(self.headers))
+        connection = Connection(server, self.timeout)
+        resources.stack.push_async_callback(connection.close)
+        try:
+            listed = {tool.name: tool for tool in await connection.list_tools()}
+        except ToolError as error:
+            cause = resources.secrets.hide(f"{error}\n{connection.last_words()}".strip())
+            raise InputError(f"The MCP server `{self.url or self.command}` can't be used: {cause}") from None
+        if missing := next((name for name in self.allow or () if name not in listed), None):
+            raise InputError(f"`allow` names `{missing}`, which the MCP server doesn't have. {suggest(missing, listed)}")
+
+        async def run(name: str, read_only: bool, arguments: dict[str, Any], task: Task) -> str:
+            result = await connection.call(name, arguments, repeatable=read_only)
+            text = result_text([part.model_dump(exclude_none=True) for part in result.content], result.structured_content)
+            if result.is_error:
+                raise ToolError(text or "the tool failed")
+            return text
+
+        tools = []
+        for name in self.allow or listed:
+            hints = listed[name].annotations
+            read_only = bool(hints and hints.read_only_hint)
+            described = name, (listed[name].description or "").strip(), without_titles(listed[name].input_schema)
+            destructive = bool(hints and hints.destructive_hint) and not read_only
+            call = functools.partial(run, name, read_only)
+            tools.append(Tool(*described, call, keeps_time=True, destructive=destructive))
+        return tools

@@ -1,0 +1,127 @@
+"""One connection to an MCP server, kept open, and made again when the server goes away."""
+
+import asyncio
+import contextlib
+import logging
+import tempfile
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import httpx2
+from mcp import Client, StdioServerParameters
+from mcp.client.stdio import stdio_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+
+from toolrl.errors import describe
+from toolrl.tools.base import ToolError
+
+_START_SECONDS = 60.0
+_PROBE_SECONDS = 2.0
+
+# The SDK logs a server's stray output, which could hold a secret, with a traceback.
+logging.getLogger("mcp").addHandler(logging.NullHandler())
+logging.getLogger("mcp").propagate = False
+
+
+@dataclass(frozen=True)
+class Server:
+    command: list[str]
+    env: dict[str, str]
+    cwd: str
+    url: str | None
+    headers: dict[str, str]
+
+    @contextlib.asynccontextmanager
+    async def client(self, log: IO[str]) -> AsyncIterator[Client]:
+        async with contextlib.AsyncExitStack() as stack:
+            if self.url is None:
+                parameters = StdioServerParameters(command=self.command[0], args=self.command[1:], env=self.env, cwd=self.cwd)
+                transport = stdio_client(parameters, errlog=log)  # type: ignore[arg-type]
+            else:
+                http = await stack.enter_async_context(httpx2.AsyncClient(headers=self.headers, timeout=None))
+                transport = streamable_http_client(self.url, http_client=http)
+            yield await stack.enter_async_context(Client(transport, cache=None, validate_tool_results=False))
+
+
+class Connection:
+    def __init__(self, server: Server, timeout: float) -> None:
+        self._server, self._timeout = server, timeout
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        self._lock = asyncio.Lock()
+        self._client: Client | None = None
+        self._holder: asyncio.Task[None] | None = None
+        self._let_go = asyncio.Event()
+
+    async def _hold(self, ready: "asyncio.Future[Client]") -> None:
+        """The SDK's contexts must be left by the task that entered them, so they get one of their own."""
+        try:
+            async with asyncio.timeout(_START_SECONDS) as starting, self._server.client(self._log) as client:
+                starting.reschedule(None)
+                ready.set_result(client)
+                await self._let_go.wait()
+        except Exception as error:
+            if not ready.done():
+                ready.set_exception(ToolError(f"could not connect: {describe(error)}"))
+
+    async def _connected(self) -> Client:
+        async with self._lock:
+            if self._client is None or self._holder is None or self._holder.done():
+                ready: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
+                self._client, self._let_go = None, asyncio.Event()
+                self._holder = asyncio.create_task(self._hold(ready))
+                self._client = await ready
+            return self._client
+
+    async def _drop(self, client: Client | None) -> None:
+        async with self._lock:
+            if client is self._client and self._holder is not None:
+                self._client = None
+                self._let_go.set()
+                await asyncio.wait([self._holder])
+
+    async def close(self) -> None:
+        await self._drop(self._client)
+        self._log.close()
+
+    def last_words(self) -> str:
+        self._log.seek(0)
+        return "\n".join(self._log.read().splitlines()[-3:])
+
+    async def list_tools(self) -> list[Any]:
+        client, tools, cursors = await self._connected(), [], list[str | None]([None])
+        try:
+            async with asyncio.timeout(_START_SECONDS):
+                while True:
+                    page = await client.list_tools(cursor=cursors[-1])
+                    tools += page.tools
+                    if page.next_cursor in cursors:
+                        return tools
+                    cursors.append(page.next_cursor)
+        except (MCPError, TimeoutError, ValueError) as error:
+            raise ToolError(f"could not list its tools: {describe(error)}") from None
+
+    async def call(self, name: str, arguments: dict[str, Any], repeatable: bool) -> Any:
+        for last in (False, True):
+            client = await self._connected()
+            try:
+                async with asyncio.timeout(self._timeout):
+                    return await client.call_tool(name, arguments)
+            except TimeoutError:
+                await self._drop_if_stuck(client)
+                raise ToolError(f"timed out after {self._timeout:g} s") from None
+            except (ConnectionClosedError, SessionNotFoundError) as error:
+                await self._drop(client)
+                if last or not (repeatable or isinstance(error, SessionNotFoundError)):  # which ran nothing
+                    raise ToolError("the server went away") from None
+            except MCPError as error:
+                raise ToolError(str(error)) from None
+
+    async def _drop_if_stuck(self, client: Client) -> None:
+        """A call can block the whole server. Dropping a stdio server kills it, and the next call starts another."""
+        try:
+            async with asyncio.timeout(_PROBE_SECONDS):
+                await client.list_tools()
+        except (TimeoutError, MCPError, RuntimeError):
+            await self._drop(client)
