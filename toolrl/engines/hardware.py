@@ -1,6 +1,8 @@
 """Where a model runs, and in which number format."""
 
 import ctypes
+import functools
+import mmap
 import platform
 from dataclasses import dataclass
 
@@ -57,9 +59,17 @@ def computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False)
 
 
+@functools.cache
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default each big tensor is mapped afresh, and pays a fault for every page."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    """Have glibc reuse large blocks, on huge pages. By default each big tensor is mapped afresh, page by page."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.malloc.restype = ctypes.c_void_p
+    # The heap grows now, untouched and so at no cost, because only memory that exists can be advised.
+    size = min(psutil.virtual_memory().total // 2, 2**34)
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))

@@ -10,7 +10,7 @@ import torch
 from toolrl.engines.base import Request, Sample
 from toolrl.engines.cache import ROOT, TrieCache
 from toolrl.engines.drafts import Drafts, as_text
-from toolrl.engines.linears import FrozenLinears
+from toolrl.engines.frozen import Frozen, freeze
 from toolrl.engines.sampling import draw, uniforms_for
 from toolrl.engines.stepped import SteppedEngine
 from toolrl.engines.tree_attention import Branch, Tree
@@ -53,7 +53,7 @@ class LocalEngine(SteppedEngine):
         self.max_batch = 64 if self._kind == "cpu" else 512
         self._rows: dict[int, _Row] = {}
         self._paths: dict[int, list[int]] = {}
-        self._linears: FrozenLinears | None = None
+        self._frozen: Frozen | None = None
         self._cache, self._drafts = TrieCache(), Drafts()
         self._model = model
         self.computed_tokens = 0
@@ -65,9 +65,9 @@ class LocalEngine(SteppedEngine):
         self._start_version(version)
 
     def rest(self) -> None:
-        if self._linears is not None:
-            self._linears.thaw()
-        self._linears, self._cache, self._drafts = None, TrieCache(), Drafts()
+        if self._frozen is not None:
+            self._frozen.thaw()
+        self._frozen, self._cache, self._drafts = None, TrieCache(), Drafts()
 
     def close(self) -> None:
         self.rest()
@@ -81,8 +81,8 @@ class LocalEngine(SteppedEngine):
 
     @torch.inference_mode()
     def _step(self) -> dict[int, Sample]:
-        if self._linears is None:
-            self._linears = FrozenLinears(self._model.eval(), self._dtype)
+        if self._frozen is None:
+            self._frozen = freeze(self._model.eval(), self._dtype)
         rows = list(self._rows.values())
         self._cache.make_room(self._paths.values())
         self._draft(rows)
@@ -131,8 +131,8 @@ class LocalEngine(SteppedEngine):
         slots = torch.tensor([slot for branch in branches for slot in branch.path[-branch.new :]], device=device)
         positions = [n for branch in branches for n in range(len(branch.path) - branch.new, len(branch.path))]
         tree = Tree(branches, device, functools.partial(self._remember, slots))
-        hidden = self._model.get_decoder()(**tree.model_inputs(tokens, positions)).last_hidden_state[0]
-        self._cache.write("hidden", slots, hidden)
+        assert self._frozen is not None
+        self._cache.write("hidden", slots, self._frozen.hidden(tree, tokens, positions))
         self.computed_tokens += len(tokens)
 
     def _remember(
@@ -142,6 +142,7 @@ class LocalEngine(SteppedEngine):
 
     def _draw(self, rows: list[_Row]) -> dict[int, list[tuple[int, float]]]:
         """For each row, the token after its last one and after each of its draft's."""
+        assert self._frozen is not None
         askers: dict[float, dict[int, list[tuple[_Row, int]]]] = defaultdict(lambda: defaultdict(list))
         for row in rows:
             for offset, slot in enumerate(row.path[row.length - 1 :]):
@@ -151,7 +152,7 @@ class LocalEngine(SteppedEngine):
             slots = list(by_slot)
             for start in range(0, len(slots), _HEAD_ROWS):
                 some = slots[start : start + _HEAD_ROWS]
-                logits = self._model.get_output_embeddings()(self._cache.read("hidden", some))
+                logits = self._frozen.head(self._cache.read("hidden", some))
                 uniforms = [[row.uniforms[len(row.output) + offset] for row, offset in by_slot[slot]] for slot in some]
                 for slot, results in zip(some, draw(logits, temperature, uniforms), strict=True):
                     for (row, offset), result in zip(by_slot[slot], results, strict=False):

@@ -22,6 +22,9 @@ _LONGEST_BRANCH = 256
 # Costs, in query-key pairs: of copying one key into a tile, and of one more kernel call.
 _KEY_COST = 12
 _CALL_COST = 6000
+_KEY_MULTIPLE = 16  # CUDA's kernels want aligned masks, and oneDNN compiles a kernel for each shape
+# In bfloat16 on a CPU, two plain products are over twice as fast as the fused kernel. They keep every score, though.
+_NARROW = 1024
 
 
 def why_not_tree(config: Any) -> str | None:
@@ -106,6 +109,65 @@ def _buckets(tiles: list[_Tile]) -> list[list[_Tile]]:
     return buckets
 
 
+@dataclass(frozen=True)
+class _Bucket:
+    queries: np.ndarray  # (tiles, height)
+    keys: np.ndarray  # (tiles, width)
+    mask: np.ndarray  # (tiles, height, width)
+    filled: np.ndarray  # (tiles, height): the queries that are not padding
+
+    @classmethod
+    def of(cls, tiles: list[_Tile]) -> "_Bucket":
+        height = max(tile.queries for tile in tiles)
+        width = -(-max(len(tile.keys) for tile in tiles) // _KEY_MULTIPLE) * _KEY_MULTIPLE
+        queries, keys = np.zeros((len(tiles), height), np.int64), np.zeros((len(tiles), width), np.int64)
+        mask = np.zeros((len(tiles), height, width), bool)
+        for n, tile in enumerate(tiles):
+            keys[n] = tile.keys[0]  # padding must be a real node: a stale NaN would survive the mask
+            keys[n, : len(tile.keys)] = tile.keys
+            mask[n, tile.queries :, 0] = True
+            row = 0
+            for branch, columns in tile.members:
+                rows = slice(row, row + branch.new)
+                mask[n, rows][:, columns] = np.tri(branch.new, len(columns), len(columns) - branch.new, bool)
+                queries[n, rows] = np.arange(branch.first_query, branch.first_query + branch.new)
+                row += branch.new
+        return cls(queries, keys, mask, np.arange(height) < np.array([[tile.queries] for tile in tiles]))
+
+
+class _Layout:
+    """Where each tile finds its inputs. A row is one key head of one node, so that one gather lays out every batch."""
+
+    def __init__(self, buckets: list[_Bucket], query: torch.Tensor, key_heads: int) -> None:
+        def rows(nodes: np.ndarray) -> np.ndarray:
+            return (nodes[:, None] * key_heads + np.arange(key_heads)[:, None]).ravel()
+
+        queries, keys = (np.concatenate([rows(getattr(each, side)) for each in buckets]) for side in ("queries", "keys"))
+        filled = np.concatenate([each.filled.repeat(key_heads, 0).ravel() for each in buckets])
+        place = np.zeros(len(query) * key_heads, np.int64)
+        place[queries[filled]] = filled.nonzero()[0]
+        self.queries, self.keys, self.place = (torch.from_numpy(each).to(query.device) for each in (queries, keys, place))
+        self.query_counts = [each.queries.size * key_heads for each in buckets]
+        self.key_counts = [each.keys.size * key_heads for each in buckets]
+        self.biases = []
+        for bucket in buckets:
+            # The query heads of one key head stand in as further queries, so that keys are not repeated.
+            mask = torch.from_numpy(bucket.mask).to(query.device).repeat_interleave(query.shape[1] // key_heads, dim=1)
+            bias = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -torch.inf)
+            by_products = query.device.type == "cpu" and query.dtype == torch.bfloat16 and mask.shape[2] <= _NARROW
+            self.biases.append(bias.repeat_interleave(key_heads, dim=0) if by_products else bias[:, None])
+
+
+def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: torch.Tensor, scale: float) -> torch.Tensor:
+    size, (height, width) = key.shape[1], bias.shape[-2:]
+    if bias.dim() == 3:
+        scores = torch.baddbmm(bias, query.view(-1, height, size), key.view(-1, width, size).mT, alpha=scale)
+        return torch.bmm(scores.softmax(-1), value.view(-1, width, size)).view_as(query)
+    keys, values = key.view(len(bias), -1, width, size), value.view(len(bias), -1, width, size)
+    attended = scaled_dot_product_attention(query.view(len(bias), -1, height, size), keys, values, bias, scale=scale)
+    return attended.reshape(query.shape)
+
+
 class Tree:
     """The plan of one forward pass. Every layer reuses it."""
 
@@ -116,70 +178,28 @@ class Tree:
         remember: Callable[[int, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]] | None = None,
     ) -> None:
         """`remember` stores a layer's new keys and values, and returns the cache that the paths index."""
-        self._remember = remember
-        self._masks: list[torch.Tensor] = []  # each (tiles, queries, keys)
-        self._biases: dict[tuple[int, torch.dtype], torch.Tensor] = {}
-        query_index, key_index = [], []
-        place = np.zeros(sum(branch.new for branch in branches), np.int64)
-        padded = 0
-        for bucket in _buckets(_tiles(branches)):
-            height = max(tile.queries for tile in bucket)
-            width = -(-max(len(tile.keys) for tile in bucket) // 8) * 8  # CUDA's kernels want aligned masks
-            queries, keys = np.zeros((len(bucket), height), np.int64), np.zeros((len(bucket), width), np.int64)
-            mask = np.zeros((len(bucket), height, width), bool)
-            for n, tile in enumerate(bucket):
-                keys[n] = tile.keys[0]  # padding must be a real node: a stale NaN would survive the mask
-                keys[n, : len(tile.keys)] = tile.keys
-                mask[n, tile.queries :, 0] = True
-                row = 0
-                for branch, columns in tile.members:
-                    flat, rows = slice(branch.first_query, branch.first_query + branch.new), slice(row, row + branch.new)
-                    mask[n, rows][:, columns] = np.tri(branch.new, len(columns), len(columns) - branch.new, bool)
-                    queries[n, rows] = np.arange(flat.start, flat.stop)
-                    place[flat] = padded + n * height + np.arange(rows.start, rows.stop)
-                    row += branch.new
-            padded += queries.size
-            query_index.append(queries.ravel())
-            key_index.append(keys.ravel())
-            self._masks.append(torch.from_numpy(mask).to(device))
-        self._queries = torch.from_numpy(np.concatenate(query_index)).to(device)
-        self._keys = torch.from_numpy(np.concatenate(key_index)).to(device)
-        self._place = torch.from_numpy(place).to(device)
-
-    def _bias(self, bucket: int, group: int, dtype: torch.dtype) -> torch.Tensor:
-        if (bucket, dtype) not in self._biases:
-            mask = self._masks[bucket].repeat_interleave(group, dim=1)[:, None]
-            self._biases[bucket, dtype] = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)
-        return self._biases[bucket, dtype]
+        self._device, self._remember = device, remember
+        self._buckets = [_Bucket.of(tiles) for tiles in _buckets(_tiles(branches))]
+        self._layout: _Layout | None = None
 
     def attend(self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
         """Takes and returns (nodes, heads, size)."""
         query, key = query.to(value.dtype), key.to(value.dtype)
         if self._remember is not None:
             key, value = self._remember(layer, key, value)
-        (_, heads, size), key_heads = query.shape, key.shape[1]
-        group = heads // key_heads
-        query_counts = [mask.shape[0] * mask.shape[1] for mask in self._masks]
-        key_counts = [mask.shape[0] * mask.shape[2] for mask in self._masks]
-        queries = query.index_select(0, self._queries).split(query_counts)
-        keys, values = (each.index_select(0, self._keys).split(key_counts) for each in (key, value))
-        outputs = []
-        for bucket, mask in enumerate(self._masks):
-            tiles, height, width = mask.shape
-            # The query heads of one key head stand in as further queries, so that keys are not repeated.
-            folded = queries[bucket].view(tiles, height, key_heads, group, size).transpose(1, 2)
-            attended = scaled_dot_product_attention(
-                folded.reshape(tiles, key_heads, height * group, size),
-                keys[bucket].view(tiles, width, key_heads, size).transpose(1, 2),
-                values[bucket].view(tiles, width, key_heads, size).transpose(1, 2),
-                attn_mask=self._bias(bucket, group, query.dtype),
-                scale=scale,
-            )
-            outputs.append(attended.unflatten(2, (height, group)).transpose(1, 2).reshape(-1, heads, size))
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, self._place)
+        _, key_heads, size = key.shape
+        layout = self._layout = self._layout or _Layout(self._buckets, query, key_heads)
+        queries = query.reshape(len(query) * key_heads, -1).index_select(0, layout.queries)
+        keys, values = key.reshape(-1, size).index_select(0, layout.keys), value.reshape(-1, size).index_select(0, layout.keys)
+        if len(layout.biases) == 1:
+            attended = _attend(queries, keys, values, layout.biases[0], scale)
+        else:
+            parts = queries.split(layout.query_counts), keys.split(layout.key_counts), values.split(layout.key_counts)
+            attended = torch.cat([_attend(*each, scale=scale) for each in zip(*parts, layout.biases, strict=True)])
+        return attended.index_select(0, layout.place).view(query.shape)
 
     def model_inputs(self, tokens: list[int], positions: list[int]) -> dict[str, Any]:
-        device = self._place.device
+        device = self._device
         return {
             "input_ids": torch.tensor([tokens], device=device),
             "position_ids": torch.tensor([positions], device=device),

@@ -55,7 +55,10 @@ def computed_tokens(rows: list[Row], shared: bool) -> int:
 
 
 def micro_batches(rows: Iterable[Row], budget: int, shared: bool) -> Iterator[list[Row]]:
-    """Sorted, rows with a common prefix are neighbours. A row that is longer than the budget goes alone."""
+    """Sorted, rows with a common prefix are neighbours.
+
+    A row needs its own length whatever the budget. A quarter of the budget more lets its group still share it.
+    """
     batch: list[Row] = []
     tokens = 0
     for row in sorted(rows, key=lambda row: row.ids if shared else [len(row.ids)]):
@@ -63,7 +66,7 @@ def micro_batches(rows: Iterable[Row], budget: int, shared: bool) -> Iterator[li
             tokens += len(row.ids) - 1 - (shared_length(row.ids[:-1], batch[-1].ids[:-1]) if batch else 0)
         else:
             tokens = (len(batch) + 1) * len(row.ids)
-        if batch and tokens > budget:
+        if batch and tokens > max(budget, len(row.ids) + budget // 4):
             yield batch
             batch, tokens = [], len(row.ids) - 1
         batch.append(row)

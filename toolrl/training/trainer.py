@@ -16,13 +16,14 @@ from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import use_adapter
 
+from toolrl.engines.fused import can_fuse
 from toolrl.engines.hardware import Hardware, computing_in
 from toolrl.engines.tree_attention import why_not_tree
 from toolrl.errors import InputError, WorkError, describe, suggest
 from toolrl.recipe.schema import Recipe
 from toolrl.training.rows import Batch, Row, computed_tokens, micro_batches
 from toolrl.training.sizing import Sizing
-from toolrl.training.tree_pass import Targets, add_tree_head, trie_inputs
+from toolrl.training.tree_pass import Fused, Targets, add_tree_head, trie_inputs
 
 _GAP = "sampling/sampling_logp_difference/mean"
 _MEANS = {"entropy": "entropy", "kl": "kl", "sampling/frac_modified_importance_sampling_ratio": "truncated_share"}
@@ -96,7 +97,8 @@ class Trainer(GRPOTrainer):
         self._recipe, self._hardware, self._course = recipe, hardware, course
         self._sizing = Sizing.of(recipe, hardware.is_cuda)
         self._rows: list[Row] = []
-        self._measured: dict[str, Any] = {}
+        self._fused: Fused | None = None
+        self.measured: dict[str, Any] = {}
         self._backward_ended = 0.0
 
     def get_train_dataloader(self) -> DataLoader[Any]:
@@ -108,7 +110,7 @@ class Trainer(GRPOTrainer):
         started = time.perf_counter()
         loss = self.backward(model, batch)
         self._backward_ended = time.perf_counter()
-        self._measured["seconds/backward"] = self._backward_ended - started
+        self.measured["seconds/backward"] = self._backward_ended - started
         return loss
 
     def backward(self, model: Any, batch: Batch) -> torch.Tensor:
@@ -118,6 +120,8 @@ class Trainer(GRPOTrainer):
         parts = list(micro_batches(batch.rows, self._sizing.micro_batch_tokens, self.shares_prefixes))
         total = torch.zeros((), device=self.args.device)
         coefficient = self.entropy_coef
+        if parts and self.shares_prefixes and can_fuse(self.model) and not self._sizing.gradient_checkpointing:
+            self._fused = Fused.of(self.model, self._hardware.dtype)
         for rows in parts:
             # TRL's entropy bonus is a mean over the micro-batch, and has to become one over the step.
             self.entropy_coef = coefficient * sum(len(row.trained) for row in rows) / batch.sampled_tokens
@@ -125,8 +129,8 @@ class Trainer(GRPOTrainer):
                 loss = self._compute_loss(model, self._inputs(model, rows, batch.sampled_tokens))
             self.accelerator.backward(loss)
             total += loss.detach()
-        self.entropy_coef = coefficient
-        self._measured = self._summary(parts)
+        self.entropy_coef, self._fused = coefficient, None
+        self.measured = self._summary(parts)
         self._check(total.item())
         return total
 
@@ -174,7 +178,9 @@ class Trainer(GRPOTrainer):
             return super()._get_per_token_logps_and_entropies(model, input_ids, attention_mask, logits_to_keep, **options)
         inputs, nodes = trie_inputs(self._rows, input_ids.device)
         tokens = [row.ids[position] for row in self._rows for position in row.trained]
-        targets = Targets(nodes, tokens, self.temperature, self._entropy_bonus_enabled, self._sizing.gradient_checkpointing)
+        fused = None if model is self.ref_model else self._fused
+        recompute = self._sizing.gradient_checkpointing
+        targets = Targets(nodes, tokens, self.temperature, self._entropy_bonus_enabled, recompute, fused)
         found = model(**inputs, targets=targets)
         logprobs, entropies = (each.new_zeros(len(input_ids), logits_to_keep) for each in found)
         places = _trained_places(self._rows)
@@ -200,7 +206,7 @@ class Trainer(GRPOTrainer):
         return summary
 
     def _check(self, loss: float) -> None:
-        gap, limit = self._measured.get("logprob_gap", 0.0), self._recipe.train.max_logprob_gap
+        gap, limit = self.measured.get("logprob_gap", 0.0), self._recipe.train.max_logprob_gap
         if gap > limit:
             raise WorkError(
                 f"The sampler's and the trainer's log-probabilities differ by {gap:.2f} a token, over the limit of "
@@ -216,7 +222,7 @@ class Trainer(GRPOTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            metrics = logs | self._measured | {"seconds/optimizer": time.perf_counter() - self._backward_ended}
+            metrics = logs | self.measured | {"seconds/optimizer": time.perf_counter() - self._backward_ended}
             super().log(self._course.finish(self.state.global_step, metrics), start_time)
             self.state.log_history.clear()  # metrics.jsonl has it
 

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from toolrl.engines.fused import FusedDecoder, Product
 from toolrl.engines.prefixes import shared_length
 from toolrl.engines.tree_attention import Branch, Tree
 from toolrl.training.head import token_logprobs
+from toolrl.training.products import trained_product
 from toolrl.training.rows import Row
 
 _LOGITS_AT_ONCE = 2**26
@@ -26,6 +28,7 @@ class Targets:
     entropy_has_gradient: bool
     recompute: bool
     """Keep no logits for the backward pass."""
+    fused: "Fused | None"
 
 
 def trie_inputs(rows: list[Row], device: torch.device) -> tuple[dict[str, Any], list[int]]:
@@ -49,9 +52,28 @@ def trie_inputs(rows: list[Row], device: torch.device) -> tuple[dict[str, Any], 
     return Tree(branches, device).model_inputs(tokens, positions), nodes
 
 
+@dataclass(frozen=True)
+class Fused:
+    """A model's fused decoder and head. They hold copies of its weights, so they last for one step."""
+
+    decoder: FusedDecoder
+    head: Product
+
+    @classmethod
+    def of(cls, model: Any, dtype: torch.dtype) -> "Fused":
+        decoder = FusedDecoder(model, lambda *layers: trained_product(layers, dtype))
+        return cls(decoder, trained_product((model.get_output_embeddings(),), dtype))
+
+
 def _score(model: Any, targets: Targets, inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-    hidden = model.get_decoder()(**inputs).last_hidden_state[0]
-    head = model.get_output_embeddings()
+    if targets.fused is None:
+        return _chosen(model.get_decoder()(**inputs).last_hidden_state[0], model.get_output_embeddings(), model, targets)
+    with torch.autocast("cpu", enabled=False):  # it chooses each operation's precision itself
+        hidden = targets.fused.decoder(inputs["tree"], inputs["input_ids"][0], inputs["position_ids"][0])
+        return _chosen(hidden, targets.fused.head, model, targets)
+
+
+def _chosen(hidden: torch.Tensor, head: Product, model: Any, targets: Targets) -> tuple[torch.Tensor, torch.Tensor]:
     nodes, row_of = torch.tensor(targets.nodes, device=hidden.device).unique(return_inverse=True)
     tokens = torch.tensor(targets.tokens, device=hidden.device)
 

@@ -1,0 +1,122 @@
+import json
+import re
+
+import pytest
+
+from tests.support import tiny
+from toolrl.chat.format import ChatFormat
+from toolrl.chat.templates import SAMPLE_CALL, SAMPLE_QUESTION, SAMPLE_TOOLS
+from toolrl.chat.transcript import Transcript
+from toolrl.episode import Turn, call_id
+from toolrl.errors import InputError
+
+# A bundled template, its call syntax, and the stop tokens of the models that use it.
+FAMILIES = {
+    "qwen2_5": ("JSON in tags", ["<|im_end|>"]),
+    "qwen3": ("JSON in tags", ["<|im_end|>"]),
+    "qwen3_5_think": ("XML parameters", ["<|im_end|>"]),
+    "qwen3_5_nothink": ("XML parameters", ["<|im_end|>"]),
+    "qwen3_coder": ("XML parameters", ["<|im_end|>"]),
+    "nemotron_3_nano": ("XML parameters", ["<|im_end|>"]),
+    "llama3_1": ("Llama 3 JSON", ["<|eot_id|>", "<|eom_id|>"]),
+    "llama3_2": ("Llama 3 JSON", ["<|eot_id|>", "<|eom_id|>"]),
+    "glm4moe": ("TRL's response template", ["<|user|>", "<|observation|>"]),
+    "gptoss": ("TRL's response template", ["<|return|>", "<|call|>"]),
+    "gemma4": ("TRL's response template", ["<turn|>", "<|tool_response>"]),
+    "lfm2_2_5": ("TRL's response template", ["<|im_end|>"]),
+}
+
+
+def family(name, stops=("<|im_end|>",)):
+    template = tiny.bundled_template(name)
+    special = sorted({*re.findall(r"<\|[\w\"]+\|?>|<\w+\|>|<\w+_of_turn>", template), *stops})
+    tokenizer = tiny.tokenizer(template, special, eos=stops[0], bos_token="<s>")
+    return ChatFormat(tokenizer, tokenizer.convert_tokens_to_ids(list(stops)))
+
+
+def result(text):
+    return [{"role": "tool", "tool_call_id": call_id(0), "name": SAMPLE_CALL.name, "content": text}]
+
+
+def written(chat, turn):
+    return chat.write(turn.to_message(), SAMPLE_TOOLS)
+
+
+def read(chat, text):
+    return chat.read([*chat.encode(text), chat.end_of_turn], True, SAMPLE_TOOLS)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_plays_an_exchange_in_its_own_format(name):
+    syntax, stops = FAMILIES[name]
+    chat = family(name, stops)
+    assert chat.note == f"the model's own ({syntax})"
+    text = written(chat, Turn("", calls=[SAMPLE_CALL]))
+    turn = read(chat, text)
+    assert (turn.calls, turn.malformed) == ([SAMPLE_CALL], False)
+    answer = read(chat, written(chat, Turn("", content="It rains.")))
+    assert (answer.content, answer.calls, answer.malformed) == ("It rains.", [], False)
+
+    transcript = Transcript(chat, SAMPLE_QUESTION, SAMPLE_TOOLS, "keep")
+    start = list(transcript.ids)
+    stop = chat.end_of_turn if "TRL" not in syntax else chat.encode(stops[-1])[0]
+    turn.output_ids, turn.observations = [*chat.encode(text), stop], result("Sunny")
+    transcript.add(turn)
+    assert transcript.ids[: len(start) + len(turn.output_ids)] == start + turn.output_ids
+    rendered = chat.render([*SAMPLE_QUESTION, turn.to_message(), *turn.observations], SAMPLE_TOOLS)
+    assert chat.decode(transcript.ids).partition("Sample Town")[2] == rendered.partition("Sample Town")[2]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_broken_call_is_never_taken_for_an_answer(name):
+    chat = family(name, FAMILIES[name][1])
+    text = written(chat, Turn("", calls=[SAMPLE_CALL]))
+    for end in range(text.index(SAMPLE_CALL.name) + len(SAMPLE_CALL.name), len(text.rstrip())):
+        turn = read(chat, text[:end])
+        assert turn.malformed or turn.calls == [SAMPLE_CALL], text[:end]
+
+
+@pytest.mark.parametrize(
+    ("make", "why"),
+    [
+        (lambda: ChatFormat(tiny.downloaded_tokenizer(tiny.SMOL)), "drops tool schemas and calls"),
+        (lambda: ChatFormat(tiny.downloaded_tokenizer("HuggingFaceTB/SmolLM3-3B")), "drops"),
+        (lambda: family("gemma3", ["<end_of_turn>"]), "raises on tool messages"),
+        (lambda: ChatFormat(tiny.tokenizer(None)), "no chat template"),
+    ],
+)
+def test_a_template_that_cannot_carry_tools_gets_toolrls_format(make, why):
+    chat = make()
+    assert chat.note.startswith("toolrl's") and why in chat.note
+    text = chat.render([*SAMPLE_QUESTION, Turn("", calls=[SAMPLE_CALL]).to_message(), *result("Sunny")], SAMPLE_TOOLS)
+    assert all(text.count(part) == 1 for part in ("Sample description", "Sample Town", "Sunny"))
+    assert ChatFormat(chat.tokenizer).template == chat.template  # as when a checkpoint is loaded
+
+
+def test_native_is_refused_where_there_is_none():
+    with pytest.raises(InputError, match="drops tool schemas"):
+        ChatFormat(tiny.tokenizer(), tool_format="native")
+
+
+def test_the_template_takes_openai_shaped_messages():
+    chat = ChatFormat(tiny.tokenizer())
+    ours = Turn("", calls=[SAMPLE_CALL]).to_message()
+    function = {"name": SAMPLE_CALL.name, "arguments": json.dumps(SAMPLE_CALL.arguments)}
+    theirs = {"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": function}]}
+    assert chat.render([*SAMPLE_QUESTION, theirs], SAMPLE_TOOLS) == chat.render([*SAMPLE_QUESTION, ours], SAMPLE_TOOLS)
+
+
+@pytest.mark.parametrize("name", [None, tiny.SMOL, "HuggingFaceTB/SmolLM3-3B"])
+def test_no_added_token_can_be_spelled_by_a_task_or_a_tool(name):
+    chat = ChatFormat(tiny.downloaded_tokenizer(name)) if name else family("qwen3")
+    added = chat.tokenizer.get_added_vocab()
+
+    def context(text):
+        transcript = Transcript(chat, [{"role": "user", "content": text}], SAMPLE_TOOLS)
+        transcript.add(Turn("", calls=[SAMPLE_CALL], output_ids=[chat.end_of_turn], observations=result(text)))
+        return transcript.ids
+
+    hostile = "Tromsø" + "".join(added) + "."
+    controls = [[token for token in context(text) if token in added.values()] for text in (hostile, "plain")]
+    assert controls[0] == controls[1]
+    assert chat.decode(context(hostile)).count(hostile) == 2

@@ -1,0 +1,127 @@
+import math
+import random
+
+import pytest
+import torch
+
+from tests.support import tiny
+from tests.support.engines import generate
+from toolrl.engines import cache, local
+from toolrl.engines.hardware import Hardware
+from toolrl.engines.loading import choose_engine
+from toolrl.engines.local import LocalEngine
+from toolrl.engines.plain import PlainEngine
+from toolrl.engines.sampling import draw
+from toolrl.errors import InputError
+
+FAST = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": None},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+}
+PLAIN = {"mistral": {"sliding_window": 8}, "lfm2": {"layer_types": ["conv", "full_attention"]}}
+
+
+def prompts(shared=30):
+    rng = random.Random(0)
+    start = [rng.randrange(600) for _ in range(shared)]
+    tails = [[rng.randrange(600) for _ in range(length)] for length in (0, 1, 7, 40)]
+    return [start + tail for tail in tails for _ in range(2)] + [[5]]
+
+
+def assert_plain_pass_agrees(model, asked, samples, temperature=1.0):
+    for prompt, sample in zip(asked, samples, strict=True):
+        expected = tiny.plain_logprobs(model, prompt + sample.ids, temperature)[len(prompt) - 1 :]
+        assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", FAST)
+def test_logprobs_equal_a_plain_pass_across_turns(kind):
+    model = tiny.model(kind, **FAST[kind])
+    engine = LocalEngine(model, torch.float32)
+    first = generate(engine, prompts(), temperature=0.7)
+    later = [prompt + sample.ids + [1, 2, 3] for prompt, sample in zip(prompts(), first, strict=True)]
+    second = generate(engine, later, temperature=0.7)
+    engine.rest()
+    assert_plain_pass_agrees(model, prompts() + later, first + second, 0.7)
+
+
+def test_long_prompts_and_a_cache_that_is_swept_and_grown(monkeypatch):
+    monkeypatch.setattr(cache, "_FIRST_SLOTS", 64)
+    monkeypatch.setitem(local._TOKENS_A_PASS, "cpu", 290)
+    model = tiny.model()
+    engine = LocalEngine(model, torch.float32)
+    for shared in (700, 20, 300, 700):
+        asked = prompts(shared)
+        assert_plain_pass_agrees(model, asked, generate(engine, asked))
+
+
+@pytest.mark.parametrize("kind", PLAIN)
+def test_other_architectures_take_the_plain_path_and_say_so(kind):
+    model = tiny.model(kind, **PLAIN[kind])
+    assert "plain path" in choose_engine("local", Hardware.detect(), model.config).note
+    assert_plain_pass_agrees(model, prompts(), generate(PlainEngine(model, torch.float32), prompts()))
+
+
+def test_a_shared_prompt_is_computed_once_and_kept_for_the_next_turn():
+    engine, prompt = LocalEngine(tiny.model(), torch.float32), list(range(200))
+    generate(engine, [prompt] * 8, max_tokens=1)
+    assert engine.computed_tokens == 200
+    generate(engine, [[*prompt, 7, 8]] * 8, max_tokens=1)
+    assert engine.computed_tokens == 202
+
+
+def test_a_seed_fixes_the_sample_whatever_the_batch_or_the_hints():
+    model, prompt = tiny.model(), prompts()[4]
+    (alone,) = generate(LocalEngine(model, torch.float32), [prompt], seeds=[9])
+    assert generate(LocalEngine(model, torch.float32), prompts(), seeds=[9] * 9)[4].ids == alone.ids
+    for hint in (alone.ids, [*alone.ids[:5], 1, 2, 3]):
+        assert generate(LocalEngine(model, torch.float32), [prompt], seeds=[9], hints=(tuple(hint),))[0].ids == alone.ids
+    assert generate(LocalEngine(model, torch.float32), [prompt], seeds=[10])[0].ids != alone.ids
+
+
+@pytest.mark.parametrize("kind", [LocalEngine, PlainEngine])
+def test_any_stop_id_finishes_and_keeps_its_logprob(kind):
+    model = tiny.model()
+    (free,) = generate(kind(model, torch.float32), [[1, 2]], max_tokens=6)
+    (stopped,) = generate(kind(model, torch.float32), [[1, 2]], max_tokens=6, stops=(600, free.ids[2]))
+    assert not free.finished
+    assert (stopped.finished, stopped.ids) == (True, free.ids[:3])
+    assert stopped.logprobs == pytest.approx(free.logprobs[:3])
+
+
+def test_no_stale_cache_after_a_weight_update():
+    model, asked = tiny.model(), prompts(300)
+    engine = LocalEngine(model, torch.float32)
+    before = generate(engine, asked)
+    model.load_state_dict(tiny.model(seed=1).state_dict())
+    engine.sync(model, 1)
+    after = generate(engine, asked)
+    assert after[0].policy_version == 1
+    assert after[0].ids != before[0].ids
+    assert_plain_pass_agrees(model, asked, after)
+
+
+def test_logprobs_are_of_the_tempered_distribution():
+    assert draw(torch.tensor([[2.0, 0.0]]), 0.5, [[0.1]]) == [[(0, pytest.approx(-0.018, abs=1e-3))]]
+
+
+def test_draws_follow_the_distribution():
+    shares = [0.5, 0.0, 0.3, 0.2]
+    (drawn,) = draw(torch.tensor([shares]).log(), 1.0, [[(n + 0.5) / 1000 for n in range(1000)]])
+    assert [sum(token == n for token, _ in drawn) / 1000 for n in range(4)] == shares
+    assert drawn[-1][1] == pytest.approx(math.log(0.2))
+
+
+def test_auto_takes_vllm_only_on_a_gpu_and_says_how_to_get_it(monkeypatch):
+    config, gpu = tiny.model().config, Hardware(torch.device("cuda"), torch.bfloat16)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: object())
+    assert choose_engine("auto", gpu, config).name == "vllm"
+    assert choose_engine("auto", Hardware(torch.device("cpu"), torch.float32), config).name == "local"
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    assert "[vllm]" in choose_engine("auto", gpu, config).note
+    with pytest.raises(InputError, match=r"\[vllm\]"):
+        choose_engine("vllm", gpu, config)

@@ -1,0 +1,97 @@
+"""On Qwen3's real template, every turn is trained in the context that it was sampled in."""
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+import toolrl
+from tests.support import tiny
+from tests.support.recipes import call
+from tests.support.training import make_trainer
+from toolrl.engines.loading import load_model
+from toolrl.models import ModelSource
+from toolrl.training.rows import Batch, episode_rows
+
+POLICIES = {
+    "keep": {"history": "keep"},
+    "template": {"history": "template"},
+    "drop": {"history": "drop"},
+    "shorten": {"history": "keep", "when_full": "shorten"},
+}
+
+
+def sampled_with(sums, policy):
+    """Episodes with a long tool result and a user who speaks again, so that each policy has something to rewrite."""
+    sums.write("tools.py", "def calculator(expression: str):\n    'Evaluate an arithmetic expression.'\n    return '4' + ' ' * 3 + '#' * 60")
+    env = {"tools": ["tools.py:calculator" if policy == "shorten" else "calculator"], "max_turns": 5}
+    env["user"] = {"script": ["Question 3", "Question 5"]}
+    generation = POLICIES[policy]
+    if policy == "shorten":
+        opening = toolrl.dry_run(sums.recipe(env=env)).envs[0].prompt_tokens
+        generation = generation | {"max_context": opening + 240}
+    groups = toolrl.sample(sums.recipe(env=env, generation=generation), tasks=2)
+    return [episode for group in groups for episode in group.episodes]
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_the_trainers_logprobs_equal_the_samplers(sums, caller, policy):
+    episodes = sampled_with(sums, policy)
+    model = load_model(ModelSource.find(caller), torch.device("cpu"), torch.float32)
+    trainer = make_trainer(model, AutoTokenizer.from_pretrained(caller), sums.folder)
+    rows = [row for episode in episodes for row in episode_rows(episode)]
+    sampled = sum(turn.sampled_tokens for episode in episodes for turn in episode.turns)
+    trainer.backward(model, Batch(rows, sampled))
+    assert trainer.measured["tokens_trained"] == sampled  # discarded thinking too, and nothing twice
+    assert trainer.measured["logprob_gap_max"] < 1e-4
+    assert (len(rows) == len(episodes)) == (policy == "keep")
+
+    # The usual way: one sequence, in which every turn follows all that came before it.
+    worst = 0.0
+    for episode in (each for each in episodes if len(each.turns) > 1):
+        joined = list(episode.turns[0].prompt_ids)
+        for turn in episode.turns:
+            if turn is not episode.turns[0]:
+                last_stop = [n for n, token in enumerate(turn.prompt_ids) if token == 600][-2]
+                joined += turn.prompt_ids[last_stop + 1 :]
+            joined += turn.output_ids
+            found = tiny.plain_logprobs(model, joined)[-len(turn.output_ids) :]
+            worst = max(worst, (found - torch.tensor(turn.logprobs)).abs().max().item())
+    assert worst < 1e-4 if policy == "keep" else worst > 1e-2
+
+
+def trained_text(tokenizer, row):
+    return tokenizer.decode([row.ids[position] for position in row.trained])
+
+
+def test_reasoning_that_the_template_drops_is_still_trained(sums, caller):
+    tokenizer = AutoTokenizer.from_pretrained(caller)
+    (episode,) = sums.play(["<think>a</think>b", "c"], env={"user": {"script": ["more"]}})
+    first, second = episode_rows(episode)
+    assert trained_text(tokenizer, first) == "<think>a</think>b<|im_end|>"
+    assert second.ids == episode.turns[1].prompt_ids + episode.turns[1].output_ids
+    rendered = tokenizer.apply_chat_template(episode.messages[:-1], [tiny.CALCULATOR], add_generation_prompt=True)
+    assert episode.turns[1].prompt_ids == rendered["input_ids"]
+    assert "<think>" not in tokenizer.decode(episode.turns[1].prompt_ids)
+
+
+@pytest.mark.parametrize(("history", "kept"), [("keep", True), ("template", True), ("drop", False)])
+def test_what_each_policy_keeps_between_calls(sums, caller, history, kept):
+    (episode,) = sums.play(["<think>zebra</think>" + call("calculator", expression="2+2"), "4"], generation={"history": history})
+    assert ("zebra" in AutoTokenizer.from_pretrained(caller).decode(episode.turns[1].prompt_ids)) == kept
+    assert len(episode_rows(episode)) == (1 if kept else 2)
+
+
+def test_a_thought_is_dropped_only_once_it_has_been_acted_on(project, plain_model):
+    replies = [call("think", thought="zebra"), call("calculator", expression="3+4"), "7"]
+    (episode,) = project.play(replies, env={"tools": ["think", "calculator"]}, generation={"history": "drop"})
+    prompts = [AutoTokenizer.from_pretrained(plain_model).decode(turn.prompt_ids) for turn in episode.turns]
+    assert ["zebra" in prompt for prompt in prompts] == [False, True, False]
+    assert "3+4" in prompts[2] and episode.correct
+
+
+def test_the_dry_run_shows_where_rows_split(project):
+    calls = [{"name": "think", "arguments": {"thought": "Add."}}, {"name": "calculator", "arguments": {"expression": "1+2"}}]
+    env = {"tools": ["think", "calculator"], "examples": [{"prompt": "1 and 2?", "calls": calls, "answer": "3"}]}
+    report = toolrl.dry_run(project.recipe(env=env, generation={"history": "drop"}))
+    assert len(report.envs[0].rows) == 2
+    assert "2 rows" in next(finding.message for finding in report.findings if finding.code == "split_rows")

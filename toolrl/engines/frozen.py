@@ -1,0 +1,57 @@
+"""A model made quick for sampling, for as long as its weights stay the same."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import linear
+
+from toolrl.engines.fused import FusedDecoder, Product, can_fuse, side_by_side
+from toolrl.engines.tree_attention import Tree
+
+_TYPICAL_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Frozen:
+    hidden: Callable[[Tree, list[int], list[int]], torch.Tensor]
+    """From a tree, its tokens and their positions, to each node's last hidden state."""
+    head: Product
+    thaw: Callable[[], None]
+    """Undoes what was done to the model."""
+
+
+def _product(layers: tuple[torch.nn.Linear, ...], dtype: torch.dtype) -> Product:
+    """The weight is cast once. A plain product on a CPU would also lay it out anew on every call."""
+    weight = side_by_side([layer.weight for layer in layers], dtype)
+    bias = None if layers[0].bias is None else side_by_side([layer.bias for layer in layers], dtype)
+    on_x86 = weight.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if on_x86 and torch.backends.mkldnn.is_available():
+        if dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            weight, run = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), torch.ops.mkldnn._linear_pointwise.default
+            return lambda inputs: run(inputs.to(dtype), weight, bias, "none", [], "")
+    return lambda inputs: linear(inputs.to(dtype), weight, bias)
+
+
+def freeze(model: Any, dtype: torch.dtype) -> Frozen:
+    head = model.get_output_embeddings()
+    if can_fuse(model):
+        decoder = FusedDecoder(model, lambda *layers: _product(layers, dtype))
+        return Frozen(
+            lambda tree, tokens, positions: decoder(tree, torch.tensor(tokens), torch.tensor(positions)),
+            _product((head,), dtype),
+            lambda: None,
+        )
+    layers: list[Any] = [layer for layer in model.modules() if type(layer) is torch.nn.Linear]
+    for layer in layers:
+        layer.forward = _product((layer,), dtype)
+
+    def hidden(tree: Tree, tokens: list[int], positions: list[int]) -> torch.Tensor:
+        return model.get_decoder()(**tree.model_inputs(tokens, positions)).last_hidden_state[0]
+
+    def thaw() -> None:
+        while layers:
+            del layers.pop().forward
+
+    return Frozen(hidden, head, thaw)
