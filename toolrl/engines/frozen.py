@@ -1,5 +1,6 @@
 """A model made quick for sampling, for as long as its weights stay the same."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
-from toolrl.engines.fused import FusedDecoder, Product, can_fuse, side_by_side
+from toolrl.engines.fused import FusedDecoder, Product, can_fuse, gate, side_by_side
 from toolrl.engines.tree_attention import Tree
 
 _TYPICAL_ROWS = 32
@@ -22,8 +23,11 @@ class Frozen:
     """Undoes what was done to the model."""
 
 
-def _product(layers: tuple[torch.nn.Linear, ...], dtype: torch.dtype) -> Product:
+def _product(*layers: torch.nn.Linear, dtype: torch.dtype, gated: bool = False) -> Product:
     """The weight is cast once. A plain product on a CPU would also lay it out anew on every call."""
+    if gated:
+        product = _product(*layers, dtype=dtype)
+        return lambda inputs: product(gate(inputs))
     weight = side_by_side([layer.weight for layer in layers], dtype)
     bias = None if layers[0].bias is None else side_by_side([layer.bias for layer in layers], dtype)
     on_x86 = weight.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -37,15 +41,15 @@ def _product(layers: tuple[torch.nn.Linear, ...], dtype: torch.dtype) -> Product
 def freeze(model: Any, dtype: torch.dtype) -> Frozen:
     head = model.get_output_embeddings()
     if can_fuse(model):
-        decoder = FusedDecoder(model, lambda *layers: _product(layers, dtype))
+        decoder = FusedDecoder(model, functools.partial(_product, dtype=dtype))
         return Frozen(
             lambda tree, tokens, positions: decoder(tree, torch.tensor(tokens), torch.tensor(positions)),
-            _product((head,), dtype),
+            _product(head, dtype=dtype),
             lambda: None,
         )
     layers: list[Any] = [layer for layer in model.modules() if type(layer) is torch.nn.Linear]
     for layer in layers:
-        layer.forward = _product((layer,), dtype)
+        layer.forward = _product(layer, dtype=dtype)
 
     def hidden(tree: Tree, tokens: list[int], positions: list[int]) -> torch.Tensor:
         return model.get_decoder()(**tree.model_inputs(tokens, positions)).last_hidden_state[0]

@@ -7,13 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.functional import silu
+from torch.nn.functional import embedding, silu
 
 from toolrl.engines.tree_attention import Tree
 
 Product = Callable[[torch.Tensor], torch.Tensor]
 MakeProduct = Callable[..., Product]
-"""Takes linear layers, and returns the function that gives their outputs side by side."""
+"""Takes linear layers, and returns the function that gives their outputs side by side.
+
+With `gated`, that function first applies `gate` to its input.
+"""
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -27,6 +30,11 @@ def can_fuse(model: Any) -> bool:
         for layer in model.get_decoder().layers
         for name in _PROJECTIONS
     )
+
+
+def gate(both: torch.Tensor) -> torch.Tensor:
+    gates, values = both.chunk(2, -1)
+    return silu(gates).mul_(values)
 
 
 def _scaled(states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> tuple[torch.Tensor, torch.Tensor]:
@@ -63,7 +71,7 @@ class _Layer:
         self._before_attention, self._before_mlp = layer.input_layernorm, layer.post_attention_layernorm
         self._query_key_value = product(attention.q_proj, attention.k_proj, attention.v_proj)
         self._gate_up = product(mlp.gate_proj, mlp.up_proj)
-        self._output, self._down = product(attention.o_proj), product(mlp.down_proj)
+        self._output, self._down = product(attention.o_proj), product(mlp.down_proj, gated=True)
         self._number, self._size, self._scale = attention.layer_idx, attention.head_dim, attention.scaling
         self._heads = [each.out_features // self._size for each in (attention.q_proj, attention.k_proj)]
         self._head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
@@ -79,18 +87,19 @@ class _Layer:
             both = (both * cos).addcmul_(both.roll(self._size // 2, -1), sin)
         query, key = both.split(self._heads, dim=1)
         hidden = hidden + self._output(tree.attend(self._number, query, key, value, self._scale).flatten(1))
-        gate, up = self._gate_up(_normed(self._before_mlp, hidden)).chunk(2, -1)
-        return hidden + self._down(silu(gate) * up)
+        return hidden + self._down(self._gate_up(_normed(self._before_mlp, hidden)))
 
 
 class FusedDecoder:
     def __init__(self, model: Any, product: MakeProduct) -> None:
         self._decoder = model.get_decoder()
+        # A tied embedding adds its few rows to the head's gradient, instead of making a second whole one.
+        self._tied = model.get_output_embeddings().weight is self._decoder.embed_tokens.weight
         self._layers = [_Layer(layer, product) for layer in self._decoder.layers]
 
     def __call__(self, tree: Tree, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """The last hidden state of each node."""
-        hidden = self._decoder.embed_tokens(tokens).float()
+        hidden = embedding(tokens, self._decoder.embed_tokens.weight, sparse=self._tied).float()
         cos, sin = (each[0, :, None] for each in self._decoder.rotary_emb(hidden, positions[None]))
         sin[..., : sin.shape[-1] // 2] *= -1  # so that a roll does the work of transformers' `rotate_half`
         for layer in self._layers:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import os
 import platform
 from dataclasses import dataclass
 
@@ -60,8 +61,10 @@ def computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
 
 
 @functools.cache
-def keep_freed_memory() -> None:
+def tune_memory() -> None:
     """Have glibc reuse large blocks, on huge pages. By default each big tensor is mapped afresh, page by page."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "128")  # shapes seldom come back, and 1,024 kernels take half a gigabyte
     if platform.libc_ver()[0] != "glibc":
         return
     libc = ctypes.CDLL(None)

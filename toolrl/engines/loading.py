@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from toolrl.engines.base import Engine
-from toolrl.engines.hardware import Hardware, keep_freed_memory
+from toolrl.engines.hardware import Hardware, tune_memory
 from toolrl.engines.local import LocalEngine
 from toolrl.engines.plain import PlainEngine
 from toolrl.engines.tree_attention import ATTENTION_NAME, why_not_tree
@@ -19,7 +19,7 @@ from toolrl.recipe.schema import Recipe
 
 def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype, trainable_adapter: bool = False) -> Any:
     """An adapter is merged in, unless it is to be trained further."""
-    keep_freed_memory()
+    tune_memory()
     attention = {} if why_not_tree(source.config) else {"attn_implementation": ATTENTION_NAME}
     try:
         model = AutoModelForCausalLM.from_pretrained(

@@ -98,6 +98,7 @@ class Trainer(GRPOTrainer):
         self._sizing = Sizing.of(recipe, hardware.is_cuda)
         self._rows: list[Row] = []
         self._fused: Fused | None = None
+        self._gradients: dict[torch.Tensor, torch.Tensor] = {}
         self.measured: dict[str, Any] = {}
         self._backward_ended = 0.0
 
@@ -121,7 +122,7 @@ class Trainer(GRPOTrainer):
         total = torch.zeros((), device=self.args.device)
         coefficient = self.entropy_coef
         if parts and self.shares_prefixes and can_fuse(self.model) and not self._sizing.gradient_checkpointing:
-            self._fused = Fused.of(self.model, self._hardware.dtype)
+            self._fused = Fused.of(self.model, self._hardware.dtype, self._gradients)
         for rows in parts:
             # TRL's entropy bonus is a mean over the micro-batch, and has to become one over the step.
             self.entropy_coef = coefficient * sum(len(row.trained) for row in rows) / batch.sampled_tokens

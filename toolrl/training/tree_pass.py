@@ -12,7 +12,7 @@ from toolrl.engines.fused import FusedDecoder, Product
 from toolrl.engines.prefixes import shared_length
 from toolrl.engines.tree_attention import Branch, Tree
 from toolrl.training.head import token_logprobs
-from toolrl.training.products import trained_product
+from toolrl.training.products import TrainedProduct
 from toolrl.training.rows import Row
 
 _LOGITS_AT_ONCE = 2**26
@@ -60,9 +60,9 @@ class Fused:
     head: Product
 
     @classmethod
-    def of(cls, model: Any, dtype: torch.dtype) -> "Fused":
-        decoder = FusedDecoder(model, lambda *layers: trained_product(layers, dtype))
-        return cls(decoder, trained_product((model.get_output_embeddings(),), dtype))
+    def of(cls, model: Any, dtype: torch.dtype, gradients: dict[torch.Tensor, torch.Tensor]) -> "Fused":
+        product = functools.partial(TrainedProduct, dtype=dtype, kept=gradients)
+        return cls(FusedDecoder(model, product), product(model.get_output_embeddings()))
 
 
 def _score(model: Any, targets: Targets, inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
