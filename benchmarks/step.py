@@ -52,7 +52,9 @@ def _fastest_trl(common: dict[str, Any], vllm_python: str | None, on_gpu: bool) 
     def seconds(settings: dict[str, Any]) -> float:
         if not any(each["settings"] == settings for each in tried):
             try:
-                result = {"median": run_trial("stock_trl:time_steps", **common, warm_up=1, steps=1, **settings)["median"]}
+                result = {
+                    "median": run_trial("stock_trl:time_steps", **common, warm_up=1, steps=1, **settings)["median"]
+                }
             except TrialFailed as error:
                 result = {"failed": str(error).splitlines()[-1]}
             tried.append({"settings": settings} | result)
@@ -82,7 +84,10 @@ def step(
     if task not in RECIPES:
         raise typer.BadParameter(f"choose from {', '.join(RECIPES)}", param_hint="--task")
     model = checkpoint.absolute() if checkpoint else half_trained(task, overrides or [])
-    common = {"recipe": RECIPES[task], "overrides": [*(overrides or []), *HELD_STILL, f"model={json.dumps(str(model))}"]}
+    common = {
+        "recipe": RECIPES[task],
+        "overrides": [*(overrides or []), *HELD_STILL, f"model={json.dumps(str(model))}"],
+    }
     on_gpu = torch.cuda.is_available() and importlib.util.find_spec("vllm") is not None
     if trl:
         precision, _, size = trl.partition(",")

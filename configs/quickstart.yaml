@@ -30,7 +30,7 @@ env:
 generation: {max_new_tokens: 48}
 
 train:
-  steps: 30
+  steps: 40
   tasks_per_step: 4
   group_size: 8
   learning_rate: 3e-5

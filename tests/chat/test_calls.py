@@ -10,8 +10,18 @@ from toolrl.chat.calls import JSON_IN_TAGS, LLAMA_JSON, XML_PARAMETERS
 from toolrl.chat.templates import SAMPLE_TOOLS
 
 # Model-labelled turns, with the calls that must be found in each.
-CASES = [json.loads(line) for line in (Path(__file__).parent / "toolcalls.jsonl").read_text(encoding="utf-8").splitlines()]
-PIECES = ["<tool_call>", "</tool_call>", "<think>", "</think>", '{"name": "a", "arguments": {}}', "<function=a>", "</function>"]
+CASES = [
+    json.loads(line) for line in (Path(__file__).parent / "toolcalls.jsonl").read_text(encoding="utf-8").splitlines()
+]
+PIECES = [
+    "<tool_call>",
+    "</tool_call>",
+    "<think>",
+    "</think>",
+    '{"name": "a", "arguments": {}}',
+    "<function=a>",
+    "</function>",
+]
 PIECES += ["<parameter=b>", "</parameter>", "{", "}", '"', "\\", "\n", "[", "1e999", "\ud800", "<|python_tag|>"]
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text() | st.sampled_from(PIECES[:4]),

@@ -79,7 +79,9 @@ def test_a_seed_fixes_the_sample_whatever_the_batch_or_the_hints():
     (alone,) = generate(LocalEngine(model, torch.float32), [prompt], seeds=[9])
     assert generate(LocalEngine(model, torch.float32), prompts(), seeds=[9] * 9)[4].ids == alone.ids
     for hint in (alone.ids, [*alone.ids[:5], 1, 2, 3]):
-        assert generate(LocalEngine(model, torch.float32), [prompt], seeds=[9], hints=(tuple(hint),))[0].ids == alone.ids
+        assert (
+            generate(LocalEngine(model, torch.float32), [prompt], seeds=[9], hints=(tuple(hint),))[0].ids == alone.ids
+        )
     assert generate(LocalEngine(model, torch.float32), [prompt], seeds=[10])[0].ids != alone.ids
 
 

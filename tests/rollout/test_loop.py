@@ -32,7 +32,9 @@ class Typist(Engine):
 
 def typed(project, *texts, **sections):
     with open_setup(load_recipe(project.recipe(**sections))) as setup:
-        return Player(setup, Typist(setup.chat, *texts)).play([Job(setup.envs[0], setup.envs[0].tasks[0])])[0], setup.chat
+        return Player(setup, Typist(setup.chat, *texts)).play([Job(setup.envs[0], setup.envs[0].tasks[0])])[
+            0
+        ], setup.chat
 
 
 def test_sampled_ids_are_never_encoded_again(project):
@@ -62,14 +64,19 @@ def test_a_call_that_the_cap_cuts_off_does_not_run(project):
 
 
 def test_a_model_that_calls_for_ever_is_stopped_and_scored(project):
-    (episode,) = project.play([ADD] * 9, env={"max_turns": 3, "rewards": {"outcome": ["no_answer"], "turn": ["call_ok"]}})
+    (episode,) = project.play(
+        [ADD] * 9, env={"max_turns": 3, "rewards": {"outcome": ["no_answer"], "turn": ["call_ok"]}}
+    )
     assert (episode.stop_reason, len(episode.turns), episode.correct) == ("max_turns", 3, False)
     assert episode.rewards == {"no_answer": -0.2}
     assert [turn.rewards["call_ok"] for turn in episode.turns] == [1, 0, 0]
 
 
 def test_a_full_context_and_the_clock_end_an_episode(project):
-    assert project.play([ADD] * 30, env={"max_turns": 30}, generation={"max_context": 400})[0].stop_reason == "context_full"
+    assert (
+        project.play([ADD] * 30, env={"max_turns": 30}, generation={"max_context": 400})[0].stop_reason
+        == "context_full"
+    )
     assert project.play([ADD] * 3, env={"max_seconds": 1e-9})[0].stop_reason == "timeout"
     assert project.play([ADD])[0].stop_reason == "script_ended"
 
@@ -83,9 +90,16 @@ def test_mistakes_go_back_to_the_model(project):
 
 
 def test_each_episode_goes_on_from_its_own_history(project, plain_model):
-    episodes = project.play(["1"], [call("calculator", expression="111*3"), "2"], ["3"], [call("calculator", expression="111*5"), "4"])
+    episodes = project.play(
+        ["1"], [call("calculator", expression="111*3"), "2"], ["3"], [call("calculator", expression="111*5"), "4"]
+    )
     prompts = [AutoTokenizer.from_pretrained(plain_model).decode(each.turns[-1].prompt_ids) for each in episodes]
-    assert [("333" in each, "555" in each) for each in prompts] == [(False, False), (True, False), (False, False), (False, True)]
+    assert [("333" in each, "555" in each) for each in prompts] == [
+        (False, False),
+        (True, False),
+        (False, False),
+        (False, True),
+    ]
     assert [each.answer for each in episodes] == ["1", "2", "3", "4"]
 
 
@@ -120,7 +134,9 @@ def test_a_prompt_longer_than_the_context_is_told_at_load_time(project):
 
 def test_a_reasoning_block_is_closed_at_its_budget_without_loss(project):
     limits = {"max_thinking_tokens": 10, "max_new_tokens": 40}
-    episode, chat = typed(project, "<think>" + "hm " * 99, "7<|im_end|>", generation=limits, env={"rewards": {"turn": ["thinking_cost"]}})
+    episode, chat = typed(
+        project, "<think>" + "hm " * 99, "7<|im_end|>", generation=limits, env={"rewards": {"turn": ["thinking_cost"]}}
+    )
     (row,), (turn,) = episode_rows(episode), episode.turns
     assert episode.answer == "7" and "</think>" in turn.text
     assert "</think>" not in chat.decode([row.ids[n] for n in row.trained])
@@ -159,7 +175,8 @@ def test_the_api_works_inside_a_running_event_loop(project):
 
 
 @pytest.mark.parametrize(
-    ("line", "cause"), [('{"task": 99, "replies": ["x"]}', "0 to 19"), ('{"task": 0, "replies": "x"}', "list of texts"), ("{", "JSON")]
+    ("line", "cause"),
+    [('{"task": 99, "replies": ["x"]}', "0 to 19"), ('{"task": 0, "replies": "x"}', "list of texts"), ("{", "JSON")],
 )
 def test_a_bad_script_line_is_named(project, line, cause):
     script = project.write("script.jsonl", '{"task": 0, "replies": ["7"]}\n' + line)

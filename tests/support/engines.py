@@ -7,7 +7,9 @@ def generate(engine, prompts, max_tokens=12, stops=(600,), temperature=1.0, seed
     async def one(number, prompt):
         seed = seeds[number] if seeds else number
         with engine.episode(number):
-            return await engine.generate(Request(number, prompt, max_tokens, frozenset(stops), temperature, seed, hints))
+            return await engine.generate(
+                Request(number, prompt, max_tokens, frozenset(stops), temperature, seed, hints)
+            )
 
     async def together():
         return await asyncio.gather(*(one(number, prompt) for number, prompt in enumerate(prompts)))

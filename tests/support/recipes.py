@@ -47,7 +47,9 @@ class Project:
 
     def play(self, *episodes, task=0, **sections):
         """Each episode is a list of replies."""
-        script = self.write("script.jsonl", "".join(json.dumps({"task": task, "replies": each}) + "\n" for each in episodes))
+        script = self.write(
+            "script.jsonl", "".join(json.dumps({"task": task, "replies": each}) + "\n" for each in episodes)
+        )
         return toolrl.play(self.recipe(**sections), script)
 
     def calls(self, tool, *texts, **sections):

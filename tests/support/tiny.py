@@ -41,7 +41,9 @@ def downloaded_tokenizer(name):
 def _vocabulary():
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(vocab_size=600, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=600, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
     backend.train_from_iterator([bundled_template("qwen3"), *[json.dumps(CALCULATOR)] * 20], trainer)
     return backend.to_str()
 
@@ -91,7 +93,9 @@ def taught_caller():
         opening, history = [{"role": "user", "content": question(rng.randrange(40))}], rng.choice(["keep", "drop"])
         for expression, result in (("2+2", "4"), ("2+3", "5")):
             transcript = Transcript(chat, opening, [CALCULATOR], history)
-            call = Turn("", reasoning=rng.choice(["add", "sum"]), calls=[ToolCall("calculator", {"expression": expression})])
+            call = Turn(
+                "", reasoning=rng.choice(["add", "sum"]), calls=[ToolCall("calculator", {"expression": expression})]
+            )
             call.observations = [{"role": "tool", "content": result}]
             for turn in (call, Turn("", content=result, reasoning="done")):
                 turn.output_ids = [*chat.encode(chat.write(turn.to_message(), [CALCULATOR])), chat.end_of_turn]

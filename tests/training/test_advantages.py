@@ -75,7 +75,9 @@ def test_unscored_episodes_stay_out_of_the_baseline(project, estimator):
 @pytest.mark.parametrize(("estimator", "size"), [("rloo", 2), ("gigpo", 2 * HALF)])
 def test_unscored_episodes_with_the_other_estimators(project, estimator, size):
     project.write("reward.py", REWARD)
-    episodes = project.play(["2"], ["none"], ["4"], env={"rewards": {"outcome": ["reward.py:score"]}}, train={"advantage": estimator})
+    episodes = project.play(
+        ["2"], ["none"], ["4"], env={"rewards": {"outcome": ["reward.py:score"]}}, train={"advantage": estimator}
+    )
     assert [each.turns[0].advantage for each in episodes] == pytest.approx([-size, 0, size], abs=1e-3)
 
 
@@ -85,8 +87,14 @@ def test_equal_totals_with_different_turn_rewards_are_not_flat():
 
 
 def test_a_users_estimator_loads_by_ref(project):
-    project.write("mine.py", "def raw(group, alpha, scale):\n    return [[e.outcome] * len(e.turns) for e in group]\nshort = lambda *a: [[]]")
-    assert [each.turns[0].advantage for each in project.play(["7"], ["8"], train={"advantage": "mine.py:raw"})] == [1, 0]
+    project.write(
+        "mine.py",
+        "def raw(group, alpha, scale):\n    return [[e.outcome] * len(e.turns) for e in group]\nshort = lambda *a: [[]]",
+    )
+    assert [each.turns[0].advantage for each in project.play(["7"], ["8"], train={"advantage": "mine.py:raw"})] == [
+        1,
+        0,
+    ]
     with pytest.raises(WorkError, match="a number for each turn"):
         project.play(["7"], ["8"], train={"advantage": "mine.py:short"})
     with pytest.raises(InputError, match="Did you mean `raw`"):

@@ -22,7 +22,10 @@ POLICIES = {
 
 def sampled_with(sums, policy):
     """Episodes with a long tool result and a user who speaks again, so that each policy has something to rewrite."""
-    sums.write("tools.py", "def calculator(expression: str):\n    'Evaluate an arithmetic expression.'\n    return '4' + ' ' * 3 + '#' * 60")
+    sums.write(
+        "tools.py",
+        "def calculator(expression: str):\n    'Evaluate an arithmetic expression.'\n    return '4' + ' ' * 3 + '#' * 60",
+    )
     env = {"tools": ["tools.py:calculator" if policy == "shorten" else "calculator"], "max_turns": 5}
     env["user"] = {"script": ["Question 3", "Question 5"]}
     generation = POLICIES[policy]
@@ -76,7 +79,9 @@ def test_reasoning_that_the_template_drops_is_still_trained(sums, caller):
 
 @pytest.mark.parametrize(("history", "kept"), [("keep", True), ("template", True), ("drop", False)])
 def test_what_each_policy_keeps_between_calls(sums, caller, history, kept):
-    (episode,) = sums.play(["<think>zebra</think>" + call("calculator", expression="2+2"), "4"], generation={"history": history})
+    (episode,) = sums.play(
+        ["<think>zebra</think>" + call("calculator", expression="2+2"), "4"], generation={"history": history}
+    )
     assert ("zebra" in AutoTokenizer.from_pretrained(caller).decode(episode.turns[1].prompt_ids)) == kept
     assert len(episode_rows(episode)) == (1 if kept else 2)
 
@@ -90,7 +95,10 @@ def test_a_thought_is_dropped_only_once_it_has_been_acted_on(project, plain_mode
 
 
 def test_the_dry_run_shows_where_rows_split(project):
-    calls = [{"name": "think", "arguments": {"thought": "Add."}}, {"name": "calculator", "arguments": {"expression": "1+2"}}]
+    calls = [
+        {"name": "think", "arguments": {"thought": "Add."}},
+        {"name": "calculator", "arguments": {"expression": "1+2"}},
+    ]
     env = {"tools": ["think", "calculator"], "examples": [{"prompt": "1 and 2?", "calls": calls, "answer": "3"}]}
     report = toolrl.dry_run(project.recipe(env=env, generation={"history": "drop"}))
     assert len(report.envs[0].rows) == 2

@@ -105,7 +105,9 @@ def test_flat_groups_are_replaced_within_the_budget(sums):
 
 def test_a_mixture_is_drawn_by_weight_with_metrics_for_each(sums):
     env = sums.base.pop("env")
-    result = sums.train(envs=[env | {"name": "a", "weight": 3}, env | {"name": "b"}], train={"steps": 1, "tasks_per_step": 4})
+    result = sums.train(
+        envs=[env | {"name": "a", "weight": 3}, env | {"name": "b"}], train={"steps": 1, "tasks_per_step": 4}
+    )
     drawn = [json.loads(line)["env"] for line in (result.run / "episodes/step-1.jsonl").read_text().splitlines()]
     assert (drawn.count("a"), drawn.count("b")) == (18, 6)
     assert {"env/a/accuracy", "env/b/reward"} <= sums.metrics()[0].keys()
@@ -145,7 +147,11 @@ class StopAt(Listener):
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_resumed_run_ends_bit_for_bit_as_an_unbroken_one(sums, lora):
-    sections = {"model": {"lora": lora}, "env": {"examples": [EXAMPLE]}, "train": {"steps": 6, "save_every": 3, "learning_rate": 2e-4}}
+    sections = {
+        "model": {"lora": lora},
+        "env": {"examples": [EXAMPLE]},
+        "train": {"steps": 6, "save_every": 3, "learning_rate": 2e-4},
+    }
     whole = sums.train("whole", **sections)
     with pytest.raises(KeyboardInterrupt):
         sums.train("broken", observer=StopAt(5), **sections)

@@ -87,7 +87,9 @@ def test_the_gpu_path_gives_the_same_gradient(tmp_path, monkeypatch, kind, lora)
     monkeypatch.setattr("toolrl.training.tree_pass._LOGITS_AT_ONCE", 640 * 7)
     model = tiny.model(kind)
     if lora:
-        model = get_peft_model(model, LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False))
+        model = get_peft_model(
+            model, LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
+        )
     batch = make_batch(model)
     expected = by_hand(model, batch)
     trainer = make_trainer(model, tiny.tokenizer(), tmp_path, gradient_checkpointing=True)

@@ -15,7 +15,9 @@ def _response_template(tokenizer: Any) -> dict[str, Any] | None:
     from trl.chat_template_utils import add_response_schema
 
     try:
-        return getattr(tokenizer, "response_template", None) or add_response_schema(copy.copy(tokenizer)).response_template
+        return (
+            getattr(tokenizer, "response_template", None) or add_response_schema(copy.copy(tokenizer)).response_template
+        )
     except ValueError:
         return None
 

@@ -85,7 +85,9 @@ def turn_text(render: Render, before: list[Message], message: Message, tools: li
 def native_syntax(render: Render, tokenizer: Any, until_stop: Callable[[str], str]) -> Syntax | None:
     """The parser that reads back the template's own sample call."""
     sample = Turn("", calls=[SAMPLE_CALL]).to_message()
-    call, answer = (until_stop(turn_text(render, SAMPLE_QUESTION, each, SAMPLE_TOOLS)) for each in (sample, SAMPLE_ANSWER))
+    call, answer = (
+        until_stop(turn_text(render, SAMPLE_QUESTION, each, SAMPLE_TOOLS)) for each in (sample, SAMPLE_ANSWER)
+    )
 
     def reads_back(syntax: Syntax) -> bool:
         turn = syntax.parse(call, SAMPLE_TOOLS)

@@ -18,7 +18,10 @@ def _without_thoughts(turn: Turn) -> Turn | None:
     said = [message for n, message in enumerate(turn.observations) if n not in thoughts]
     if thoughts and not said:
         return None
-    said = [message | {"tool_call_id": call_id(n)} if message["role"] == "tool" else message for n, message in enumerate(said)]
+    said = [
+        message | {"tool_call_id": call_id(n)} if message["role"] == "tool" else message
+        for n, message in enumerate(said)
+    ]
     return replace(turn, reasoning="", calls=turn.tool_calls, observations=said)
 
 
@@ -65,9 +68,14 @@ class Transcript:
             return [*filter(None, map(_without_thoughts, turns[:acted])), *turns[acted:]]
         if self._history == "keep" or not any(turn.reasoning for turn in turns):
             return turns
-        probes = [replace(turn, reasoning=f"{_SENTINEL}{n}z") if turn.reasoning else turn for n, turn in enumerate(turns)]
+        probes = [
+            replace(turn, reasoning=f"{_SENTINEL}{n}z") if turn.reasoning else turn for n, turn in enumerate(turns)
+        ]
         text = self._chat.render(self._messages(probes), self._tools)
-        return [turn if probe.reasoning in text else replace(turn, reasoning="") for turn, probe in zip(turns, probes, strict=True)]
+        return [
+            turn if probe.reasoning in text else replace(turn, reasoning="")
+            for turn, probe in zip(turns, probes, strict=True)
+        ]
 
     def _bridge(self, turn: Turn) -> list[int] | None:
         """What the template writes between a turn's stop token and the next turn."""
@@ -83,7 +91,9 @@ class Transcript:
             if len(self.ids) <= limit:
                 return
             said = [
-                each | {"content": SHORTENED} if each["role"] == "tool" and len(each["content"]) > len(SHORTENED) else each
+                each | {"content": SHORTENED}
+                if each["role"] == "tool" and len(each["content"]) > len(SHORTENED)
+                else each
                 for each in turn.observations
             ]
             if said != turn.observations:

@@ -49,7 +49,9 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _toolrl(
-    _: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
 ) -> None:
     """Teach small language models to use tools. Start with: `toolrl train quickstart`"""
 
@@ -62,7 +64,9 @@ def _fail(message: object, status: int) -> NoReturn:
 def main() -> None:
     for variable, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(variable, value)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # so that servers and workers are closed
+    signal.signal(
+        signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT)
+    )  # so that servers and workers are closed
     try:
         app(prog_name="toolrl")
     except ToolrlError as error:

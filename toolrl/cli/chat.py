@@ -35,7 +35,9 @@ def chat(
             conversation = Conversation(player, chosen, task, setup.recipe.eval.temperature)
             remember = remember or chosen.user is not None
             console.print(labelled("Try", task.prompt))
-            console.print("/new starts again." if remember else "Each message starts afresh, as in training.", "Ctrl-D quits.")
+            console.print(
+                "/new starts again." if remember else "Each message starts afresh, as in training.", "Ctrl-D quits."
+            )
             while (text := _ask()) is not None:
                 if text == "/new" or not remember:
                     conversation.forget()

@@ -18,7 +18,9 @@ def init(
     template: Annotated[
         str | None, typer.Option(help="A shipped recipe to copy.", autocompletion=lambda: list(shipped_recipes()))
     ] = None,
-    tasks: Annotated[Path | None, typer.Option(help="Your task file: CSV, TSV, JSON, JSON Lines, Parquet or Excel.")] = None,
+    tasks: Annotated[
+        Path | None, typer.Option(help="Your task file: CSV, TSV, JSON, JSON Lines, Parquet or Excel.")
+    ] = None,
     prompt: Annotated[str | None, typer.Option(help="Its column of prompts. The default is guessed.")] = None,
     answer: Annotated[str | None, typer.Option(help="Its column of answers. The default is guessed.")] = None,
     tool: Annotated[list[str] | None, typer.Option(help=_TOOL_HELP)] = None,
@@ -33,10 +35,14 @@ def init(
     elif template:
         raise InputError("Give either --template, or your own tasks and tools.")
     else:
-        files = {path: from_ingredients(Ingredients(tasks, prompt, answer, tool or [], mcp or [], database), path.parent)}
+        files = {
+            path: from_ingredients(Ingredients(tasks, prompt, answer, tool or [], mcp or [], database), path.parent)
+        }
     write_files(files)
     console = make_console()
     console.print(labelled("Wrote", ", ".join(map(str, files))), soft_wrap=True)
     if "  # examples:" in files[path]:
-        console.print(labelled("To do", "fill in three or four `examples`. A small model learns its first calls from them."))
+        console.print(
+            labelled("To do", "fill in three or four `examples`. A small model learns its first calls from them.")
+        )
     console.print(labelled("Next", f"toolrl rollout {shlex.quote(str(path))} --dry-run"), soft_wrap=True)

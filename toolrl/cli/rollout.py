@@ -10,7 +10,9 @@ from toolrl.cli.options import RECIPE_HELP, AsJson, Overrides, complete_recipe, 
 from toolrl.display.text import labelled, make_console
 from toolrl.errors import InputError
 
-_RECIPE = typer.Argument(help=f"{RECIPE_HELP} The default is ./config.yaml, else quickstart.", autocompletion=complete_recipe)
+_RECIPE = typer.Argument(
+    help=f"{RECIPE_HELP} The default is ./config.yaml, else quickstart.", autocompletion=complete_recipe
+)
 
 
 def rollout(

@@ -32,7 +32,9 @@ class Curves:
         for name, colour in COLOURS.items():
             points = {line["step"]: line[name] for line in self.lines if name in line}
             values = list(points.values())
-            smooth = [100 * statistics.fmean(values[max(0, n + 1 - _STEPS_AVERAGED) : n + 1]) for n in range(len(values))]
+            smooth = [
+                100 * statistics.fmean(values[max(0, n + 1 - _STEPS_AVERAGED) : n + 1]) for n in range(len(values))
+            ]
             if points:
                 figure.draw(figure.signal(list(points), smooth, marker=plotext.marker("braille", colour)).lines())
         marks = sorted({max(1, round(self.steps * part / 5)) for part in range(6)})

@@ -26,7 +26,9 @@ def _preview(env: Preview) -> Iterator[RenderableType]:
         yield episode_panel(example, f"example {number}", advantages=False)
     for number, row in enumerate(env.rows, 1):
         runs = [safe(f"⟦{text}⟧", "bold green") if loss else safe(text, "dim") for text, loss in row]
-        yield _panel(Text.assemble(*runs), f"An example's training row {number} of {len(env.rows)} · ⟦tokens with loss⟧")
+        yield _panel(
+            Text.assemble(*runs), f"An example's training row {number} of {len(env.rows)} · ⟦tokens with loss⟧"
+        )
 
 
 def dry_run_view(report: DryRun) -> Iterator[RenderableType]:

@@ -13,7 +13,9 @@ Show = Callable[..., Text]
 
 
 def _paid(rewards: dict[str, float | None]) -> str:
-    return ", ".join(f"{name} {'unscored' if value is None else format(value, '+.3g')}" for name, value in rewards.items())
+    return ", ".join(
+        f"{name} {'unscored' if value is None else format(value, '+.3g')}" for name, value in rewards.items()
+    )
 
 
 def verdict(episode: Episode) -> Text:
@@ -44,7 +46,9 @@ def episode_panel(episode: Episode, title: str | None = None, advantages: bool =
         notes = [_paid(turn.rewards), f"advantage {turn.advantage:+.2f}" if advantages else ""]
         lines += [("", safe(" · ".join(filter(None, notes)), "magenta"))] if any(notes) else []
     expected = f"expected {episode.task.answer}" if episode.task.answer is not None else ""
-    lines.append(("outcome", safe(" · ".join(filter(None, (_paid(episode.rewards), expected, episode.unscored))), "magenta")))
+    lines.append(
+        ("outcome", safe(" · ".join(filter(None, (_paid(episode.rewards), expected, episode.unscored))), "magenta"))
+    )
     heading = Text.assemble(title or f"task {episode.task.index}", " · ", verdict(episode))
     return Panel(speakers(lines), title=heading, title_align="left", border_style="dim")
 

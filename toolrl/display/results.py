@@ -16,7 +16,9 @@ from toolrl.training.sweep import Variant
 def _cells(estimate: Estimate | None, is_share: bool = True, style: str = "") -> list[Text]:
     if estimate is None:
         return [Text("–"), Text("")]
-    mean, low, high = (format(value, ".1%" if is_share else ".1f") for value in (estimate.mean, estimate.low, estimate.high))
+    mean, low, high = (
+        format(value, ".1%" if is_share else ".1f") for value in (estimate.mean, estimate.low, estimate.high)
+    )
     return [Text(mean, style), Text(f"{low.removesuffix('%')} to {high}", "dim")]
 
 
@@ -31,7 +33,9 @@ def evaluation_tables(results: dict[str, Evaluation], scope: str = "") -> Iterat
     for name, metric in METRICS.items():
         found, style = [result.metrics.get(name) for result in results.values()], "bold" if name == "accuracy" else ""
         if any(found):
-            table.add_row(Text(metric.label, style), *(c for each in found for c in _cells(each, metric.is_share, style)))
+            table.add_row(
+                Text(metric.label, style), *(c for each in found for c in _cells(each, metric.is_share, style))
+            )
     yield table
     for env in first.envs:
         yield from evaluation_tables({heading: result.envs[env] for heading, result in results.items()}, f"{env}: ")

@@ -25,7 +25,9 @@ class TrieCache:
             return slot, False
         if not self._free:
             self._grow()
-        slot = self._children[parent, token] = heapq.heappop(self._free)  # low slots first: untouched pages cost nothing
+        slot = self._children[parent, token] = heapq.heappop(
+            self._free
+        )  # low slots first: untouched pages cost nothing
         return slot, True
 
     def make_room(self, live_paths: Iterable[list[int]]) -> None:

@@ -33,7 +33,10 @@ def _product(*layers: torch.nn.Linear, dtype: torch.dtype, gated: bool = False) 
     on_x86 = weight.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if on_x86 and torch.backends.mkldnn.is_available():
         if dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported():
-            weight, run = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), torch.ops.mkldnn._linear_pointwise.default
+            weight, run = (
+                torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS),
+                torch.ops.mkldnn._linear_pointwise.default,
+            )
             return lambda inputs: run(inputs.to(dtype), weight, bias, "none", [], "")
     return lambda inputs: linear(inputs.to(dtype), weight, bias)
 

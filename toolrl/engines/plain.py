@@ -63,11 +63,15 @@ class PlainEngine(SteppedEngine):
         width, device = max(map(len, prompts)), self._model.device
         cap = max(request.max_tokens for request in batch.requests)
         stop = min(batch.requests[0].stop_ids)
-        settings = GenerationConfig(max_new_tokens=cap, pad_token_id=stop, eos_token_id=stop, use_cache=True, **_UNSHAPED)
+        settings = GenerationConfig(
+            max_new_tokens=cap, pad_token_id=stop, eos_token_id=stop, use_cache=True, **_UNSHAPED
+        )
         with computing_in(self._dtype, device):
             self._model.eval().generate(
                 input_ids=torch.tensor([[stop] * (width - len(ids)) + ids for ids in prompts], device=device),
-                attention_mask=torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device),
+                attention_mask=torch.tensor(
+                    [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device
+                ),
                 generation_config=settings,
                 logits_processor=LogitsProcessorList([batch.choose]),
                 stopping_criteria=StoppingCriteriaList([batch.ended]),

@@ -142,11 +142,15 @@ class _Layout:
         def rows(nodes: np.ndarray) -> np.ndarray:
             return (nodes[:, None] * key_heads + np.arange(key_heads)[:, None]).ravel()
 
-        queries, keys = (np.concatenate([rows(getattr(each, side)) for each in buckets]) for side in ("queries", "keys"))
+        queries, keys = (
+            np.concatenate([rows(getattr(each, side)) for each in buckets]) for side in ("queries", "keys")
+        )
         filled = np.concatenate([each.filled.repeat(key_heads, 0).ravel() for each in buckets])
         place = np.zeros(len(query) * key_heads, np.int64)
         place[queries[filled]] = filled.nonzero()[0]
-        self.queries, self.keys, self.place = (torch.from_numpy(each).to(query.device) for each in (queries, keys, place))
+        self.queries, self.keys, self.place = (
+            torch.from_numpy(each).to(query.device) for each in (queries, keys, place)
+        )
         self.query_counts = [each.queries.size * key_heads for each in buckets]
         self.key_counts = [each.keys.size * key_heads for each in buckets]
         self.biases = []
@@ -158,7 +162,9 @@ class _Layout:
             self.biases.append(bias.repeat_interleave(key_heads, dim=0) if by_products else bias[:, None])
 
 
-def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: torch.Tensor, scale: float) -> torch.Tensor:
+def _attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: torch.Tensor, scale: float
+) -> torch.Tensor:
     size, (height, width) = key.shape[1], bias.shape[-2:]
     if bias.dim() == 3:
         scores = torch.baddbmm(bias, query.view(-1, height, size), key.view(-1, width, size).mT, alpha=scale)
@@ -182,7 +188,9 @@ class Tree:
         self._buckets = [_Bucket.of(tiles) for tiles in _buckets(_tiles(branches))]
         self._layout: _Layout | None = None
 
-    def attend(self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
+    def attend(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
+    ) -> torch.Tensor:
         """Takes and returns (nodes, heads, size)."""
         query, key = query.to(value.dtype), key.to(value.dtype)
         if self._remember is not None:
@@ -190,7 +198,10 @@ class Tree:
         _, key_heads, size = key.shape
         layout = self._layout = self._layout or _Layout(self._buckets, query, key_heads)
         queries = query.reshape(len(query) * key_heads, -1).index_select(0, layout.queries)
-        keys, values = key.reshape(-1, size).index_select(0, layout.keys), value.reshape(-1, size).index_select(0, layout.keys)
+        keys, values = (
+            key.reshape(-1, size).index_select(0, layout.keys),
+            value.reshape(-1, size).index_select(0, layout.keys),
+        )
         if len(layout.biases) == 1:
             attended = _attend(queries, keys, values, layout.biases[0], scale)
         else:

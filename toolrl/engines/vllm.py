@@ -65,7 +65,9 @@ class VllmEngine(SteppedEngine):
             with contextlib.redirect_stdout(sys.stderr):
                 self._llm = vllm.LLM(source.base, **options)
         except Exception as error:
-            raise WorkError(f"vLLM did not start: {describe(error)}\nSee `generation.vllm`, or use the local engine.") from error
+            raise WorkError(
+                f"vLLM did not start: {describe(error)}\nSee `generation.vllm`, or use the local engine."
+            ) from error
         self.max_batch = 512 if hardware.is_cuda else 64
         self._core = self._llm.llm_engine
         self._can_sleep, self._asleep = bool(options.get("enable_sleep_mode")), False

@@ -46,7 +46,9 @@ class _Session:
         try:
             async with asyncio.timeout(self._seconds):
                 with contextlib.suppress(ConnectionClosed):  # a full server says why before it closes
-                    await self._socket.send(json.dumps({"type": kind} | ({} if data is None else {"data": data}), default=str))
+                    await self._socket.send(
+                        json.dumps({"type": kind} | ({} if data is None else {"data": data}), default=str)
+                    )
                 reply = json.loads(await self._socket.recv())
         except (TimeoutError, WebSocketException) as error:  # a late reply would be taken for the next one's
             self.done, self._lost = True, f"the server did not answer ({describe(error)})"
@@ -102,7 +104,11 @@ class OpenEnv(WorldSpec):
             values = {key: value for key, value in ({"seed": task.index} | task.columns).items() if key in self.reset}
             waited = 0.0
             while True:
-                options: dict[str, Any] = {"max_size": _LARGEST_MESSAGE, "open_timeout": self.timeout, "ping_interval": None}
+                options: dict[str, Any] = {
+                    "max_size": _LARGEST_MESSAGE,
+                    "open_timeout": self.timeout,
+                    "ping_interval": None,
+                }
                 async with connect(f"ws{url.removeprefix('http')}/ws", additional_headers=headers, **options) as socket:
                     session = _Session(socket, self.timeout, has_mcp_tools)
                     try:
@@ -134,5 +140,7 @@ class OpenEnv(WorldSpec):
         except (ToolError, OSError, WebSocketException, ValueError, KeyError, TypeError) as error:
             cause = resources.secrets.hide(str(error) if isinstance(error, ToolError) else describe(error))
             raise InputError(f"{self.url} did not answer as an OpenEnv server does: {cause}") from None
-        described = [{"name": name, "description": text, "parameters": without_titles(schema)} for name, text, schema in tools]
+        described = [
+            {"name": name, "description": text, "parameters": without_titles(schema)} for name, text, schema in tools
+        ]
         return World(described, start, self.sessions)

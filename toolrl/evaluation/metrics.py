@@ -40,7 +40,10 @@ METRICS = {
     "turns": Metric("Turns", lambda episode: len(episode.turns), is_share=False),
     "tokens": Metric("Tokens written", lambda episode: sum(t.sampled_tokens for t in episode.turns), is_share=False),
     "thinking_tokens": Metric(
-        "  of thinking", lambda episode: sum(t.thinking_tokens for t in episode.turns), is_share=False, only_if_seen=True
+        "  of thinking",
+        lambda episode: sum(t.thinking_tokens for t in episode.turns),
+        is_share=False,
+        only_if_seen=True,
     ),
 }
 

@@ -71,7 +71,9 @@ def from_template(name: str, path: Path) -> dict[Path, str]:
     if name not in shipped:
         raise InputError(f"There is no template `{name}`. {suggest(name, shipped)}")
     text = read_text(shipped[name])
-    return {path: text} | {path.parent / each.name: read_text(each) for each in CONFIGS.glob("*.py") if each.name in text}
+    return {path: text} | {
+        path.parent / each.name: read_text(each) for each in CONFIGS.glob("*.py") if each.name in text
+    }
 
 
 def _flow(value: Any) -> str:
@@ -108,7 +110,9 @@ def _functions(tool: str) -> dict[str, list[str]]:
     """The refs that a `--tool` names, with their parameters. The file is read, not run."""
     file, _, name = tool.rpartition(":") if not tool.endswith(".py") else (tool, "", "")
     if not file.endswith(".py"):
-        raise InputError(f"--tool {tool}: expected file.py, file.py:function, or one of {', '.join(_NEED_NO_SETTINGS)}.")
+        raise InputError(
+            f"--tool {tool}: expected file.py, file.py:function, or one of {', '.join(_NEED_NO_SETTINGS)}."
+        )
     try:
         body = ast.parse(read_text(Path(file))).body
     except (SyntaxError, ValueError) as error:
@@ -119,7 +123,9 @@ def _functions(tool: str) -> dict[str, list[str]]:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and (node.name == name or node.name[0] != "_")
     }
     if not found or (name and name not in found):
-        raise InputError(f"{file} has no function `{name}`. {suggest(name, found)}" if name else f"{file} has no functions.")
+        raise InputError(
+            f"{file} has no function `{name}`. {suggest(name, found)}" if name else f"{file} has no functions."
+        )
     return {f"{file}:{each}": parameters for each, parameters in found.items() if name in ("", each)}
 
 
@@ -142,7 +148,10 @@ def from_ingredients(wanted: Ingredients, folder: Path) -> str:
     tools: list[Any] = [tool for tool in wanted.tools if tool in _NEED_NO_SETTINGS]
     functions = {ref: names for tool in wanted.tools if tool not in tools for ref, names in _functions(tool).items()}
     tools += [{"type": "function", "ref": beside(ref)} for ref in functions]
-    tools += [{"type": "mcp"} | ({"url": each} if is_url(each) else {"command": each, "cwd": beside(".")}) for each in wanted.mcp]
+    tools += [
+        {"type": "mcp"} | ({"url": each} if is_url(each) else {"command": each, "cwd": beside(".")})
+        for each in wanted.mcp
+    ]
     tools += [{"type": "sql", "database": beside(wanted.database)}] if wanted.database else []
     if not tools:
         raise InputError("Name a tool too, with --tool, --mcp or --database.")

@@ -121,7 +121,9 @@ class Player:
         sample = await self.engine.generate(request)
         ids, logprobs = list(sample.ids), list[float | None](sample.logprobs)
         if not sample.finished and budget < cap:
-            forced = closing_ids(chat, ids, tools, job.env.has_scratchpad)[: self.setup.context - len(prompt) - len(ids)]
+            forced = closing_ids(chat, ids, tools, job.env.has_scratchpad)[
+                : self.setup.context - len(prompt) - len(ids)
+            ]
             ids, logprobs = ids + forced, logprobs + [None] * len(forced)
             if ids[-1] not in chat.stop_ids and len(ids) < cap:
                 rest = replace(request, prompt_ids=prompt + ids, max_tokens=cap - len(ids), seed=seed_of(seed))

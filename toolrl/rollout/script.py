@@ -1,6 +1,5 @@
 """Plays written replies through the real tools and rewards."""
 
-
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,7 +22,6 @@ class ScriptLine:
 
 
 def read_script(path: Path, envs: list[Environment]) -> list[ScriptLine]:
-
 
     lines = [_line(row, envs) for row in json_rows(read_text(path), path.name)]
     if not lines:

@@ -74,11 +74,15 @@ class RunFolder:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.path / 'run.json'} is damaged: it has no readable `format_version`.") from error
         if found > FORMAT_VERSION:
-            raise InputError(f"{self.path} has format {found}, and this toolrl reads up to {FORMAT_VERSION}. Upgrade it.")
+            raise InputError(
+                f"{self.path} has format {found}, and this toolrl reads up to {FORMAT_VERSION}. Upgrade it."
+            )
 
     def check_free(self) -> None:
         if self.exists:
-            raise InputError(f"{self.path} already holds a run. Add --resume to go on with it, or choose another --out.")
+            raise InputError(
+                f"{self.path} already holds a run. Add --resume to go on with it, or choose another --out."
+            )
         if self.path.exists() and (not self.path.is_dir() or any(p.name[0] != "." for p in self.path.iterdir())):
             raise InputError(f"{self.path} is not an empty folder. Choose another --out.")
 
@@ -144,7 +148,9 @@ class RunFolder:
     def make_final(self) -> None:
         """The newest checkpoint's model, without a second copy of its weights on the disk."""
         partial, newest = self.path / f"{_PARTIAL}final", list(self.checkpoints().values())[-1]
-        shutil.copytree(newest, partial, ignore=shutil.ignore_patterns(*_ONLY_FOR_RESUMING), copy_function=_link_or_copy)
+        shutil.copytree(
+            newest, partial, ignore=shutil.ignore_patterns(*_ONLY_FOR_RESUMING), copy_function=_link_or_copy
+        )
         if self.final.exists():
             _discard(self.final)
         partial.rename(self.final)

@@ -37,7 +37,9 @@ class Server:
     async def client(self, log: IO[str]) -> AsyncIterator[Client]:
         async with contextlib.AsyncExitStack() as stack:
             if self.url is None:
-                parameters = StdioServerParameters(command=self.command[0], args=self.command[1:], env=self.env, cwd=self.cwd)
+                parameters = StdioServerParameters(
+                    command=self.command[0], args=self.command[1:], env=self.env, cwd=self.cwd
+                )
                 transport = stdio_client(parameters, errlog=log)  # type: ignore[arg-type]
             else:
                 http = await stack.enter_async_context(httpx2.AsyncClient(headers=self.headers, timeout=None))

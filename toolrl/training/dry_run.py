@@ -85,7 +85,9 @@ def _tool_findings(env: Environment) -> _Found:
     live = [name for name, mode in tool_modes(env).items() if mode == "live"]
     if not any(env.schemas(task) for task in env.tasks):
         return [("no_tools", "warning", "There are no tools. Add some under `env.tools`.")]
-    return [("live_tools", "info", f"These run live, with whatever the model sends: {', '.join(live)}.")] if live else []
+    return (
+        [("live_tools", "info", f"These run live, with whatever the model sends: {', '.join(live)}.")] if live else []
+    )
 
 
 def _task_findings(env: Environment) -> _Found:
@@ -99,7 +101,9 @@ def _task_findings(env: Environment) -> _Found:
         trained = {key(task): task for task in env.train_tasks}
         if leaked := [task for task in env.eval_tasks if key(task) in trained]:
             first = f"{leaked[0].origin} is {trained[key(leaked[0])].origin}"
-            found.append(("eval_leak", "warning", f"{len(leaked)} held-out tasks are trained on: {first}. Remove them."))
+            found.append(
+                ("eval_leak", "warning", f"{len(leaked)} held-out tasks are trained on: {first}. Remove them.")
+            )
     return found
 
 
@@ -148,7 +152,9 @@ def _preview(setup: Setup, env: Environment, findings: list[Finding]) -> tuple[P
     longest = min(setup.context, max(map(len, prompts)) + max(grown, default=0) + env.spec.max_turns * cap)
     counts = len(env.train_tasks), len(env.eval_tasks)
     shown = [_runs_of_text(setup, row) for row in rows]
-    return Preview(env.name, *counts, tool_modes(env), setup.chat.decode(prompts[0]), len(prompts[0]), examples, shown), longest
+    return Preview(
+        env.name, *counts, tool_modes(env), setup.chat.decode(prompts[0]), len(prompts[0]), examples, shown
+    ), longest
 
 
 def check_recipe(setup: Setup) -> DryRun:
@@ -171,7 +177,9 @@ def check_recipe(setup: Setup) -> DryRun:
     previews, lengths = zip(*(_preview(setup, env, findings) for env in setup.envs), strict=True)
     in_flight = recipe.generation.max_batch or (512 if hardware.is_cuda else 64)
     sizing, shape = Sizing.of(recipe, hardware.is_cuda), Shape.of(setup.source.config)
-    cached = min(in_flight, max(recipe.eval.tasks, recipe.train.tasks_per_step * recipe.train.group_size)) * max(lengths)
+    cached = min(in_flight, max(recipe.eval.tasks, recipe.train.tasks_per_step * recipe.train.group_size)) * max(
+        lengths
+    )
     memory = estimate_memory(recipe, shape, sizing, hardware.dtype.itemsize, max(lengths), cached)
     findings.append(_memory_finding(memory, hardware.memory))
     return DryRun(findings, list(previews), memory)

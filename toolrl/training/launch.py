@@ -13,7 +13,9 @@ from toolrl.training.dry_run import check_environments
 from toolrl.training.result import TrainResult
 
 
-def launch(recipe: Recipe, out: Path, resume: bool, observer: Observer, before: Evaluation | None = None) -> TrainResult:
+def launch(
+    recipe: Recipe, out: Path, resume: bool, observer: Observer, before: Evaluation | None = None
+) -> TrainResult:
     """`before` is the untrained model's evaluation, if it is already known."""
     run = RunFolder(out)
     if resume and run.exists:

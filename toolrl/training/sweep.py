@@ -92,7 +92,10 @@ def run_sweep(
     plan: dict[tuple[int, int], tuple[Recipe, RunFolder]] = {}
     for seed, (n, settings) in itertools.product(range(first_seed, first_seed + seeds), enumerate(combinations)):
         changes = [*overrides, *(f"{key}={value}" for key, value in settings.items()), f"train.seed={seed}"]
-        loaded, run = plan[n, seed] = load_recipe(recipe, changes), RunFolder(out / _folder_name(settings) / f"seed-{seed}")
+        loaded, run = plan[n, seed] = (
+            load_recipe(recipe, changes),
+            RunFolder(out / _folder_name(settings) / f"seed-{seed}"),
+        )
         if run.exists:
             check_resume(run, loaded)
 

@@ -176,7 +176,9 @@ class Trainer(GRPOTrainer):
         self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, logits_to_keep: int, **options: Any
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
         if not self.shares_prefixes:
-            return super()._get_per_token_logps_and_entropies(model, input_ids, attention_mask, logits_to_keep, **options)
+            return super()._get_per_token_logps_and_entropies(
+                model, input_ids, attention_mask, logits_to_keep, **options
+            )
         inputs, nodes = trie_inputs(self._rows, input_ids.device)
         tokens = [row.ids[position] for row in self._rows for position in row.trained]
         fused = None if model is self.ref_model else self._fused

@@ -67,7 +67,9 @@ class Fused:
 
 def _score(model: Any, targets: Targets, inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
     if targets.fused is None:
-        return _chosen(model.get_decoder()(**inputs).last_hidden_state[0], model.get_output_embeddings(), model, targets)
+        return _chosen(
+            model.get_decoder()(**inputs).last_hidden_state[0], model.get_output_embeddings(), model, targets
+        )
     with torch.autocast("cpu", enabled=False):  # it chooses each operation's precision itself
         hidden = targets.fused.decoder(inputs["tree"], inputs["input_ids"][0], inputs["position_ids"][0])
         return _chosen(hidden, targets.fused.head, model, targets)

@@ -46,7 +46,9 @@ def query(database: str, sql: str, most_rows: int, tables: list[str] | None = No
             rows = cursor.fetchmany(most_rows + 1)
         except (sqlite3.Error, ValueError, MemoryError) as error:
             denied = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_AUTH
-            return {"error": "not allowed: only SELECT on the listed tables" if denied else str(error) or "out of memory"}
+            return {
+                "error": "not allowed: only SELECT on the listed tables" if denied else str(error) or "out of memory"
+            }
         if cursor.description is None:
             return {"error": "the query is empty"}
         cells = [[f"<{len(cell)} bytes>" if isinstance(cell, bytes) else cell for cell in row] for row in rows]

@@ -1,0 +1,62 @@
+import pytest
+
+import toolrl
+from tests.support import tiny
+from tests.support.recipes import public_data
+from toolrl.recipe.shipped import shipped_recipes
+
+NQ, CHINOOK = "nq-open-oracle/nq-open-oracle.jsonl.gz", "chinook/Chinook_Sqlite.sqlite"
+BFCL = [f"bfcl/BFCL_v4_{name}.json" for name in ("simple_python", "multiple", "parallel", "irrelevance")]
+LOCAL_COPIES = {
+    "search": {"env.tasks.path": NQ, "env.tools.0.corpus.path": NQ},
+    "gsm8k": {"env.tasks.path": "gsm8k/train.jsonl", "env.eval_tasks.path": "gsm8k/test.jsonl"},
+    "sql": {"env.tasks.database": CHINOOK, "env.tools.0.database": CHINOOK},
+    "function-calling": {f"env.tasks.bfcl.{n}": name for n, name in enumerate(BFCL)},
+}
+
+
+def warnings(recipe, *overrides):
+    report = toolrl.dry_run(toolrl.load_recipe(recipe, overrides))
+    return [finding for finding in report.findings if finding.level != "info" and finding.code != "memory"]
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_every_template_passes_its_dry_run(project, name):
+    tiny.downloaded_tokenizer(tiny.SMOL)
+    copies = [f"{key}={public_data(path)}" for key, path in LOCAL_COPIES.get(name.removesuffix("-gpu"), {}).items()]
+    assert project.run("init", "new/config.yaml", "--template", name).returncode == 0
+    assert warnings(project.folder / "new/config.yaml", f"model={tiny.SMOL}", *copies) == []
+
+
+def test_from_a_csv_and_a_function_to_training_in_few_lines(project, plain_model):
+    project.write(
+        "my data.csv", "A title\nQuestion;Expected\n" + "".join(f"Price of item {n}?;{n * 3}\n" for n in range(30))
+    )
+    project.write(
+        "tools.py", 'def price(item: int) -> int:\n    """Get a price."""\n    return item * 3\ndef _helper(): ...'
+    )
+    assert project.run("init", "--tasks", "my data.csv", "--tool", "tools.py").returncode == 0
+    path = project.folder / "config.yaml"
+    assert len([line for line in path.read_text().splitlines() if line.strip()]) < 25
+    small = [f"model={plain_model}", "train.steps=1", "generation.max_new_tokens=4"]
+    assert toolrl.train(toolrl.load_recipe(path, small), project.folder / "run").after.tasks > 0
+
+
+def test_from_a_database(project, plain_model):
+    assert project.run("init", "--database", public_data(CHINOOK)).returncode == 0
+    assert len(toolrl.load_recipe(project.folder / "config.yaml").env.examples) == 4
+    assert warnings(project.folder / "config.yaml") == []
+
+
+def test_columns_that_cannot_be_guessed_are_asked_for(project):
+    project.write("a.csv", "x,y\n1,2\n")
+    ended = project.run("init", "--tasks", "a.csv", "--tool", "calculator")
+    assert ended.returncode == 2 and "--prompt: x, y" in ended.stderr
+    assert not (project.folder / "config.yaml").exists()
+
+
+def test_the_dry_run_warns_of_a_leak_and_of_too_little_memory(project, monkeypatch):
+    monkeypatch.setattr("toolrl.engines.hardware._container_limit", lambda: 10**8)
+    held_out = project.tasks([{"prompt": "what is 3 PLUS 4", "answer": 7}], "test.jsonl")
+    report = toolrl.dry_run(project.recipe(env={"eval_tasks": held_out}))
+    assert [finding.code for finding in report.findings if finding.level == "warning"] == ["eval_leak", "memory"]

@@ -1,0 +1,82 @@
+"""Real vLLM. Each case runs in a process of its own, because vLLM keeps process-wide state."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import tiny
+
+pytestmark = pytest.mark.vllm
+
+
+def follows_the_trainer(folder, lora):
+    import torch
+    from peft import LoraConfig, get_peft_model
+
+    from tests.engines.test_local import assert_plain_pass_agrees, prompts
+    from tests.support.engines import generate
+    from toolrl.engines.hardware import Hardware
+    from toolrl.engines.vllm import VllmEngine
+    from toolrl.models import ModelSource
+
+    dtype = torch.bfloat16 if lora else torch.float32  # vLLM's LoRA needs 16 bits
+    model = tiny.model(tie_word_embeddings=True)
+    source = ModelSource.find(tiny.save(folder, model, tiny.tokenizer()))
+    if lora:
+        model = get_peft_model(model, LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
+    engine, asked = VllmEngine(source, {}, 512, Hardware(torch.device("cpu"), dtype), model), prompts(300)
+
+    def gap(samples):
+        expected = [
+            tiny.plain_logprobs(model, p + s.ids, 0.7)[len(p) - 1 :] for p, s in zip(asked, samples, strict=True)
+        ]
+        return (torch.cat(expected) - torch.tensor([value for s in samples for value in s.logprobs])).abs().mean()
+
+    def base_weights():
+        return engine._llm.apply_model(lambda served: torch.cat([each.flatten() for each in served.parameters()]))[0]
+
+    base = base_weights()
+    for version in range(3):
+        for weight in (each for each in model.parameters() if each.requires_grad):
+            weight.data += 0.05 * torch.randn_like(weight)
+        assert gap(generate(engine, asked, temperature=0.7)) > 0.2  # not yet synced
+        engine.sync(model, version)
+        samples = generate(engine, asked, temperature=0.7)
+        assert gap(samples) < 0.05 and samples[0].policy_version == version
+        if not lora:
+            assert_plain_pass_agrees(model, asked, samples, 0.7)
+    (stopped,) = generate(engine, asked[:1], temperature=0.7, stops=(samples[0].ids[2],))
+    assert (stopped.finished, stopped.ids) == (True, samples[0].ids[:3])
+    for version in range(3, 203) if lora else ():
+        engine.sync(model, version)
+        generate(engine, [[1]], max_tokens=1)
+    assert torch.equal(base, base_weights()) == lora
+    engine.close()
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_logprobs_follow_the_trainers_after_a_sync(tmp_path, lora):
+    code = f"from tests.engines.test_vllm import follows_the_trainer as run; run({str(tmp_path)!r}, {lora})"
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=600)
+    assert ended.returncode == 0, ended.stderr[-3000:]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_model_learns_through_vllm(sums, lora):
+    model, train = (
+        {"lora": lora, "dtype": "bfloat16" if lora else "float32"},
+        {"steps": 12, "learning_rate": 3e-3 if lora else 1e-3},
+    )
+    recipe = sums.recipe(
+        model=model, generation={"engine": "vllm"}, train=train, eval={"samples": 4, "temperature": 1.0}
+    )
+    ended = sums.run("train", recipe, "--out", "run", "--json")
+    assert ended.returncode == 0, ended.stderr[-3000:]
+    result = json.loads(ended.stdout)
+    assert (
+        result["before"]["metrics"]["accuracy"]["mean"] < 0.75 < 0.85 < result["after"]["metrics"]["accuracy"]["mean"]
+    )
+    assert max(line.get("logprob_gap", 0) for line in sums.metrics()) < (0.02 if lora else 1e-4)
+    assert json.loads(sums.run("eval", "run", "--json").stdout)["metrics"]["accuracy"]["mean"] > 0.85

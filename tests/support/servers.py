@@ -1,0 +1,85 @@
+"""Real servers on loopback."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import threading
+import time
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import psutil
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def listening(command, port):
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+    try:
+        deadline = time.monotonic() + 120
+        while True:
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
+                break
+            assert process.poll() is None and time.monotonic() < deadline, "the server did not start"
+            time.sleep(0.05)
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def running_children():
+    """Those that the code under test started. multiprocessing's tracker belongs to the test process."""
+    alive = [child for child in psutil.Process().children(recursive=True) if child.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in alive if "resource_tracker" not in " ".join(child.cmdline())]
+
+
+@dataclass
+class Seen:
+    method: str
+    path: str
+    headers: dict
+    body: object
+    at: float
+
+
+@contextlib.contextmanager
+def web_server(answer):
+    """`answer` takes the request and its number, and gives a body, or a status, headers and a body."""
+    seen = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def respond(self):
+            body = self.rfile.read(int(self.headers.get("content-length", 0)))
+            seen.append(
+                request := Seen(
+                    self.command, self.path, dict(self.headers), body and json.loads(body), time.monotonic()
+                )
+            )
+            reply = answer(request, len(seen) - 1)
+            status, headers, body = reply if isinstance(reply, tuple) else (200, {}, reply)
+            data = (body if isinstance(body, str) else json.dumps(body)).encode()
+            with contextlib.suppress(ConnectionError):
+                self.send_response(status)
+                for name, value in (headers | {"Content-Length": len(data)}).items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(data)
+
+        do_GET = do_POST = do_DELETE = respond
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", seen
+        finally:
+            server.shutdown()
