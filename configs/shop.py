@@ -2,21 +2,17 @@
 
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, get_args
+
+Action = Literal["cancel", "ship", "refund"]
 
 _SYLLABLES = ("ka", "lo", "mi", "ra", "ten", "vo", "su", "dan", "el", "bri")
-_REQUESTS = {
-    "cancelled": (
-        "Cancel the order of {customer}.",
-        "Please cancel the order placed by {customer}.",
-        "{customer} wants to cancel.",
-    ),
-    "shipped": (
-        "Ship the order of {customer}.",
-        "Please ship the order placed by {customer}.",
-        "{customer} has paid, so ship it.",
-    ),
-}
+_REQUESTS = (
+    "Please {action} the order of {customer}.",
+    "Find what {customer} ordered and {action} it.",
+    "{customer} has an order that we must {action}.",
+    "Can you {action} the order placed by {customer}?",
+)
 
 
 def _account(rng: random.Random) -> str:
@@ -26,9 +22,8 @@ def _account(rng: random.Random) -> str:
 def tasks(count: int, seed: int) -> Iterator[dict[str, Any]]:
     rng = random.Random(seed)
     for _ in range(count):
-        customer, wanted = _account(rng), rng.choice(list(_REQUESTS))
-        prompt = rng.choice(_REQUESTS[wanted]).format(customer=customer)
-        yield {"prompt": prompt, "customer": customer, "wanted": wanted, "order": rng.randint(1000, 9999)}
+        task = {"customer": _account(rng), "action": rng.choice(get_args(Action)), "order": rng.randint(1000, 9999)}
+        yield task | {"prompt": rng.choice(_REQUESTS).format(**task)}
 
 
 def found_order(calls: list[dict[str, Any]], order: int) -> bool:
@@ -51,20 +46,13 @@ class Shop:
             raise LookupError("no such customer")
         return self._numbers[customer]
 
-    def cancel_order(self, number: int) -> str:
-        """Cancel an order."""
-        return self._change(number, "cancelled")
-
-    def ship_order(self, number: int) -> str:
-        """Ship an order."""
-        return self._change(number, "shipped")
-
-    def _change(self, number: int, status: str) -> str:
+    def change_order(self, number: int, action: Action) -> str:
+        """Act on an order."""
         if number not in self._numbers.values():
             raise LookupError("no such order")
-        self.changed[number] = status
+        self.changed[number] = action
         self.done = True
-        return status
+        return "Done."
 
-    def score(self, order: int, wanted: str) -> bool:
-        return self.changed == {order: wanted}
+    def score(self, order: int, action: str) -> bool:
+        return self.changed == {order: action}

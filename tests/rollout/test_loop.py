@@ -56,7 +56,7 @@ def test_only_sampled_tokens_carry_loss_and_the_result_is_in_their_context(proje
 
 
 def test_a_call_that_the_cap_cuts_off_does_not_run(project):
-    episode, chat = typed(project, f"{ADD}{ADD}<|im_end|>", generation={"max_new_tokens": 40})
+    episode, chat = typed(project, f"{ADD * 3}<|im_end|>", generation={"max_new_tokens": 40})
     assert (episode.stop_reason, episode.tool_calls, episode.answer) == ("max_tokens", [], None)
     assert ADD in episode.turns[0].text and episode.turns[0].cut_off
     (row,) = episode_rows(episode)

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import toolrl
 from tests.support import tiny
+from tests.support.engines import generate
 from tests.support.recipes import Listener
 from toolrl.engines.local import LocalEngine
 from toolrl.errors import InputError, WorkError
@@ -64,8 +65,6 @@ def test_lora_never_touches_the_base_weights_in_bfloat16(sums, monkeypatch):
     monkeypatch.setattr(Steps, "sync", lambda self: (seen.append(self), real_sync(self)))
     sums.train(model={"lora": True, "dtype": "bfloat16"})
     model, engine = seen[0]._model, seen[0]._player.engine
-    from tests.support.engines import generate
-
     for version in range(200):
         engine.sync(model, version + 10)
         generate(engine, [[1]], max_tokens=1)
@@ -169,7 +168,8 @@ def test_a_run_is_never_overwritten_and_resumes_only_as_the_same_recipe(sums):
     with pytest.raises(InputError, match="train.group_size: was 6, is 4"):
         sums.train(resume=True, train={"group_size": 4})
     assert sums.train(resume=True).after == first.after
-    sums.train(resume=True, train={"steps": 4, "save_every": 1, "keep_checkpoints": 2})
+    sums.train(resume=True, train={"steps": 4, "save_every": 1, "keep_checkpoints": 2, "learning_rate": 1e-4})
+    assert [line["learning_rate"] for line in sums.metrics()] == pytest.approx([1e-3, 1e-3, 1e-4, 1e-4])
     assert sorted(path.name for path in (first.run / "checkpoints").iterdir()) == ["step-3", "step-4"]
     assert [line["step"] for line in sums.metrics(kind="eval")] == [0, 2, 4]
     (first.run / "run.json").write_text('{"format_version": 99}')

@@ -1,7 +1,6 @@
 """The call syntax of other model families, read with the response templates that TRL ships."""
 
 import copy
-import os
 import re
 from typing import Any
 
@@ -31,6 +30,7 @@ def template_syntax(tokenizer: Any, prompt: str, call: str, answer: str) -> Synt
         return None
     markers = set(_MARKER.findall(call)) - set(_MARKER.findall(answer))
     opening = next((marker for marker in reversed(_MARKER.findall(call)) if _opens_a_call(marker, template)), None)
+    ending = re.search(r"(<[^<>]+>|.)\s*$", call)[1]  # type: ignore[index]
 
     def parse(text: str, tools: list[ToolSchema]) -> Turn:
         turn = Turn(text)
@@ -46,8 +46,7 @@ def template_syntax(tokenizer: Any, prompt: str, call: str, answer: str) -> Synt
         # The parser passes a broken call on as text, and takes the end of the turn for a missing closing tag.
         visible = text.replace(turn.reasoning, "") if turn.reasoning else text
         begun = visible.count(opening) if opening else 0
-        last = os.path.commonprefix([visible.rstrip()[::-1], call.rstrip()[::-1]])
-        unclosed = bool(turn.calls) and not last and not turn.content
+        unclosed = bool(turn.calls) and not turn.content and not visible.rstrip().endswith(ending)
         if any(marker in turn.content for marker in markers) or begun > len(turn.calls) or unclosed:
             turn.calls, turn.problem = [], "the call could not be read"
         elif not turn.calls and any(marker in visible for marker in markers):

@@ -105,7 +105,7 @@ def _explain(problem: ErrorDetails, document: Document, overridden: dict[Place, 
         message += f", got {problem['input']!r:.60}"
     outwards = [place[:length] for length in range(len(place), -1, -1)]
     by_override = [overridden[outer] for outer in outwards if outer in overridden]
-    if not by_override and place not in document.lines and problem["type"] == "unknown_key":
+    if not by_override and place not in document.lines:
         by_override = [text for inner, text in overridden.items() if inner[: len(place)] == place]
     line = next(document.lines[outer] for outer in outwards if outer in document.lines)
     where = f"--set {by_override[0]}" if by_override else f"{document.source}:{line}"

@@ -229,6 +229,16 @@ class Trainer(GRPOTrainer):
             super().log(self._course.finish(self.state.global_step, metrics), start_time)
             self.state.log_history.clear()  # metrics.jsonl has it
 
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """A checkpoint would also bring back the settings that a resumed run may change."""
+        super()._load_optimizer_and_scheduler(checkpoint)
+        self.state.save_steps, schedule = self.args.save_steps, self.lr_scheduler
+        if checkpoint is not None and (change := self.args.learning_rate / schedule.base_lrs[0]) != 1:
+            schedule.base_lrs = [self.args.learning_rate] * len(schedule.base_lrs)
+            schedule._last_lr = [rate * change for rate in schedule._last_lr]
+            for group in self.optimizer.param_groups:
+                group["lr"] *= change
+
     def load_weights(self, checkpoint: Path | None) -> None:
         self._load_from_checkpoint(str(checkpoint))
 
