@@ -12,38 +12,57 @@ env:
       - https://raw.githubusercontent.com/ShishirPatil/gorilla/main/berkeley-function-call-leaderboard/bfcl_eval/data/BFCL_v4_irrelevance.json
   holdout: 0.2
   examples:
-    - prompt: What is the weather in Oslo for the next 3 days?
+    - prompt: Who wrote the novel Middlemarch?
       tools:
-        - name: weather.forecast
+        - name: currency.convert
+          description: Convert money to another currency.
+          parameters:
+            type: object
+            properties:
+              amount: {type: number, description: The amount.}
+              target: {type: string, description: The currency.}
+            required: [amount, target]
+      answer: No tool fits.
+    - prompt: Will it rain in Oslo during the next 3 days?
+      tools:
+        - name: meteo.get_outlook
           description: Get the weather forecast.
           parameters:
             type: object
-            properties: {city: {type: string, description: The city.}, days: {type: integer, description: How many days.}}
-            required: [city, days]
-      calls: [{name: weather.forecast, arguments: {city: Oslo, days: 3}}]
-    - prompt: Who wrote the novel Middlemarch?
+            properties:
+              city_name: {type: string, description: The city.}
+              period: {type: integer, description: The number of days.}
+            required: [city_name, period]
+      calls: [{name: meteo.get_outlook, arguments: {city_name: Oslo, period: 3}}]
+    - prompt: Find the volume of a box that is 4 cm long, 7 cm wide and 2.5 cm high.
       tools:
-        - name: convert_currency
-          description: Convert money between currencies.
-          parameters:
-            type: object
-            properties: {amount: {type: number, description: The amount.}, to: {type: string, description: The currency.}}
-            required: [amount, to]
-      answer: No tool fits.
-    - prompt: Find the volume of a box that is 4 long, 7 wide and 2 high.
-      tools:
-        - name: box_volume
+        - name: compute_cuboid_size
           description: Calculate the volume of a box.
           parameters:
             type: object
-            properties: {length: {type: integer}, width: {type: integer}, height: {type: integer}}
-            required: [length, width, height]
-      calls: [{name: box_volume, arguments: {length: 4, width: 7, height: 2}}]
+            properties:
+              length: {type: number, description: The length.}
+              breadth: {type: number, description: The width.}
+              height: {type: number, description: The height.}
+            required: [length, breadth, height]
+      calls: [{name: compute_cuboid_size, arguments: {length: 4, breadth: 7, height: 2.5}}]
+    - prompt: Who coached Leeds United in 1972?
+      tools:
+        - name: sports_db.find_staff
+          description: Look up who worked for a team.
+          parameters:
+            type: object
+            properties:
+              club: {type: string, description: The name of the team.}
+              season: {type: integer, description: The year.}
+            required: [club, season]
+      calls: [{name: sports_db.find_staff, arguments: {club: Leeds United, season: 1972}}]
   max_turns: 1
   check: call_match # all or nothing as the check, and with partial credit as a reward
   rewards:
     outcome: [call_match]
 
-generation: {max_new_tokens: 96}
+# At 1.0 a model this small seldom copies a long tool name right, and there is nothing to reward.
+generation: {max_new_tokens: 96, temperature: 0.6}
 
 train: {steps: 50}

@@ -10,7 +10,7 @@ from mcp.types import ListToolsResult, ToolAnnotations
 
 class Paged(MCPServer):
     async def _handle_list_tools(self, context, params):
-        start, tools = int(params and params.cursor or 0), await self.list_tools()
+        start, tools = int((params and params.cursor) or 0), await self.list_tools()
         return ListToolsResult(
             tools=tools[start : start + 2], next_cursor=str(start + 2) if tools[start + 2 :] else None
         )

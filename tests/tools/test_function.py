@@ -27,7 +27,8 @@ def act(how: str):
         subprocess.run(["sleep", "600"])
     if how == "print":
         print("{not json"), os.write(1, b"raw")
-    return {"key": lambda: {}["gone"], "exit": sys.exit, "die": lambda: os._exit(3), "big": lambda: "x" * 10**7}.get(how, lambda: "fine")()
+    ways = {"key": lambda: {}["gone"], "exit": sys.exit, "die": lambda: os._exit(3), "big": lambda: "x" * 10**7}
+    return ways.get(how, lambda: "fine")()
 
 def value(kind: Literal["list", "dict", "none"]):
     return {"list": [11, 22], "dict": {"city": "Tromsø"}, "none": None}[kind]

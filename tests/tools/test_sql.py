@@ -18,7 +18,7 @@ def database(request, tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "odd #name?.db")) as made:
         made.executescript("""
             CREATE TABLE Artist (ArtistId INTEGER PRIMARY KEY, Name TEXT);
-            CREATE TABLE Album (AlbumId INTEGER PRIMARY KEY, "Order" INTEGER, "Sub title" TEXT, ArtistId REFERENCES Artist);
+            CREATE TABLE Album (AlbumId INTEGER PRIMARY KEY, "Order" INT, "A b" TEXT, ArtistId REFERENCES Artist);
             INSERT INTO Artist VALUES (1, 'AC/DC'), (2, 'Accept'), (3, 'O''Neil');
             INSERT INTO Album VALUES (1, 5, 'x', 1), (2, 6, 'x', 1), (3, 7, NULL, 3);
         """)

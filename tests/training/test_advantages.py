@@ -89,7 +89,7 @@ def test_equal_totals_with_different_turn_rewards_are_not_flat():
 def test_a_users_estimator_loads_by_ref(project):
     project.write(
         "mine.py",
-        "def raw(group, alpha, scale):\n    return [[e.outcome] * len(e.turns) for e in group]\nshort = lambda *a: [[]]",
+        "def raw(group, alpha, scale):\n    return [[e.outcome] for e in group]\nshort = lambda *a: [[]]",
     )
     assert [each.turns[0].advantage for each in project.play(["7"], ["8"], train={"advantage": "mine.py:raw"})] == [
         1,

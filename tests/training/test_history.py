@@ -24,7 +24,7 @@ def sampled_with(sums, policy):
     """Episodes with a long tool result and a user who speaks again, so that each policy has something to rewrite."""
     sums.write(
         "tools.py",
-        "def calculator(expression: str):\n    'Evaluate an arithmetic expression.'\n    return '4' + ' ' * 3 + '#' * 60",
+        "def calculator(expression: str):\n    'Evaluate an arithmetic expression.'\n    return '4   ' + '#' * 60",
     )
     env = {"tools": ["tools.py:calculator" if policy == "shorten" else "calculator"], "max_turns": 5}
     env["user"] = {"script": ["Question 3", "Question 5"]}

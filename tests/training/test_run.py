@@ -1,5 +1,6 @@
 """Whole runs of a tiny model, through the real training path."""
 
+import itertools
 import json
 import statistics
 
@@ -89,7 +90,7 @@ def test_guidance_fades_as_unguided_episodes_succeed(sums):
     sums.train(env={"examples": [EXAMPLE]}, train={"steps": 10})
     lines = sums.metrics()
     assert lines[0]["guided_share"] == 0.5
-    for last, line in zip(lines, lines[1:], strict=False):
+    for last, line in itertools.pairwise(lines):
         assert line["guided_share"] == pytest.approx(0.5 * (1 - last["accuracy"]), abs=1 / 12 + 1e-9)
     assert lines[-1]["guided_share"] < 0.2
 
@@ -165,7 +166,7 @@ def test_a_run_is_never_overwritten_and_resumes_only_as_the_same_recipe(sums):
     first = sums.train()
     with pytest.raises(InputError, match="already holds a run"):
         sums.train()
-    with pytest.raises(InputError, match="train.group_size: was 6, is 4"):
+    with pytest.raises(InputError, match=r"train\.group_size: was 6, is 4"):
         sums.train(resume=True, train={"group_size": 4})
     assert sums.train(resume=True).after == first.after
     sums.train(resume=True, train={"steps": 4, "save_every": 1, "keep_checkpoints": 2, "learning_rate": 1e-4})

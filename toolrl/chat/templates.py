@@ -76,7 +76,7 @@ def what_template_drops(render: Render) -> str | None:
 def turn_text(render: Render, before: list[Message], message: Message, tools: list[ToolSchema]) -> str:
     """What a model would write for this message, with its end-of-turn token."""
     prompt, whole = render(before, tools), render([*before, message], tools, prompt=False)
-    shared = os.path.commonprefix([prompt, whole])
+    shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071  (these are not paths)
     if shared != prompt and shared.rfind("<") > shared.rfind(">"):  # as where `<think>` and `<tool_call>` part
         shared = shared[: shared.rfind("<")]
     return whole[len(shared) :]

@@ -28,17 +28,14 @@ _QUIET_LIBRARIES = {
 }
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
-for name, command in {
-    "train": train,
-    "eval": evaluate,
-    "rollout": rollout,
-    "chat": chat,
-    "sweep": sweep,
-    "init": init,
-    "list": list_things,
-    "schema": schema,
-}.items():
-    app.command(name)(command)
+app.command("train")(train)
+app.command("eval")(evaluate)
+app.command("rollout")(rollout)
+app.command("chat")(chat)
+app.command("sweep")(sweep)
+app.command("init")(init)
+app.command("list")(list_things)
+app.command("schema")(schema)
 
 
 def _show_version(wanted: bool) -> None:

@@ -10,7 +10,7 @@ _FIRST_SLOTS = 4096
 
 
 class TrieCache:
-    """Each node has a slot in preallocated tensors. Slots that no open episode needs are swept up when room runs out."""
+    """Each node has a slot in preallocated tensors. When room runs out, those that no episode needs are freed."""
 
     def __init__(self) -> None:
         self._children: dict[tuple[int, int], int] = {}

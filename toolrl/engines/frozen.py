@@ -23,6 +23,13 @@ class Frozen:
     """Undoes what was done to the model."""
 
 
+def _can_pack(weight: torch.Tensor) -> bool:
+    on_x86 = weight.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not (on_x86 and torch.backends.mkldnn.is_available()):
+        return False
+    return weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def _product(*layers: torch.nn.Linear, dtype: torch.dtype, gated: bool = False) -> Product:
     """The weight is cast once. A plain product on a CPU would also lay it out anew on every call."""
     if gated:
@@ -30,14 +37,10 @@ def _product(*layers: torch.nn.Linear, dtype: torch.dtype, gated: bool = False) 
         return lambda inputs: product(gate(inputs))
     weight = side_by_side([layer.weight for layer in layers], dtype)
     bias = None if layers[0].bias is None else side_by_side([layer.bias for layer in layers], dtype)
-    on_x86 = weight.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if on_x86 and torch.backends.mkldnn.is_available():
-        if dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported():
-            weight, run = (
-                torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS),
-                torch.ops.mkldnn._linear_pointwise.default,
-            )
-            return lambda inputs: run(inputs.to(dtype), weight, bias, "none", [], "")
+    if _can_pack(weight):
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+        run = torch.ops.mkldnn._linear_pointwise.default
+        return lambda inputs: run(inputs.to(dtype), packed, bias, "none", [], "")
     return lambda inputs: linear(inputs.to(dtype), weight, bias)
 
 

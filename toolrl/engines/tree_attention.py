@@ -82,7 +82,7 @@ def _pieces(branch: Branch) -> Iterator[Branch]:
 
 def _tiles(branches: list[Branch]) -> list[_Tile]:
     tiles = [_Tile()]
-    for branch in sorted((piece for branch in branches for piece in _pieces(branch)), key=lambda piece: piece.path):
+    for branch in sorted((piece for whole in branches for piece in _pieces(whole)), key=lambda piece: piece.path):
         tile = tiles[-1]
         shared = tile.shared_with_last(branch)
         together = _cost(tile.queries + branch.new, len(tile.keys) + len(branch.path) - shared)
@@ -231,8 +231,8 @@ def _attention(
 ) -> tuple[torch.Tensor, None]:
     if tree is None:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
-    by_node = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-    return tree.attend(module.layer_idx, *by_node, scale=options["scaling"])[None], None  # type: ignore[call-arg,misc]
+    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    return tree.attend(module.layer_idx, query, key, value, options["scaling"])[None], None
 
 
 AttentionInterface.register(ATTENTION_NAME, _attention)

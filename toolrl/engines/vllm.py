@@ -45,7 +45,7 @@ class VllmEngine(SteppedEngine):
         import vllm
 
         rank = _lora_rank(source, trained)
-        options = {
+        options: dict[str, Any] = {
             "revision": source.revision,
             "dtype": hardware.dtype_name,
             "max_model_len": context,

@@ -1,6 +1,6 @@
 """Runs a recipe's worked examples through the real tools and rewards."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from toolrl.envs.session import Session
 from toolrl.envs.spec import Example
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def _task(example: Example, number: int, env: "Environment") -> Task:
     source = env.spec.tasks
     origin = f"example {number}"
-    columns = {source.prompt: example.prompt} if isinstance(source.prompt, str) else {}
+    columns: dict[str, Any] = {source.prompt: example.prompt} if isinstance(source.prompt, str) else {}
     columns |= {source.answer: example.answer} if source.answer else {}
     expected = [ExpectedCall(call.name, {k: [v] for k, v in call.arguments.items()}) for call in example.calls]
     return Task(

@@ -9,7 +9,6 @@ from toolrl.errors import InputError, WorkError
 from toolrl.evaluation.intervals import Estimate
 from toolrl.evaluation.metrics import estimates
 from toolrl.rollout.loop import Job, Player, seed_of
-from toolrl.rollout.setup import Setup
 from toolrl.runs.events import Observer
 
 

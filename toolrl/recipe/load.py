@@ -14,11 +14,18 @@ from toolrl.recipe.document import Document, Place, to_yaml
 from toolrl.recipe.overrides import apply_override, texts_in
 from toolrl.recipe.schema import Eval, Generation, ModelSpec, Recipe, Train
 from toolrl.recipe.shipped import shipped_recipes
+from toolrl.settings import Section
 from toolrl.tasks.files import read_text
 
 LARGEST_RECIPE = 2_000_000
 _PROBLEMS_SHOWN = 5
-_SECTIONS = {"train": Train, "generation": Generation, "env": EnvSpec, "model": ModelSpec, "eval": Eval}
+_SECTIONS: dict[str, type[Section]] = {
+    "train": Train,
+    "generation": Generation,
+    "env": EnvSpec,
+    "model": ModelSpec,
+    "eval": Eval,
+}
 _PLAINER = {
     "missing": "this key is required",
     "model_type": "expected a mapping of keys and values",

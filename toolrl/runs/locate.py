@@ -42,5 +42,7 @@ def find_checkpoint(name: str | Path) -> Checkpoint:
 def default_run_folder(name: str, resume: bool) -> Path:
     """`runs/NAME`, then `runs/NAME-2` and so on: the first that is free, or to resume, the last that is not."""
     paths = (RUNS / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
-    previous, free = next(pair for pair in itertools.pairwise(itertools.chain([None], paths)) if not pair[1].exists())
-    return previous if resume and previous else free
+    taken = list(itertools.takewhile(Path.exists, paths))
+    if resume and taken:
+        return taken[-1]
+    return RUNS / (f"{name}-{len(taken) + 1}" if taken else name)

@@ -2,8 +2,6 @@
 
 import contextlib
 import time
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +9,7 @@ from transformers import set_seed
 
 from toolrl.engines.hardware import Hardware
 from toolrl.engines.loading import choose_engine, load_model, open_engine
-from toolrl.errors import InputError, WorkError, describe
+from toolrl.errors import InputError, describe
 from toolrl.evaluation.evaluate import Evaluation, evaluate_with
 from toolrl.rollout.loop import Player
 from toolrl.rollout.setup import Setup

@@ -53,7 +53,7 @@ def _choices(vary: str) -> tuple[str, list[str]]:
     """The values are a YAML list without its brackets, so a comma inside `{}` or quotes stays."""
     key, _, values = vary.partition("=")
     try:
-        nodes = yaml.compose(text := f"[{values}]").value
+        nodes = getattr(yaml.compose(text := f"[{values}]"), "value", [])
     except yaml.YAMLError:
         nodes = []
     choices = [text[node.start_mark.index : node.end_mark.index] for node in nodes]

@@ -5,7 +5,6 @@ import dataclasses
 import math
 import time
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -76,6 +75,8 @@ def grpo_config(recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPO
 
 
 class Trainer(GRPOTrainer):
+    entropy_coef: float
+
     def __init__(
         self, model: Any, tokenizer: Any, config: GRPOConfig, recipe: Recipe, hardware: Hardware, course: Course
     ) -> None:
