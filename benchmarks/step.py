@@ -84,11 +84,13 @@ def step(
     if task not in RECIPES:
         raise typer.BadParameter(f"choose from {', '.join(RECIPES)}", param_hint="--task")
     model = checkpoint.absolute() if checkpoint else half_trained(task, overrides or [])
-    common = {
+    common: dict[str, Any] = {
         "recipe": RECIPES[task],
         "overrides": [*(overrides or []), *HELD_STILL, f"model={json.dumps(str(model))}"],
     }
     on_gpu = torch.cuda.is_available() and importlib.util.find_spec("vllm") is not None
+    settings: dict[str, Any]
+    tried: list[Any]
     if trl:
         precision, _, size = trl.partition(",")
         settings, tried = {"precision": precision, "micro_batch": int(size or 8), "vllm": on_gpu}, []

@@ -102,16 +102,16 @@ class Registry(Generic[Spec]):
     def __init__(self, noun: str, base: type[Spec], built_in: dict[str, str]) -> None:
         self.noun = noun
         self.base = base
-        self._built_in = built_in
+        self.built_in = built_in
 
     def _from_packages(self) -> dict[str, str]:
         return {point.name: point.value for point in entry_points(group=f"toolrl.{self.noun}s")}
 
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*self._built_in, *self._from_packages()]))
+        return list(dict.fromkeys([*self.built_in, *self._from_packages()]))
 
     def load(self, name: str) -> type[Spec]:
-        target = self._built_in.get(name) or self._from_packages().get(name)
+        target = self.built_in.get(name) or self._from_packages().get(name)
         if target is None:
             refuse("type", f"there is no {self.noun} `{name}`. {suggest(name, self.names())}")
         module, _, attribute = target.partition(":")
