@@ -14,10 +14,10 @@ from toolrl.display.text import make_console
 
 RECIPES = {"calculator": "quickstart", "search": "search"}
 # After these steps the model calls its tool and is right some of the time, so that few groups are flat.
-_STEPS_TO_HALF_WAY = {"calculator": 16, "search": 30}
+_STEPS_TO_HALF_WAY = {"calculator": 20, "search": 40}
 # Both sides do all of an update's work, but the model stays where it is and so does the work of a step.
 HELD_STILL = ["train.learning_rate=1e-9", "train.guidance=false"]
-_MICRO_BATCHES = (4, 8, 16, 32)
+_MICRO_BATCHES = (2, 4, 8, 16)
 _ROWS = {
     **{f"seconds/{phase}": f"  {phase}, mean s" for phase in ("sync", "generate", "tools", "backward", "optimizer")},
     "tokens_sampled": "Tokens sampled",
@@ -53,7 +53,7 @@ def _fastest_trl(common: dict[str, Any], vllm_python: str | None, on_gpu: bool) 
         if not any(each["settings"] == settings for each in tried):
             try:
                 result = {
-                    "median": run_trial("stock_trl:time_steps", **common, warm_up=1, steps=1, **settings)["median"]
+                    "median": run_trial("stock_trl:time_steps", **common, warm_up=0, steps=1, **settings)["median"]
                 }
             except TrialFailed as error:
                 result = {"failed": str(error).splitlines()[-1]}
@@ -72,7 +72,7 @@ def _fastest_trl(common: dict[str, Any], vllm_python: str | None, on_gpu: bool) 
 def step(
     task: Annotated[str, typer.Option(help="calculator or search.")] = "calculator",
     checkpoint: Annotated[Path | None, typer.Option(help="A model folder. The default is trained first.")] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Timed steps, after one to warm up.")] = 7,
+    steps: Annotated[int, typer.Option(min=1, help="Timed steps, after one to warm up.")] = 5,
     trl: Annotated[str | None, typer.Option(help="Skip the search for TRL's settings, as in bfloat16,8.")] = None,
     vllm_python: Annotated[str | None, typer.Option(help="A Python with vLLM, to try it for TRL on a CPU.")] = None,
     overrides: Annotated[list[str] | None, typer.Option("--set", help="Change a recipe key on both sides.")] = None,

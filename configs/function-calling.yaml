@@ -65,4 +65,4 @@ env:
 # At 1.0 a model this small seldom copies a long tool name right, and there is nothing to reward.
 generation: {max_new_tokens: 96, temperature: 0.6}
 
-train: {steps: 50}
+train: {steps: 100}

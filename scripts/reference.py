@@ -62,7 +62,10 @@ def _table(section: type[Section], shared: type[Section] = Section) -> str:
 
 def _kinds(registry: Registry[Any]) -> list[str]:
     kinds = {name: registry.load(name) for name in registry.built_in}
-    return [f"### `{name}`\n\n{kind.__doc__}\n\n{_table(kind, registry.base)}".rstrip() + "\n" for name, kind in kinds.items()]
+    return [
+        f"### `{name}`\n\n{kind.__doc__}\n\n{_table(kind, registry.base)}".rstrip() + "\n"
+        for name, kind in kinds.items()
+    ]
 
 
 def page() -> str:
@@ -70,7 +73,10 @@ def page() -> str:
     parts += [f"## Tools\n\nEvery entry of `env.tools` takes these.\n\n{_table(ToolSpec)}", *_kinds(TOOLS)]
     parts += [f"### A search's `corpus`\n\n{_table(Corpus)}", f"### An HTTP tool's `arguments`\n\n{_table(Argument)}"]
     parts += [f"## Rewards\n\nEvery reward takes these.\n\n{_table(RewardSpec)}", *_kinds(REWARDS)]
-    parts += ["## Worlds\n\n`env.world` also takes a tool's keys from `timeout` to `max_result_chars`.\n", *_kinds(WORLDS)]
+    parts += [
+        "## Worlds\n\n`env.world` also takes a tool's keys from `timeout` to `max_result_chars`.\n",
+        *_kinds(WORLDS),
+    ]
     return "\n".join(parts)
 
 

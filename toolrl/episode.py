@@ -32,6 +32,8 @@ class ExpectedCall:
     accepted: dict[str, list[Any]]
     """Every value that is right for each argument."""
     optional: frozenset[str] = frozenset()
+    loose: bool = False
+    """Compare texts as BFCL does, without case, spaces and most punctuation."""
 
 
 @dataclass(frozen=True, slots=True)

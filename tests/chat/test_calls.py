@@ -53,3 +53,12 @@ def test_xml_values_are_typed_by_the_schema():
     body = "<parameter=place>\n007\n</parameter>\n<parameter=days>\n3\n</parameter>"
     turn = XML_PARAMETERS.parse(f"<tool_call>\n<function=sample_tool>\n{body}\n</function>\n</tool_call>", SAMPLE_TOOLS)
     assert turn.calls[0].arguments == {"place": "007", "days": 3}
+
+
+def test_a_stray_end_of_reasoning_hides_no_call():
+    assert JSON_IN_TAGS.parse('<tool_call>{"name": "a", "argu</think>7', []).malformed
+
+
+@pytest.mark.parametrize(("text", "malformed"), [('{"name": "Ada"}', False), ('{"name": "sample_tool"}', True)])
+def test_llama_may_answer_in_json(text, malformed):
+    assert LLAMA_JSON.parse(text, SAMPLE_TOOLS).malformed == malformed

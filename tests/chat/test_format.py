@@ -120,3 +120,10 @@ def test_no_added_token_can_be_spelled_by_a_task_or_a_tool(name):
     controls = [[token for token in context(text) if token in added.values()] for text in (hostile, "plain")]
     assert controls[0] == controls[1]
     assert chat.decode(context(hostile)).count(hostile) == 2
+
+
+def test_the_saved_template_renders_what_training_did():
+    chat = ChatFormat(tiny.tokenizer(tiny.bundled_template("qwen3")), options={"enable_thinking": False})
+    served = chat.tokenizer.apply_chat_template(SAMPLE_QUESTION, add_generation_prompt=True, tokenize=False)
+    assert served == chat.render(SAMPLE_QUESTION, []) and served.endswith("</think>\n\n")
+    assert ChatFormat(chat.tokenizer).template == tiny.bundled_template("qwen3")

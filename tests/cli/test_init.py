@@ -4,6 +4,7 @@ import toolrl
 from tests.support import tiny
 from tests.support.recipes import public_data
 from toolrl.recipe.shipped import shipped_recipes
+from toolrl.training.sizing import Shape, vllm_problem
 
 NQ, CHINOOK = "nq-open-oracle/nq-open-oracle.jsonl.gz", "chinook/Chinook_Sqlite.sqlite"
 BFCL = [f"bfcl/BFCL_v4_{name}.json" for name in ("simple_python", "multiple", "parallel", "irrelevance")]
@@ -60,3 +61,17 @@ def test_the_dry_run_warns_of_a_leak_and_of_too_little_memory(project, monkeypat
     held_out = project.tasks([{"prompt": "what is 3 PLUS 4", "answer": 7}], "test.jsonl")
     report = toolrl.dry_run(project.recipe(env={"eval_tasks": held_out}))
     assert [finding.code for finding in report.findings if finding.level == "warning"] == ["eval_leak", "memory"]
+
+
+def test_the_dry_run_warns_of_episodes_that_cannot_end_and_of_a_lopsided_split(project):
+    tasks = project.tasks([{"prompt": "ab"[n % 2], "answer": n} for n in range(200)])
+    example = {"calls": [{"name": "calculator", "arguments": {"expression": "1"}}] * 2, "answer": "1"}
+    recipe = project.recipe(env={"tasks": tasks, "examples": [example], "max_turns": 2})
+    assert [finding.code for finding in warnings(recipe)] == ["lopsided_split", "too_few_turns"]
+
+
+def test_vllm_needs_room_for_the_weights_and_must_leave_room_for_the_trainer():
+    eight_billion, resting = Shape(36, 4096, 12288, 4096, 1024, 151936, 1, False), {"weights": 17e9, "sampling": 99e9}
+    assert vllm_problem(eight_billion, resting, 0.3, 80e9, 8192) is None
+    assert "vLLM needs about 18.3 GB" in vllm_problem(eight_billion, resting, 0.3, 40e9, 8192)
+    assert "doesn't fit beside" in vllm_problem(eight_billion, resting, 0.9, 80e9, 8192)

@@ -145,3 +145,22 @@ def test_every_bfcl_answer_passes_its_own_check(project):
 def test_env_score_needs_a_world(project):
     with pytest.raises(InputError, match="needs a `world`"):
         project.play(["7"], env={"check": "env_score"})
+
+
+def test_nothing_is_left_in_a_worlds_module_for_the_next_episode(project):
+    project.write(
+        "world.py",
+        """
+        class Cart:
+            items = []
+
+            @classmethod
+            def add(cls, item: str) -> int:
+                cls.items.append(item)
+                return len(cls.items)
+        """,
+    )
+    env = {"tools": [], "world": {"type": "class", "ref": "world.py:Cart", "workers": 1}}
+    assert [each.tool_calls[0].result for each in project.play(*[[call("add", item="a"), "7"]] * 3, env=env)] == [
+        "1"
+    ] * 3

@@ -1,8 +1,10 @@
 import pytest
 
 from tests.support.recipes import call
-from toolrl.episode import Episode, Task
+from toolrl.episode import Episode, ExpectedCall, Task, ToolCall
+from toolrl.errors import InputError
 from toolrl.rewards import REWARDS
+from toolrl.rewards.call_match import match_calls
 
 
 def score(kind, reply, expected, **settings):
@@ -20,6 +22,12 @@ def score(kind, reply, expected, **settings):
         ("Beatles and Wings", ["Wings", "Beatles"], False),
         ("C", "C++", False),
         ("B", "A", False),
+        ("(12,3)", "(1,23)", False),
+        ("3, 4", "3,4", True),
+        ("O", "O-", False),
+        ("3.7.1", 3.7, False),
+        ("3x7", 3, False),
+        ("USD100", 100, True),
     ],
 )
 def test_exact_match(reply, expected, right):
@@ -96,3 +104,18 @@ def test_a_reward_that_raises_leaves_the_episode_unscored(project):
     )
     assert (good.rewards, bad.rewards) == ({"share": 1.5}, {"share": None})
     assert "ZeroDivisionError" in bad.unscored
+
+
+def test_a_parameter_that_nothing_fills_is_found_at_the_start(project):
+    project.write("reward.py", "def mine(answr, optional=1): ...")
+    with pytest.raises(InputError, match=r"asks for `answr`.*Did you mean `answer`"):
+        project.play(["7"], env={"check": "reward.py:mine"})
+
+
+@pytest.mark.parametrize(
+    ("loose", "value", "right"),
+    [(True, "new york 12*3", True), (True, "New York 1*23", False), (False, "new york 12*3", False)],
+)
+def test_only_bfcl_compares_texts_loosely(loose, value, right):
+    expected = ExpectedCall("f", {"x": ["New York, 12*3"]}, loose=loose)
+    assert (match_calls([ToolCall("f", {"x": value})], [expected]) == 1) == right

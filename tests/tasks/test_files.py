@@ -92,6 +92,7 @@ def test_a_hub_data_set(tmp_path, monkeypatch):
         ("a.csv", "", "holds no tasks"),
         ("a.jsonl", '{"prompt": "x", "answer": 1}\n{"prompt": }\n', "line 2: not valid JSON"),
         ("a.jsonl", '{"prompt": "x", "answer": 1}\n7\n', "line 2: expected an object"),
+        ("a.jsonl", '{"prompt": "x", "answer": NaN}', "line 1: the answer .* is empty"),
         ("a.xlsx", "text", "not a readable Excel"),
         ("a.parquet", "text", "not a readable Parquet"),
         ("a.doc", "text", "can't tell the format"),

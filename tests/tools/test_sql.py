@@ -106,3 +106,20 @@ def test_sql_match_compares_rows_and_their_order_only_if_asked(project, database
 def test_a_file_that_is_no_database_is_named(project):
     with pytest.raises(InputError, match="not a SQLite database"):
         ask(project, str(project.write("text.db", "not a database, but long enough to be read" * 9)), "SELECT 1")
+
+
+def test_a_listed_view_reads_tables_that_the_model_cannot(project):
+    with contextlib.closing(sqlite3.connect(project.folder / "a.db")) as made:
+        made.executescript(
+            "CREATE TABLE t (a); INSERT INTO t VALUES (1), (2); CREATE VIEW v AS SELECT a FROM t WHERE a < 2"
+        )
+    found = ask(
+        project,
+        "a.db",
+        "SELECT * FROM v",
+        "SELECT * FROM t",
+        "WITH v AS (SELECT a FROM t) SELECT * FROM v",
+        "SELECT * FROM (SELECT a FROM t) AS v",
+        tables=["v"],
+    )
+    assert found[0] == "1" and all("not allowed" in each for each in found[1:])

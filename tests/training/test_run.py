@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import signal
 import statistics
 
 import pytest
@@ -135,6 +136,19 @@ def test_a_reward_that_hangs_leaves_one_episode_unscored_and_the_step_goes_on(su
     assert "timed out" in listener.warnings[0]
 
 
+def test_training_stops_when_nothing_can_be_scored(sums):
+    sums.write("reward.py", "def broken(answer):\n    return 1 / 0")
+    with pytest.raises(WorkError, match="ZeroDivisionError"):
+        sums.train(env={"rewards": {"outcome": ["reward.py:broken"]}}, train={"steps": 9})
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_kl_term_starts_at_zero_and_grows(sums, lora):
+    sums.train(model={"lora": lora}, train={"trl": {"beta": 0.05}})
+    first, second = (line["kl"] for line in sums.metrics())
+    assert first < 1e-8 < second
+
+
 class StopAt(Listener):
     def __init__(self, step):
         super().__init__()
@@ -160,6 +174,17 @@ def test_a_resumed_run_ends_bit_for_bit_as_an_unbroken_one(sums, lora):
     assert all(torch.equal(expected[name], value) for name, value in weights(resumed.run / "final").items())
     assert [line["step"] for line in sums.metrics("broken")] == [1, 2, 3, 4, 5, 6]
     assert (resumed.run / "episodes/step-4.jsonl").read_text() == (whole.run / "episodes/step-4.jsonl").read_text()
+
+
+def test_an_interrupt_saves_the_step_and_stops(sums):
+    class Interrupter(Listener):
+        def step(self, metrics, episodes):
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        sums.train(observer=Interrupter(), train={"steps": 9})
+    assert [path.name for path in (sums.folder / "run/checkpoints").iterdir()] == ["step-1"]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_a_run_is_never_overwritten_and_resumes_only_as_the_same_recipe(sums):

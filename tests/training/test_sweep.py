@@ -20,6 +20,8 @@ def test_a_sweep_resumes_and_reports_intervals(sums):
     assert len(listener.episodes) == 4  # two runs of two steps were left
     assert [variant.settings for variant in variants] == [{"train.advantage": name} for name in ("mt_grpo", "rloo")]
     assert "seed: 1" in (variants[1].runs[1] / "recipe.yaml").read_text()
+    with pytest.raises(InputError, match="learning_rate"):
+        run_sweep(recipe, VARY, 2, out, ["train.learning_rate=0.5"], 0.5, listener)
 
     ended = sums.run("sweep", recipe, "--vary", VARY[0], "--seeds", 2, "--out", out, "--json")
     accuracy = json.loads(ended.stdout)["variants"][0]["metrics"]["accuracy"]

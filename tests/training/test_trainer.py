@@ -108,7 +108,6 @@ def test_bfloat16_stays_close(tmp_path):
 def test_entropy_and_kl_terms_are_means_over_the_step(tmp_path):
     reference = tiny.model(seed=1)
     model = tiny.model()
-    model.config._name_or_path = tiny.save(tmp_path / "reference", reference, tiny.tokenizer())
     batch = make_batch(model)
 
     def extra(row, logprobs):
@@ -118,7 +117,9 @@ def test_entropy_and_kl_terms_are_means_over_the_step(tmp_path):
 
     expected = by_hand(model, batch, extra=extra)
     trl = {"beta": 0.1, "entropy_coef": 0.2, "use_bias_correction_kl": False}
-    assert_same(make_trainer(model, tiny.tokenizer(), tmp_path, micro_batch_tokens=64, trl=trl), batch, expected)
+    trainer = make_trainer(tiny.model(seed=1), tiny.tokenizer(), tmp_path, micro_batch_tokens=64, trl=trl)
+    trainer.model.load_state_dict(model.state_dict())  # as if it had been trained away from the reference
+    assert_same(trainer, batch, expected)
 
 
 def test_a_small_gap_over_many_tokens_is_corrected_by_token_and_logged(tmp_path):

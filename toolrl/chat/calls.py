@@ -118,6 +118,8 @@ def _parse_tagged(
             end = text.find(CLOSE_THINK, position)
             reasoning.append(text[position : len(text) if end < 0 else end])
             position = len(text) if end < 0 else end + len(CLOSE_THINK)
+        elif tag[0] == CLOSE_THINK and (turn.calls or turn.malformed):
+            turn.problem = turn.problem or f"{CLOSE_THINK} closes nothing"
         elif tag[0] == CLOSE_THINK:  # never opened, which templates read as reasoning up to here
             turn, content, reasoning = Turn(text), [], [text[: tag.start()].replace(OPEN_THINK, "")]
         else:
@@ -138,10 +140,20 @@ def _parse_tagged(
     return turn
 
 
+def _is_json_answer(text: str, tools: list[ToolSchema]) -> bool:
+    """Such as `{"name": "Ada"}`: whole JSON that names no tool and passes no arguments."""
+    try:
+        _JSON.decode(text)
+    except (ValueError, RecursionError):
+        return False
+    names = "|".join(re.escape(tool["function"]["name"]) for tool in tools) or "(?!)"
+    return not re.search(rf'"(?:parameters|arguments)"\s*:|"name"\s*:\s*"(?:{names})"', text)
+
+
 def _parse_llama(text: str, tools: list[ToolSchema]) -> Turn:
     """Llama 3 has no tags: a call is a whole turn of JSON."""
     body = text.strip().removeprefix("<|python_tag|>")
-    if not _LLAMA_CALL.search(text):
+    if not _LLAMA_CALL.search(text) or _is_json_answer(text, tools):
         return Turn(text, content=text.strip())
     try:
         call, end = _json_body(body, 0, tools, key="parameters")

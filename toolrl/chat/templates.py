@@ -16,6 +16,8 @@ _FOR_BASE_MODELS = (
     "{% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}"
 )
 
+_END_OF_DEFAULTS = "{#- The defaults above are those of training. #}"
+
 Render = Callable[..., str]
 """Takes messages, tools and `prompt`, which says whether to start a new turn."""
 
@@ -44,7 +46,14 @@ _SAMPLE_RESULT = {"role": "tool", "tool_call_id": call_id(0), "name": SAMPLE_CAL
 
 def own_template(tokenizer: Any) -> str | None:
     template = tokenizer.chat_template
-    return template.get("tool_use") or template.get("default") if isinstance(template, dict) else template
+    template = template.get("tool_use") or template.get("default") if isinstance(template, dict) else template
+    return template and template.rpartition(_END_OF_DEFAULTS)[2]
+
+
+def with_defaults(template: str, options: dict[str, Any]) -> str:
+    """So that whoever serves the saved template renders what training did, without knowing the recipe."""
+    lines = [f"{{%- set {key} = {key} if {key} is defined else {value!r} -%}}\n" for key, value in options.items()]
+    return "".join([*lines, _END_OF_DEFAULTS, template]) if lines else template
 
 
 def with_toolrl_format(template: str | None, render_with: Callable[[str], Render]) -> str:

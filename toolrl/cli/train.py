@@ -28,7 +28,8 @@ def train(
     console = make_console(stderr=as_json)
     loaded, home = load_recipe(recipe, overrides or ()), find_recipe(recipe).parent
     if out is None:
-        out = home if resume and RunFolder(home).exists else default_run_folder(Path(recipe).stem, resume)
+        own = [folder for folder in (home, *list(home.parents)[:2]) if resume and RunFolder(folder).exists]
+        out = own[0] if own else default_run_folder(Path(recipe).stem, resume)
     folder = shlex.quote(str(out))
     with json_output(as_json) as print_json:
         try:

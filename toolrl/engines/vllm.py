@@ -17,6 +17,7 @@ from toolrl.engines.stepped import SteppedEngine
 from toolrl.errors import WorkError, describe
 from toolrl.models import ModelSource
 
+VLLM_SHARE_IN_TRAINING = 0.3
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -57,7 +58,7 @@ class VllmEngine(SteppedEngine):
             "use_tqdm_on_load": False,
         }
         if hardware.is_cuda and trained is not None:
-            options |= {"gpu_memory_utilization": 0.3, "enable_sleep_mode": True}
+            options |= {"gpu_memory_utilization": VLLM_SHARE_IN_TRAINING, "enable_sleep_mode": True}
         if rank is not None:
             options |= {"enable_lora": True, "max_lora_rank": next((r for r in _LORA_RANKS if r >= rank), rank)}
         options |= settings

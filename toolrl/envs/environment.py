@@ -93,7 +93,9 @@ async def _open(spec: EnvSpec, resources: Resources, background: Background) -> 
     tasks = load_tasks(spec.tasks, needs_answer)
     given = load_tasks(spec.eval_tasks, needs_answer) if spec.eval_tasks else []
     train, held_out = (tasks, given) if given else split_tasks(tasks, spec.holdout)
-    _check_tasks([*tasks, *given], graders, spec)
+    _check_tasks([*tasks, *given], spec)
+    for reward in graders:
+        await reward.check_tasks([*tasks, *given], resources)
 
     rubric = await Rubric.open(spec.rewards.turn, outcome, check, resources)
     user = await spec.user.open(resources) if spec.user else None
@@ -138,10 +140,11 @@ def _default_check(spec: EnvSpec, world: World | None) -> RewardSpec:
     return REWARDS.load(kind)(type=kind)
 
 
-def _check_tasks(tasks: list[Task], graders: list[RewardSpec], spec: EnvSpec) -> None:
+def _check_tasks(tasks: list[Task], spec: EnvSpec) -> None:
     for task in tasks:
-        for reward in graders:
-            if problem := reward.check_task(task):
-                raise InputError(f"{task.origin}: `{reward.type}` can't score this task: {problem}.")
+        names = [tool["function"]["name"] for tool in task.tools or ()]
+        unknown = [call.name for call in task.expected_calls or () if call.name not in names]
+        if unknown and not spec.tools:
+            raise InputError(f"{task.origin}: it expects a call to `{unknown[0]}`, which is not among its tools.")
         if spec.user:
             spec.user.lines(task)

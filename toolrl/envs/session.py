@@ -109,7 +109,8 @@ class Session:
             if self._instance is not None:
                 episode.env_score, episode.state = await self._instance.finish(episode.answer)
         except Exception as error:
-            self._fail("the environment failed to score", error)
+            if self._env.world and self._env.world.scores:
+                self._fail("the environment failed to score", error)
         await self.close()
         if episode.unscored is None:
             await self._env.rubric.score(episode, rewards)

@@ -33,7 +33,10 @@ _REFUSED |= dict.fromkeys(
     "training samples from the whole distribution, or its gradient is biased. Remove this key",
 )
 _REFUSED |= dict.fromkeys(
-    ("num_iterations", "use_liger_kernel", "mask_truncated_completions", "logging_steps", "eval_strategy"),
+    (
+        *("num_iterations", "use_liger_kernel", "mask_truncated_completions", "logging_steps", "eval_strategy"),
+        *("sync_ref_model", "cast_lm_head_to_fp32", "use_adaptive_entropy"),
+    ),
     "toolrl's training step has no use for this. Remove this key",
 )
 

@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import AfterValidator
 
 from toolrl.episode import Episode, Task, Turn
+from toolrl.errors import InputError
 from toolrl.settings import Section
 from toolrl.tools.resources import Resources
 
@@ -48,6 +49,11 @@ class RewardSpec(Section):
     def check_task(self, task: Task) -> str | None:
         """Why this task can't be scored, found before any sampling."""
         return None
+
+    async def check_tasks(self, tasks: list[Task], resources: Resources) -> None:
+        for task in tasks:
+            if problem := self.check_task(task):
+                raise InputError(f"{task.origin}: `{self.label}` can't score this task: {problem}.")
 
     @abstractmethod
     async def open(self, resources: Resources) -> Grader: ...

@@ -12,7 +12,7 @@ from toolrl.rewards.matching import same_json
 def _standard(value: Any) -> Any:
     """Text without the case, spaces and punctuation that BFCL also ignores. Marks inside numbers stay."""
     if isinstance(value, str):
-        return re.sub(r"[ ,/_*^]|(?<!\d)\.|\.(?!\d)|-(?!\d)", "", value).casefold().replace("'", '"')
+        return re.sub(r"[ _]|(?<!\d)[.,/*^]|[-.,/*^](?!\d)", "", value).casefold().replace("'", '"')
     if isinstance(value, list):
         return [_standard(item) for item in value]
     return {key: _standard(item) for key, item in value.items()} if isinstance(value, dict) else value
@@ -23,8 +23,9 @@ def _argument_credit(call: ToolCall, expected: ExpectedCall) -> float:
     given = call.arguments.keys()
     wanted = expected.accepted.keys() - (expected.optional - given)
     names = len(given & wanted) / len(given | wanted) if given | wanted else 1.0
+    read = _standard if expected.loose else lambda value: value
     values = sum(
-        any(same_json(_standard(call.arguments[name]), _standard(value)) for value in expected.accepted[name])
+        any(same_json(read(call.arguments[name]), read(value)) for value in expected.accepted[name])
         for name in given & wanted
     )
     return (names + values) / (1 + len(wanted))

@@ -5,7 +5,8 @@ from typing import Any
 
 from pydantic import Field
 
-from toolrl.episode import Episode, Turn
+from toolrl.episode import Episode, Task, Turn
+from toolrl.errors import InputError, suggest
 from toolrl.rewards.base import Grader, RewardSpec
 from toolrl.settings import Ref
 from toolrl.tools.resources import Resources, inspect_ref
@@ -43,9 +44,18 @@ class FunctionReward(RewardSpec):
     def label(self) -> str:
         return self.name or self.ref.rpartition(":")[2]
 
+    async def check_tasks(self, tasks: list[Task], resources: Resources) -> None:
+        pool = resources.workers(self.ref, 1)
+        required = await inspect_ref(pool, "required_parameters")
+        await pool.close()
+        always = list(offered_values(Episode(Task(0, [])), None))
+        for task in tasks:
+            if missing := next((name for name in required if name not in always and name not in task.columns), None):
+                hint = suggest(missing, [*always, *task.columns])
+                raise InputError(f"{task.origin}: `{self.label}` asks for `{missing}`, which this task lacks. {hint}")
+
     async def open(self, resources: Resources) -> Grader:
         pool = resources.workers(self.ref, _WORKERS)
-        await inspect_ref(pool, "load")
 
         async def grade(episode: Episode, turn: Turn | None) -> float | None:
             return await pool.run("score", self.timeout, offered=offered_values(episode, turn))

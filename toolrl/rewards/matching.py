@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
-_NUMBER_IN_TEXT = re.compile(rf"(?:(?<![\w)])[-−][$€£]?)?(?<![\w.]){_DIGITS}")
+_NUMBER_IN_TEXT = re.compile(rf"(?:(?<![\w)])[-−][$€£]?)?(?!(?<=\w)\.){_DIGITS}")
 _LONE_NUMBER = re.compile(rf"[-−+]?[$€£]?{_DIGITS}")
 _WRAPPING = " \t\r\n*_`\"'$%"
 _CODE = re.compile(r"0\d")
@@ -38,13 +38,20 @@ def numbers_in(text: str) -> list[Decimal]:
 def words(value: Any) -> list[str]:
     """SQuAD's normalisation, except that symbols stay (C++ is not C) and so do marks inside numbers (1.5 is not 15)."""
     text = unicodedata.normalize("NFKC", str(value)).casefold()
+    text = re.sub(r"(?<=\d),(?=\d)(?!\d{3}(?!\d))", " ", text)  # only a thousands separator joins digits
     kept = []
     for position, character in enumerate(text):
         before, after = text[position - 1 : position], text[position + 1 : position + 2]
         in_number = after.isdigit() and (
             (before.isdigit() and character != ",") or (character == "-" and not before.strip())
         )
-        if in_number or character == "#" or not (unicodedata.category(character)[0] == "P" or character == "`"):
+        is_sign = character == "-" and before.isalpha() and after in ("", ".")  # a grade or a blood group
+        if (
+            in_number
+            or is_sign
+            or character == "#"
+            or not (unicodedata.category(character)[0] == "P" or character == "`")
+        ):
             kept.append(character)
     found = "".join(kept).split()
     return [word for word in found if word not in _ARTICLES] or found or text.split()  # the answer may be "A" or "?"

@@ -9,35 +9,38 @@ from toolrl.recipe.schema import Recipe
 from toolrl.runs.folder import RECIPE_FILE, RunFolder
 from toolrl.tasks.files import read_text
 
-# These change how long a run goes on or how it uses the machine, and not what it learns from.
-_FREE = (
-    *("train.steps", "train.save_every", "train.keep_checkpoints", "train.micro_batch_tokens"),
-    *("train.gradient_checkpointing", "train.max_logprob_gap", "train.learning_rate"),
+_LENGTH = ("train.steps", "train.save_every", "train.keep_checkpoints")
+# What it may take to get a run past the fault that stopped it.
+_MEANS = (
+    *("train.learning_rate", "train.max_logprob_gap", "train.micro_batch_tokens", "train.gradient_checkpointing"),
     *("generation.engine", "generation.max_batch", "generation.vllm", "model.dtype"),
 )
 
 
-def _changes(old: Any, new: Any, place: str = "") -> Iterator[str]:
+def _changes(old: Any, new: Any, free: tuple[str, ...], place: str = "") -> Iterator[str]:
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         old, new = dict(enumerate(old)), dict(enumerate(new))
-    if place in _FREE:
+    if place in free:
         return
     if isinstance(old, dict) and isinstance(new, dict):
         for key in {**old, **new}:
-            yield from _changes(old.get(key), new.get(key), f"{place}.{key}".lstrip("."))
+            yield from _changes(old.get(key), new.get(key), free, f"{place}.{key}".lstrip("."))
     elif old != new:
         yield f"  {place}: was {old!r:.80}, is {new!r:.80}"
 
 
-def check_resume(run: RunFolder, recipe: Recipe) -> None:
+def check_resume(run: RunFolder, recipe: Recipe, comparable: bool = False) -> None:
+    """A run that is `comparable` with others may only get longer."""
     run.check_version()
     path = run.path / RECIPE_FILE
     if not path.exists():  # it was stopped while starting
         return
     # Validated, so that a key which this version added counts with its default.
     saved = Recipe.model_validate(Document.parse(read_text(path), str(path)).value, context={"check_files": False})
-    if changes := list(_changes(saved.model_dump(mode="json"), recipe.model_dump(mode="json"))):
+    free = _LENGTH if comparable else _LENGTH + _MEANS
+    if changes := list(_changes(saved.model_dump(mode="json"), recipe.model_dump(mode="json"), free)):
         lines = "\n".join(changes[:10])
-        raise InputError(f"The recipe differs from the run's:\n{lines}\nResume with: toolrl train {run.path} --resume")
+        remedy = "Choose another --out." if comparable else f"Resume with: toolrl train {run.path} --resume"
+        raise InputError(f"The recipe differs from that of {run.path}:\n{lines}\n{remedy}")
     if (done := max(run.checkpoints(), default=0)) > recipe.train.steps:
         raise InputError(f"{run.path} is at step {done}, past `train.steps` ({recipe.train.steps}).")

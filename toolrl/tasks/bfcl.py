@@ -50,6 +50,7 @@ def _expected(row: Row) -> list[ExpectedCall]:
                 name,
                 accepted={key: _all_spellings(values) for key, values in arguments.items()},
                 optional=frozenset(key for key, values in arguments.items() if _OPTIONAL in values),
+                loose=True,
             )
             for call in row.get("ground_truth")
             for name, arguments in call.items()

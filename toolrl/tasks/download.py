@@ -2,9 +2,9 @@
 
 import hashlib
 import os
+import re
 import tempfile
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from toolrl.errors import InputError, describe
 from toolrl.settings import is_url
@@ -14,7 +14,11 @@ def local_copy(location: str) -> Path:
     if not is_url(location):
         return Path(location)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "toolrl"
-    path = cache / hashlib.sha256(location.encode()).hexdigest()[:16] / (Path(urlsplit(location).path).name or "data")
+    path = (
+        cache
+        / hashlib.sha256(location.encode()).hexdigest()[:16]
+        / (re.split("[?#]", location)[0].rpartition("/")[2] or "data")
+    )
     if not path.exists():
         _download(location, path)
     return path
@@ -35,7 +39,7 @@ def _download(url: str, path: Path) -> None:
             with partial.open("wb") as file:
                 file.writelines(response.iter_bytes())
             partial.replace(path)
-    except httpx.HTTPError as error:
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         raise InputError(
             f"Could not download {url} ({describe(error)}).\n"
             "Fetch it another way and point the recipe at your copy, as in --set env.tasks.path=FILE."

@@ -45,6 +45,13 @@ def _json_schema(schema: Any) -> Any:
     return schema
 
 
+def _parameters(value: Any, row: Row) -> dict[str, Any]:
+    schema = _decoded(value, row, "a tool's parameters") or {"type": "object", "properties": {}}
+    if not isinstance(schema, dict) or not isinstance(schema.get("properties", {}), dict):
+        raise row.error("a tool's `parameters` must be a JSON Schema object.")
+    return _json_schema(schema)
+
+
 def read_tools(value: Any, row: Row) -> list[ToolSchema]:
     return [
         {
@@ -52,7 +59,7 @@ def read_tools(value: Any, row: Row) -> list[ToolSchema]:
             "function": {
                 "name": function["name"],
                 "description": function.get("description") or "",
-                "parameters": _json_schema(function.get("parameters") or {"type": "object", "properties": {}}),
+                "parameters": _parameters(function.get("parameters"), row),
             },
         }
         for function in _functions(value, row, "the tools")

@@ -114,16 +114,23 @@ def _answer(row: Row, spec: TasksSpec, needed: bool) -> Any:
     answer = row.get(spec.answer) if needed else row.find(spec.answer)
     if isinstance(answer, str):
         answer = answer.strip()
-    if answer is MISSING or answer is None or answer in ("", []):
+    if answer is MISSING or answer is None or answer in ("", []) or answer != answer:  # pandas writes NaN
         if needed:
             raise row.error(f"the answer (`{spec.answer}`) is empty. Fill it in or remove the row.")
         return None
     if spec.answer_pattern is not None:
-        match = re.search(spec.answer_pattern, str(answer))
-        if match is None:
-            raise row.error(f"`answer_pattern` finds nothing in the answer: {str(answer)[-80:]!r}")
-        answer = match[1 if match.re.groups else 0]
+        found = [
+            _extracted(each, spec.answer_pattern, row) for each in (answer if isinstance(answer, list) else [answer])
+        ]
+        answer = found if isinstance(answer, list) else found[0]
     return _with_decimal_point(answer, row, spec) if isinstance(answer, str) else answer
+
+
+def _extracted(answer: Any, pattern: str, row: Row) -> str:
+    match = re.search(pattern, str(answer))
+    if not (found := match and match[1 if match.re.groups else 0]):
+        raise row.error(f"`answer_pattern` finds nothing in the answer: {str(answer)[-80:]!r}")
+    return found
 
 
 def _with_decimal_point(answer: str, row: Row, spec: TasksSpec) -> str:

@@ -84,7 +84,7 @@ def calculate(expression: str) -> str:
         return str(value)
     if not isinstance(value, float) or not math.isfinite(value):
         raise ToolError("the result is not a real number")
-    return str(int(value)) if value.is_integer() and abs(value) < 1e15 else f"{value:.12g}"
+    return str(int(value)) if value.is_integer() and abs(value) < 1e15 else f"{value:.15g}"
 
 
 class Calculator(ToolSpec):

@@ -10,6 +10,9 @@ from toolrl.tools.resources import Resources
 class Think(ToolSpec):
     """Gives the model a scratchpad. A thought never counts as a call or an answer."""
 
+    name: None = None
+    """It is known by its name, which therefore can't be changed."""
+
     async def open(self, resources: Resources) -> list[Tool]:
         async def run(arguments: dict[str, Any], task: Task) -> str:
             return "Noted."

@@ -12,7 +12,7 @@ from toolrl.rollout.setup import Setup
 from toolrl.tasks.split import identity
 from toolrl.training.advantages import load_estimator
 from toolrl.training.rows import Row, computed_tokens, episode_rows
-from toolrl.training.sizing import Shape, Sizing, estimate_memory
+from toolrl.training.sizing import Shape, Sizing, estimate_memory, vllm_problem
 
 _TASKS_MEASURED = 200
 _FEW_HELD_OUT = 30
@@ -96,6 +96,15 @@ def _task_findings(env: Environment) -> _Found:
         found.append(("no_eval_tasks", "error", "There is one distinct task, so none is held out. Add `eval_tasks`."))
     elif len(env.eval_tasks) < _FEW_HELD_OUT:
         found.append(("few_eval_tasks", "info", f"Only {len(env.eval_tasks)} tasks are held out: intervals are wide."))
+    share = len(env.eval_tasks) / len(env.tasks)
+    if not env.spec.eval_tasks and len(env.tasks) >= 100 and not 1 / 3 < share / env.spec.holdout < 3:
+        message = f"{share:.0%} of the tasks are held out, because many share a prompt. Give `eval_tasks` instead."
+        found.append(("lopsided_split", "warning", message))
+    user = env.spec.user
+    if user and user.script and (most := max(len(user.lines(task)) for task in env.tasks)) >= env.spec.max_turns:
+        found.append(
+            ("too_few_turns", "warning", f"A user speaks {most} more times. Raise `env.max_turns` above that.")
+        )
     if env.spec.eval_tasks:
         key = identity([*env.train_tasks, *env.eval_tasks])
         trained = {key(task): task for task in env.train_tasks}
@@ -113,6 +122,8 @@ def _example_findings(setup: Setup, env: Environment) -> _Found:
         for number, example in enumerate(env.examples, 1)
         if (problem := example_problem(example))
     ]
+    if (most := max((len(example.turns) for example in env.examples), default=0)) > env.spec.max_turns:
+        found.append(("too_few_turns", "warning", f"An example takes {most} turns. Raise `env.max_turns` to that."))
     if setup.recipe.train.guidance is None:
         return found
     if not env.examples:
@@ -160,6 +171,7 @@ def _preview(setup: Setup, env: Environment, findings: list[Finding]) -> tuple[P
 def check_recipe(setup: Setup) -> DryRun:
     from toolrl.engines.hardware import Hardware
     from toolrl.engines.loading import choose_engine
+    from toolrl.engines.vllm import VLLM_SHARE_IN_TRAINING
 
     recipe = setup.recipe
     hardware = Hardware.detect(recipe.model.dtype)
@@ -182,6 +194,10 @@ def check_recipe(setup: Setup) -> DryRun:
     )
     memory = estimate_memory(recipe, shape, sizing, hardware.dtype.itemsize, max(lengths), cached)
     findings.append(_memory_finding(memory, hardware.memory))
+    if hardware.is_cuda and recipe.generation.engine != "local":
+        share = recipe.generation.vllm.get("gpu_memory_utilization", VLLM_SHARE_IN_TRAINING)
+        if problem := vllm_problem(shape, memory, share, hardware.memory, setup.context):
+            findings.append(Finding("memory", "warning", f"{problem} Set `generation.vllm.gpu_memory_utilization`."))
     return DryRun(findings, list(previews), memory)
 
 

@@ -22,6 +22,8 @@ def launch(
         check_resume(run, recipe)
     else:
         run.check_free()
+        if resume:  # no error, so that a cluster job can always pass it
+            observer.warn(f"There is no run to resume in {out}, so this one starts from the beginning.")
     with open_setup(recipe) as setup:
         for finding in check_environments(setup):
             if finding.level == "error":

@@ -58,7 +58,8 @@ def run_training(setup: Setup, run: RunFolder, observer: Observer, before: Evalu
         return result
 
     with contextlib.closing(engine):
-        run.begin(recipe)
+        if done < recipe.train.steps:  # or the saved recipe would claim settings that were never used
+            run.begin(recipe)
         run.rewind(done)
         player = Player(setup, engine)
         steps = Steps(player, model, run, observer, resumed)
@@ -69,7 +70,8 @@ def run_training(setup: Setup, run: RunFolder, observer: Observer, before: Evalu
             observer.note("Resuming", f"from step {done}")
         observer.begin("Training", recipe.train.steps, done)
         if done < recipe.train.steps:
-            trainer.train(resume_from_checkpoint=resumed and str(resumed))
+            with steps.saving_on_interrupt():
+                trainer.train(resume_from_checkpoint=resumed and str(resumed))
         else:
             trainer.load_weights(resumed)
         run.make_final()

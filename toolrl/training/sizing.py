@@ -74,3 +74,16 @@ def estimate_memory(
     if recipe.train.trl.get("beta") and not lora:
         parts["reference model"] = weights
     return parts | ({"backward pass": backward} if backward > sampling else {"sampling": sampling})
+
+
+def vllm_problem(shape: Shape, memory: dict[str, float], share: float, available: int, context: int) -> str | None:
+    """While it samples, vLLM holds its share of the GPU beside the trainer's weights and optimizer."""
+    needed = 2 * (shape.parameters + context * shape.layers * 2 * shape.key_width) + _RUNTIME_BYTES
+    resting = sum(size for use, size in memory.items() if use not in ("backward pass", "sampling"))
+    if needed > share * available:
+        return f"vLLM needs about {needed / 1e9:.1f} GB, and its share of the GPU is {share * available / 1e9:.1f} GB."
+    if resting > (1 - share) * available:
+        return (
+            f"The trainer keeps about {resting / 1e9:.1f} GB, which doesn't fit beside vLLM's {share:.0%} of the GPU."
+        )
+    return None

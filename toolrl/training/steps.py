@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import signal
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from toolrl.episode import Episode, Group
+from toolrl.errors import WorkError
 from toolrl.rollout.guidance import Fading
 from toolrl.rollout.loop import Player
 from toolrl.rollout.schedule import Schedule
@@ -17,6 +20,7 @@ from toolrl.training.groups import sample_groups, step_metrics, why_flat
 from toolrl.training.rows import Batch, episode_rows
 
 _FLAT_STEPS_TO_WARN = 5
+_UNSCORED_STEPS_TO_STOP = 3
 
 
 class Steps:
@@ -31,7 +35,26 @@ class Steps:
         self._groups: list[Group] = []
         self._started = 0.0
         self._seconds: dict[str, float] = {}
+        self._unscored_steps = 0
         self._warned_of_unscored = False
+        self.stop_wanted = False
+
+    @contextlib.contextmanager
+    def saving_on_interrupt(self) -> Iterator[None]:
+        """A first Ctrl-C lets the step finish and be saved. A second stops at once."""
+
+        def on_interrupt(*_: object) -> None:
+            if self.stop_wanted:
+                raise KeyboardInterrupt
+            self.stop_wanted = True
+            self._observer.note("Stopping", "after this step is saved. Ctrl-C again stops at once.")
+
+        with contextlib.ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, on_interrupt))
+            yield
+        if self.stop_wanted:
+            raise KeyboardInterrupt
 
     def sync(self) -> None:
         self._player.engine.sync(self._model, self._updates)
@@ -46,6 +69,9 @@ class Steps:
         waiting = time.perf_counter() - synced - generating
         self._seconds = {"sync": synced - self._started, "generate": generating, "tools": waiting}
         self._fading.observe(self._episodes)
+        self._unscored_steps = self._unscored_steps + 1 if all(each.unscored for each in self._episodes) else 0
+        if self._unscored_steps == min(_UNSCORED_STEPS_TO_STOP, self._settings.steps):
+            raise WorkError(f"No episode can be scored, so training has stopped: {self._episodes[0].unscored}")
         if all(group.flat for group in self._groups):
             return Batch([], 0)
         self._updates += 1

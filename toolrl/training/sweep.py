@@ -97,7 +97,7 @@ def run_sweep(
             RunFolder(out / _folder_name(settings) / f"seed-{seed}"),
         )
         if run.exists:
-            check_resume(run, loaded)
+            check_resume(run, loaded, comparable=True)
 
     untrained: dict[str, Evaluation] = {}
     results: dict[tuple[int, int], Evaluation] = {}
@@ -108,7 +108,7 @@ def run_sweep(
             untrained[start], results[place] = evaluations[0], evaluations[loaded.train.steps]
         else:
             observer.note(f"Run {number} of {len(plan)}", str(run.path.relative_to(out)))
-            result = launch(loaded, run.path, True, observer, untrained.get(start))
+            result = launch(loaded, run.path, run.exists, observer, untrained.get(start))
             untrained[start], results[place] = result.before, result.after
 
     variants = []

@@ -1,6 +1,7 @@
 """TRL's GRPO trainer and loss, fed with toolrl's rows. Every use of TRL's private methods is in this file."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 import time
@@ -13,7 +14,7 @@ from datasets import Dataset
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
-from trl.trainer.utils import use_adapter
+from trl.trainer.utils import add_fused_lm_head, use_adapter
 
 from toolrl.engines.fused import can_fuse
 from toolrl.engines.hardware import Hardware, computing_in
@@ -30,6 +31,8 @@ _MEANS = {"entropy": "entropy", "kl": "kl", "sampling/frac_modified_importance_s
 
 class Course(Protocol):
     """What the trainer asks of a run."""
+
+    stop_wanted: bool
 
     def collect(self, step: int, skip_zero: bool) -> Batch: ...
 
@@ -76,11 +79,16 @@ def grpo_config(recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPO
 
 class Trainer(GRPOTrainer):
     entropy_coef: float
+    temperature: float
 
     def __init__(
         self, model: Any, tokenizer: Any, config: GRPOConfig, recipe: Recipe, hardware: Hardware, course: Course
     ) -> None:
         config._n_gpu = min(config.n_gpu, 1)  # TRL refuses a process that sees several
+        # TRL would load the reference by name, without the revision or an adapter that was merged in.
+        beta = config.beta
+        reference = copy.deepcopy(model).requires_grad_(False) if beta and not hasattr(model, "peft_config") else None
+        config.beta = beta if reference is None else 0.0
         super().__init__(
             model,
             reward_funcs=_scored_elsewhere,
@@ -88,6 +96,9 @@ class Trainer(GRPOTrainer):
             train_dataset=Dataset.from_dict({"prompt": [""]}),
             processing_class=tokenizer,
         )
+        if reference is not None:
+            add_fused_lm_head(reference.eval(), temperature=self.temperature)
+            self.ref_model, self.beta, config.beta = reference, beta, beta
         self.remove_callback(PrinterCallback)
         self.use_vllm = True  # only now, so that TRL corrects for the sampler without starting one
         self.shares_prefixes = why_not_tree(model.config) is None
@@ -229,6 +240,8 @@ class Trainer(GRPOTrainer):
             metrics = logs | self.measured | {"seconds/optimizer": time.perf_counter() - self._backward_ended}
             super().log(self._course.finish(self.state.global_step, metrics), start_time)
             self.state.log_history.clear()  # metrics.jsonl has it
+            if self._course.stop_wanted:
+                self.control.should_save = self.control.should_training_stop = True
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """A checkpoint would also bring back the settings that a resumed run may change."""

@@ -71,16 +71,17 @@ class Jobs:
         # Definition order, not the alphabet's, is the order the author wants the model to read them in.
         members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
         tools = [
-            describe_function(member.__get__(kind))
+            describe_function(member.__get__(kind, kind))
             for name, member in members.items()
-            if inspect.isfunction(member) and not name.startswith("_") and name not in LIFECYCLE_METHODS
+            if inspect.isfunction(member) or isinstance(member, staticmethod | classmethod)
+            if not name.startswith("_") and name not in LIFECYCLE_METHODS
         ]
         return {"tools": tools, "scores": "score" in members}
 
     def start_episode(self, ref: str, columns: dict[str, Any]) -> str | None:
         self._columns = columns
         offered = {**columns, TASK_PARAMETER: columns}
-        self._instance = _call_with(load_ref(ref), offered)
+        self._instance = _call_with(load_ref(ref, fresh=True), offered)
         opening = _call_with(self._instance.reset, offered) if hasattr(self._instance, "reset") else None
         return None if opening is None else as_text(opening)
 

@@ -11,20 +11,28 @@ from typing import Any
 from toolrl.errors import suggest
 
 
-@functools.cache
-def _import_file(path: Path) -> ModuleType:
-    sys.path.append(str(path.parent))  # so that it can import its neighbours
-    name = f"toolrl_user_{path.stem}"
-    spec = importlib.util.spec_from_file_location(name, path)
+def _execute(source: str) -> ModuleType:
+    if source.endswith(".py"):
+        if (folder := str(Path(source).parent)) not in sys.path:
+            sys.path.append(folder)  # so that it can import its neighbours
+        spec = importlib.util.spec_from_file_location(f"toolrl_user_{Path(source).stem}", source)
+    else:
+        spec = importlib.import_module(source).__spec__
     assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-def load_ref(ref: str) -> Any:
+@functools.cache
+def _import(source: str) -> ModuleType:
+    return _execute(source) if source.endswith(".py") else importlib.import_module(source)
+
+
+def load_ref(ref: str, fresh: bool = False) -> Any:
+    """With `fresh`, its module is run again, so that nothing is left in its globals or classes."""
     source, _, name = ref.rpartition(":")
-    module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    module = _execute(source) if fresh else _import(source)
     if not hasattr(module, name):
         known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise AttributeError(f"{Path(source).name} has no `{name}`. {suggest(name, known)}")

@@ -1,6 +1,7 @@
 """Read-only SQLite queries. They run in a worker, because one SQL function call can't be interrupted."""
 
 import contextlib
+import re
 import sqlite3
 from pathlib import Path
 from typing import Any
@@ -29,9 +30,13 @@ def query(database: str, sql: str, most_rows: int, tables: list[str] | None = No
     with contextlib.closing(connect(database)) as connection:
         hidden = {name.lower() for name in table_names(connection)} - {name.lower() for name in tables or ()}
         hidden = hidden | {"sqlite_master", "sqlite_schema"} if tables else set()
+        # A listed view may read any table. A WITH clause could pose as one, so then none may.
+        views = set() if re.search(r"\bwith\b", sql, re.IGNORECASE) else {name.lower() for name in tables or ()}
 
-        def authorize(action: int, first: str | None, second: str | None, *where: str | None) -> int:
-            if action == sqlite3.SQLITE_PRAGMA:
+        def authorize(action: int, first: str | None, second: str | None, schema: str | None, view: str | None) -> int:
+            if action == sqlite3.SQLITE_READ and (view or "").lower() in views:
+                allowed = True
+            elif action == sqlite3.SQLITE_PRAGMA:
                 allowed = (first or "").lower() in _DESCRIBING and (second or "").lower() not in hidden
             else:
                 allowed = (first or "").lower() not in hidden if action == sqlite3.SQLITE_READ else action in _READING
