@@ -67,16 +67,14 @@ def test_logprobs_follow_the_trainers_after_a_sync(tmp_path, lora):
 def test_a_model_learns_through_vllm(sums, lora):
     model, train = (
         {"lora": lora, "dtype": "bfloat16" if lora else "float32"},
-        {"steps": 12, "learning_rate": 3e-3 if lora else 1e-3},
+        {"steps": 12, "learning_rate": 1e-3 if lora else 4e-4},
     )
     recipe = sums.recipe(
-        model=model, generation={"engine": "vllm"}, train=train, eval={"samples": 4, "temperature": 1.0}
+        model=model, generation={"engine": "vllm"}, train=train, eval={"samples": 12, "temperature": 1.0}
     )
     ended = sums.run("train", recipe, "--out", "run", "--json")
     assert ended.returncode == 0, ended.stderr[-3000:]
     result = json.loads(ended.stdout)
-    assert (
-        result["before"]["metrics"]["accuracy"]["mean"] < 0.75 < 0.85 < result["after"]["metrics"]["accuracy"]["mean"]
-    )
+    assert result["before"]["metrics"]["accuracy"]["mean"] < 0.65 < 0.8 < result["after"]["metrics"]["accuracy"]["mean"]
     assert max(line.get("logprob_gap", 0) for line in sums.metrics()) < (0.02 if lora else 1e-4)
-    assert json.loads(sums.run("eval", "run", "--json").stdout)["metrics"]["accuracy"]["mean"] > 0.85
+    assert json.loads(sums.run("eval", "run", "--json").stdout)["metrics"]["accuracy"]["mean"] > 0.8

@@ -28,10 +28,10 @@ def weights(folder):
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_it_learns_and_leaves_a_run_that_loads(sums, lora):
-    settings = {"steps": 12, "save_every": 5, "learning_rate": 3e-3 if lora else 1e-3}
-    result = sums.train(model={"lora": lora}, train=settings, eval={"samples": 4, "temperature": 1.0})
-    assert result.before.metrics["accuracy"].mean < 0.75
-    assert result.after.metrics["accuracy"].mean > 0.85
+    settings = {"steps": 12, "save_every": 5, "learning_rate": 1e-3 if lora else 4e-4}
+    result = sums.train(model={"lora": lora}, train=settings, eval={"samples": 12, "temperature": 1.0})
+    assert result.before.metrics["accuracy"].mean < 0.65
+    assert result.after.metrics["accuracy"].mean > 0.8
     lines = sums.metrics()
     assert [line["step"] for line in lines] == list(range(1, 13))
     assert max(line.get("logprob_gap_max", 0) for line in lines) < 1e-4

@@ -1,6 +1,7 @@
 """The `toolrl` command. Each file here parses, calls and prints, and imports what is slow only when it runs."""
 
 import errno
+import io
 import os
 import signal
 import sys
@@ -61,6 +62,8 @@ def _fail(message: object, status: int) -> NoReturn:
 def main() -> None:
     for variable, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(variable, value)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a pipe's encoding may lack a model's characters
     signal.signal(
         signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT)
     )  # so that servers and workers are closed
