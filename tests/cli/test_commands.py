@@ -24,7 +24,9 @@ def test_train_then_eval_rollout_and_chat(sums):
     trained = sums.run("train", sums.recipe().name)
     assert (trained.returncode, trained.stderr) == (0, "")
     assert "step 2/2" in trained.stdout and "Before" in trained.stdout and "\x1b" not in trained.stdout
-    assert trained.stdout.splitlines()[-1] == "Next: toolrl chat runs/config"
+    assert trained.stdout.splitlines()[-1] in [
+        f"Next: toolrl {each} runs/config" for each in ("chat", "rollout --checkpoint")
+    ]
 
     result = json.loads(sums.run("eval", "runs/config/checkpoints/step-2", "--json", "--set", "eval.tasks=3").stdout)
     assert result["tasks"] == 3

@@ -31,7 +31,8 @@ def test_every_template_passes_its_dry_run(project, name):
 
 def test_from_a_csv_and_a_function_to_training_in_few_lines(project, plain_model):
     project.write(
-        "my data.csv", "A title\nQuestion;Expected\n" + "".join(f"Price of item {n}?;{n * 3}\n" for n in range(30))
+        "my data.csv",
+        "A title\nCustomer Question;Expected\n" + "".join(f"Price of item {n}?;{n * 3}\n" for n in range(30)),
     )
     project.write(
         "tools.py", 'def price(item: int) -> int:\n    """Get a price."""\n    return item * 3\ndef _helper(): ...'
@@ -68,6 +69,12 @@ def test_the_dry_run_warns_of_episodes_that_cannot_end_and_of_a_lopsided_split(p
     example = {"calls": [{"name": "calculator", "arguments": {"expression": "1"}}] * 2, "answer": "1"}
     recipe = project.recipe(env={"tasks": tasks, "examples": [example], "max_turns": 2})
     assert [finding.code for finding in warnings(recipe)] == ["lopsided_split", "too_few_turns"]
+
+
+def test_an_example_that_contradicts_its_tool_is_a_warning(project):
+    example = {"calls": [{"name": "calculator", "arguments": {"expression": "1+1"}}], "answer": "3"}
+    (finding,) = warnings(project.recipe(env={"examples": [example], "rewards": {"turn": ["result_has_answer"]}}))
+    assert "3, is in none of its results" in finding.message
 
 
 def test_vllm_needs_room_for_the_weights_and_must_leave_room_for_the_trainer():

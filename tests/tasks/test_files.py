@@ -89,6 +89,7 @@ def test_a_hub_data_set(tmp_path, monkeypatch):
         ("a.csv", "prompt,answer,Answer\nx,1,2\n", "row 1: two columns"),
         ("a.csv", "promt,answer\nx,1\n", "Did you mean `promt`"),
         ("a.csv", "prompt;answer\nx;1,500\n", "row 2: the comma .* may be a decimal mark"),
+        ("a.csv", "Id;Ask\n1;a\n2;b, c, d, e\n", "Choose from: Id, Ask"),
         ("a.csv", "", "holds no tasks"),
         ("a.jsonl", '{"prompt": "x", "answer": 1}\n{"prompt": }\n', "line 2: not valid JSON"),
         ("a.jsonl", '{"prompt": "x", "answer": 1}\n7\n', "line 2: expected an object"),

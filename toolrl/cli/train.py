@@ -44,4 +44,8 @@ def train(
             print_json({"run": str(result.run), "seconds": result.seconds, **evaluations})
     console.print(*evaluation_tables({"Before": result.before, "After": result.after}))
     console.print(labelled(f"Trained in {duration(result.seconds)}", out / "final"), soft_wrap=True)
-    console.print(labelled("Next", f"toolrl chat {folder}"), soft_wrap=True)
+    learned = result.after.metrics["accuracy"].mean > result.before.metrics["accuracy"].mean
+    if not learned:
+        console.print(labelled("No gain", "train for more steps, or look at where its episodes go wrong."))
+    following = f"toolrl chat {folder}" if learned else f"toolrl rollout --checkpoint {folder}"
+    console.print(labelled("Next", following), soft_wrap=True)

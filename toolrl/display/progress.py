@@ -16,7 +16,13 @@ from toolrl.display.text import labelled, one_line
 from toolrl.episode import Episode
 from toolrl.runs.events import Observer
 
-_SHARES = {"accuracy": "correct", "call_rate": "calls", "flat_share": "flat groups", "guided_share": "guided"}
+_SHARES = {
+    "accuracy": "correct",
+    "call_rate": "calls",
+    "flat_share": "flat groups",
+    "guided_share": "guided",
+    "guided_accuracy": "guided correct",
+}
 _PHASES = ("generate", "tools", "backward", "optimizer", "sync")
 
 
@@ -97,7 +103,7 @@ class LiveProgress(PlainProgress):
             figures.add_row(name, format(metrics[name], spec) if name in metrics else "–")
         middle = Table.grid(padding=(0, 2), expand=True)
         middle.add_column(ratio=1)
-        middle.add_column(width=20, vertical="middle")
+        middle.add_column(width=21, vertical="middle")
         middle.add_row(self._curves, figures)
         shown = next(episode for episode in episodes if not episode.guided)
         spent = one_line(f"Last step: {_time_spent(metrics)}", "dim")

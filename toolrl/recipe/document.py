@@ -50,7 +50,7 @@ class Document:
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
             hint = " Indent with spaces." if "\\t" in str(error.problem) else ""
-            hint = hint or " Check the indentation, and put quotes around text that holds `: `, `{`, `[` or `#`."
+            hint = hint or " Check the indentation, and put quotes around text that holds any of : , ? { [ #"
             raise document._error(mark.line if mark else 0, f"not valid YAML: {error.problem}.{hint}") from None
         except (yaml.YAMLError, ValueError, OverflowError) as error:
             raise InputError(f"{source}: not valid YAML: {str(error).splitlines()[0]}") from None

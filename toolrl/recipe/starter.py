@@ -87,10 +87,11 @@ def _flow(value: Any) -> str:
 
 
 def _column(row: Row, given: str | None, names: tuple[str, ...], flag: str) -> str:
-    by_name = {loose(column): column for column in row.values}
+    last_words = {loose(column).rpartition("_")[2]: column for column in row.values}  # as in `Customer Question`
+    by_name = last_words | {loose(column): column for column in row.values}
     if found := given or next((by_name[name] for name in names if name in by_name), None):
         return found
-    raise row.error(f"can't tell which column is the {flag}. Name it with --{flag}: {', '.join(row.values)}")
+    raise InputError(f"Can't tell which column is the {flag}. Name it with --{flag}: {', '.join(row.values)}")
 
 
 def _task_columns(wanted: Ingredients) -> dict[str, str]:

@@ -39,6 +39,9 @@ def example_problem(example: Episode) -> str | None:
         return f"its call to `{failed.name}` fails: {failed.error}"
     if example.unscored:
         return f"it can't be scored: {example.unscored}"
+    paid = [turn.rewards["result_has_answer"] for turn in example.turns if "result_has_answer" in turn.rewards]
+    if example.tool_calls and paid and not any(paid):
+        return f"its answer, {example.answer}, is in none of its results"
     return None if example.correct else "the check finds it wrong"
 
 

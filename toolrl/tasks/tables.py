@@ -76,7 +76,14 @@ def delimited_rows(text: str, name: str, wanted: Sequence[str]) -> Iterator[Row]
         raise InputError(f"{name}, row 1: `{candidates}` can't be the separator.")
     start = text[:1_000_000]
     found = {mark: _find_header(_records(start, name, mark, strict=False), wanted) for mark in candidates}
-    delimiter = max(found, key=lambda mark: found[mark][0])
+
+    def fit(mark: str) -> tuple[int, int, int]:
+        """With no column to go by, the separator is the one that gives the most rows the header's width."""
+        (matches, filled), (_, header) = found[mark]
+        rows = itertools.islice(_records(start, name, mark, strict=False), _HEADER_WITHIN)
+        return matches, 0 if matches else sum(len(cells) == len(header) > 1 for _, cells in rows), filled
+
+    delimiter = max(found, key=fit)
     return _rows_under(found[delimiter][1], _records(text, name, delimiter, strict=True), name, delimiter == ";")
 
 
