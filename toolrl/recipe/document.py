@@ -105,6 +105,8 @@ class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
         """Quote what this module's reader, too, would take for something else."""
         style = "'" if not isinstance(_scalar(text), str) else "|" if "\n" in text else None
+        if re.search("[\x85\u2028\u2029]", text):  # line breaks to YAML, which only escapes keep
+            style = '"'
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
