@@ -30,9 +30,9 @@ env:
 generation: {max_new_tokens: 48}
 
 train:
-  steps: 40
+  steps: 44
   tasks_per_step: 4
   group_size: 8
-  learning_rate: 3e-5
+  learning_rate: 5e-5
 
 eval: {tasks: 200}

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -64,9 +64,8 @@ class LiveProgress(PlainProgress):
             TextColumn("{task.description}", style="bold", markup=False),
             BarColumn(bar_width=None),
             MofNCompleteColumn(),
-            TimeElapsedColumn(),
+            TimeRemainingColumn(compact=True),
             TextColumn("left", style="dim"),
-            TimeRemainingColumn(),
             console=console,
             expand=True,
             speed_estimate_period=600,
@@ -121,7 +120,7 @@ def show_progress(console: Console, leave_curves: bool = False) -> Iterator[Obse
         yield PlainProgress(console)
         return
     progress = LiveProgress(console)
-    with Live(progress, console=console, refresh_per_second=2, transient=True):
+    with Live(progress, console=console, refresh_per_second=1, transient=True):
         yield progress
     if leave_curves:
         progress.leave_curves()
