@@ -33,7 +33,7 @@ def half_trained(task: str, overrides: list[str]) -> Path:
     run = Path("runs/bench") / task
     if not (run / "final").exists():
         print(f"Training a model part of the way, into {run}", file=sys.stderr)
-        steps = [f"train.steps={_STEPS_TO_HALF_WAY[task]}", "eval.tasks=8"]
+        steps = [f"train.steps={_STEPS_TO_HALF_WAY[task]}", "train.learning_rate=3e-5", "eval.tasks=8"]
         run_trial("step:train", recipe=RECIPES[task], overrides=[*overrides, *steps], out=str(run))
     return (run / "final").absolute()
 
