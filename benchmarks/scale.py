@@ -29,7 +29,7 @@ _TURNS = (2, 4, 8, 16)
 
 def _by_episodes(model: list[str]) -> list[dict[str, Any]]:
     rows = []
-    for tasks, budget, steps in ((4, 1024, 10), (40, 1024, 1), (40, 256, 1), (40, 3072, 1)):
+    for tasks, budget, steps in ((4, 1024, 10), (40, 1024, 1), (12, 256, 1), (12, 2560, 1)):
         sizes = [f"train.tasks_per_step={tasks}", f"train.micro_batch_tokens={budget}"]
         found = run_trial("ours:time_steps", recipe="quickstart", overrides=[*model, *sizes], warm_up=1, steps=steps)
         seconds = found["means"]["seconds/step"]

@@ -14,7 +14,7 @@ from toolrl.display.text import make_console
 
 RECIPES = {"calculator": "quickstart", "search": "search"}
 # After these steps the model calls its tool and is right some of the time, so that few groups are flat.
-_STEPS_TO_HALF_WAY = {"calculator": 20, "search": 40}
+_STEPS_TO_HALF_WAY = {"calculator": 15, "search": 40}
 # Both sides do all of an update's work, but the model stays where it is and so does the work of a step.
 HELD_STILL = ["train.learning_rate=1e-9", "train.guidance=false"]
 _MICRO_BATCHES = (2, 4, 8, 16)
@@ -74,7 +74,7 @@ def step(
     checkpoint: Annotated[Path | None, typer.Option(help="A model folder. The default is trained first.")] = None,
     steps: Annotated[int, typer.Option(min=1, help="Timed steps, after one to warm up.")] = 5,
     trl: Annotated[str | None, typer.Option(help="Skip the search for TRL's settings, as in bfloat16,8.")] = None,
-    vllm_python: Annotated[str | None, typer.Option(help="A Python with vLLM, to try it for TRL on a CPU.")] = None,
+    vllm_python: Annotated[str | None, typer.Option(help="A Python with vLLM, for TRL on a CPU.")] = None,
     overrides: Annotated[list[str] | None, typer.Option("--set", help="Change a recipe key on both sides.")] = None,
     as_json: Annotated[bool, typer.Option("--json")] = False,
 ) -> None:
@@ -94,6 +94,7 @@ def step(
     if trl:
         precision, _, size = trl.partition(",")
         settings, tried = {"precision": precision, "micro_batch": int(size or 8), "vllm": on_gpu}, []
+        settings |= {"vllm": True, "python": vllm_python} if vllm_python else {}
     else:
         settings, tried = _fastest_trl(common, vllm_python, on_gpu)
     sides = {
