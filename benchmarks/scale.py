@@ -16,12 +16,11 @@ from toolrl.display.text import make_console
 
 _SLEEPY_TOOL = '''
 import time
-from toolrl.tools.calculator import calculate
 
 def calculator(expression: str) -> str:
     """Evaluate an arithmetic expression."""
     time.sleep(1)
-    return calculate(expression)
+    return "2"
 '''
 _CALL = '<tool_call>{"name": "calculator", "arguments": {"expression": "1+1"}}</tool_call>'
 _TURNS = (2, 4, 8, 16)
