@@ -33,8 +33,12 @@ class Sample:
     policy_version: int = 0
 
 
+def default_max_batch(accelerated: bool) -> int:
+    return 512 if accelerated else 64
+
+
 class Engine(ABC):
-    max_batch = 64
+    max_batch = default_max_batch(accelerated=False)
     """How many episodes are worth having in flight."""
     busy_seconds = 0.0
     """The time spent running the model so far."""

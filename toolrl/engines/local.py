@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from toolrl.engines.base import Request, Sample
+from toolrl.engines.base import Request, Sample, default_max_batch
 from toolrl.engines.cache import ROOT, TrieCache
 from toolrl.engines.drafts import Drafts, as_text
 from toolrl.engines.frozen import Frozen, freeze
@@ -50,7 +50,7 @@ class LocalEngine(SteppedEngine):
         super().__init__()
         self._dtype = dtype
         self._kind = "cpu" if model.device.type == "cpu" else "accelerator"
-        self.max_batch = 64 if self._kind == "cpu" else 512
+        self.max_batch = default_max_batch(self._kind != "cpu")
         self._rows: dict[int, _Row] = {}
         self._paths: dict[int, list[int]] = {}
         self._frozen: Frozen | None = None

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from toolrl.engines.base import Request, Sample
+from toolrl.engines.base import Request, Sample, default_max_batch
 from toolrl.engines.hardware import Hardware
 from toolrl.engines.stepped import SteppedEngine
 from toolrl.errors import WorkError, describe
@@ -69,7 +69,7 @@ class VllmEngine(SteppedEngine):
             raise WorkError(
                 f"vLLM did not start: {describe(error)}\nSee `generation.vllm`, or use the local engine."
             ) from error
-        self.max_batch = 512 if hardware.is_cuda else 64
+        self.max_batch = default_max_batch(hardware.is_cuda)
         self._core = self._llm.llm_engine
         self._can_sleep, self._asleep = bool(options.get("enable_sleep_mode")), False
         self._uses_adapter, self._loaded = rank is not None, False

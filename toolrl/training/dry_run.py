@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from toolrl.engines.base import default_max_batch
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode
 from toolrl.errors import InputError
@@ -39,7 +40,7 @@ class Preview:
     prompt_tokens: int
     examples: list[Episode]
     rows: list[list[tuple[str, bool]]]
-    """The first example's training rows, as runs of text that do or don't carry loss."""
+    """The training rows of the example that has most, as runs of text that do or don't carry loss."""
 
     def to_json(self) -> dict[str, Any]:
         rows = [[{"text": text, "loss": loss} for text, loss in row] for row in self.rows]
@@ -187,7 +188,7 @@ def check_recipe(setup: Setup) -> DryRun:
         grpo_config(recipe, hardware, None)
     findings += check_environments(setup)
     previews, lengths = zip(*(_preview(setup, env, findings) for env in setup.envs), strict=True)
-    in_flight = recipe.generation.max_batch or (512 if hardware.is_cuda else 64)
+    in_flight = recipe.generation.max_batch or default_max_batch(hardware.is_cuda)
     sizing, shape = Sizing.of(recipe, hardware.is_cuda), Shape.of(setup.source.config)
     cached = min(in_flight, max(recipe.eval.tasks, recipe.train.tasks_per_step * recipe.train.group_size)) * max(
         lengths
