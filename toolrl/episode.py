@@ -162,9 +162,16 @@ class Episode:
     env_score: float | None = None
     rewards: dict[str, float | None] = field(default_factory=dict)
     """Weighted outcome rewards. Turn rewards are on the turns."""
+    rules: dict[str, bool] = field(default_factory=dict)
+    """Whether it kept each gate and constraint, the most important first."""
     correct: bool | None = None
     unscored: str | None = None
     """Why a grader or the environment failed. Such an episode is left out of its group's baseline."""
+
+    @property
+    def key(self) -> str:
+        """Names its task, among those of all environments."""
+        return f"{self.env}/{self.task.index}"
 
     @property
     def messages(self) -> list[Message]:
@@ -173,6 +180,18 @@ class Episode:
     @property
     def tool_calls(self) -> list[ToolCall]:
         return [call for turn in self.turns for call in turn.tool_calls]
+
+    @property
+    def broken_rules(self) -> list[str]:
+        return [name for name, kept in self.rules.items() if not kept]
+
+    @property
+    def paid(self) -> dict[str, float]:
+        """Each reward's total."""
+        totals: dict[str, float] = {}
+        for rewards in (*(turn.rewards for turn in self.turns), self.rewards):
+            totals |= {name: totals.get(name, 0.0) + (value or 0.0) for name, value in rewards.items()}
+        return totals
 
     @property
     def outcome_reward(self) -> float:
@@ -188,10 +207,12 @@ class Episode:
             "env": self.env,
             "prompt": self.task.prompt,
             "answer": self.answer,
+            "expected": self.task.answer,
             "correct": self.correct,
             "stop_reason": self.stop_reason.value,
             "guided": self.guided,
             "unscored": self.unscored,
+            "broken_rules": self.broken_rules,
             "rewards": self.rewards,
             "turns": [turn.to_json(tokens) for turn in self.turns],
         }

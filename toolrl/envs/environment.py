@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from toolrl.envs.background import Background
 from toolrl.envs.examples import play_example
+from toolrl.envs.handicaps import Handicap
 from toolrl.envs.spec import EnvSpec
 from toolrl.envs.users import User
 from toolrl.envs.worlds import World
@@ -15,7 +16,7 @@ from toolrl.rewards import REWARDS
 from toolrl.rewards.base import RewardSpec
 from toolrl.rewards.rubric import Rubric
 from toolrl.tasks.load import load_tasks
-from toolrl.tasks.split import split_tasks
+from toolrl.tasks.split import set_aside, split_tasks
 from toolrl.tools.base import CallPolicy
 from toolrl.tools.executor import Executor
 from toolrl.tools.resources import Resources
@@ -33,19 +34,31 @@ class Environment:
     world: World | None
     user: User | None
     rubric: Rubric
-    secrets: Secrets
+    resources: Resources
     background: Background
+    validation_tasks: list[Task] = field(default_factory=list)
     examples: list[Episode] = field(default_factory=list)
+    handicap: Handicap | None = None
+    """Set to find out whether a model relies on its tools."""
 
     @property
     def name(self) -> str:
         return self.spec.name
 
     @property
+    def secrets(self) -> Secrets:
+        return self.resources.secrets
+
+    @property
     def has_scratchpad(self) -> bool:
         return any(tool.type == THINK_TOOL for tool in self.spec.tools)
 
+    def is_scratchpad(self, tool: str) -> bool:
+        return tool == THINK_TOOL and self.has_scratchpad
+
     def schemas(self, task: Task) -> list[ToolSchema]:
+        if self.handicap == "no_tools":
+            return []
         of_world = [{"type": "function", "function": tool} for tool in self.world.tools] if self.world else []
         return [*(executor.tool.schema for executor in self.executors.values()), *of_world, *(task.tools or [])]
 
@@ -63,11 +76,11 @@ class Environment:
 
 
 @contextmanager
-def open_environments(specs: list[EnvSpec]) -> Iterator[list[Environment]]:
+def open_environments(specs: list[EnvSpec], validation_tasks: int = 0) -> Iterator[list[Environment]]:
     """On leaving, every worker is killed and every connection closed."""
     background, resources = Background(), Resources()
     try:
-        yield [background.wait_for(_open(spec, resources, background)) for spec in specs]
+        yield [background.wait_for(_open(spec, resources, background, validation_tasks)) for spec in specs]
     finally:
         try:
             background.wait_for(resources.stack.aclose())
@@ -75,7 +88,7 @@ def open_environments(specs: list[EnvSpec]) -> Iterator[list[Environment]]:
             background.close()
 
 
-async def _open(spec: EnvSpec, resources: Resources, background: Background) -> Environment:
+async def _open(spec: EnvSpec, resources: Resources, background: Background, validation_tasks: int) -> Environment:
     executors = await _open_tools(spec, resources)
     world = await spec.world.open(resources) if spec.world else None
     if world and spec.world:
@@ -99,7 +112,9 @@ async def _open(spec: EnvSpec, resources: Resources, background: Background) -> 
 
     rubric = await Rubric.open(spec.rewards.turn, outcome, check, resources)
     user = await spec.user.open(resources) if spec.user else None
-    env = Environment(spec, tasks, train, held_out, executors, world, user, rubric, resources.secrets, background)
+    env = Environment(spec, tasks, train, held_out, executors, world, user, rubric, resources, background)
+    if validation_tasks:
+        env.train_tasks, env.validation_tasks = set_aside(train, validation_tasks)
     env.examples = [await play_example(env, example, number) for number, example in enumerate(spec.examples, 1)]
     return env
 

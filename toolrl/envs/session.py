@@ -4,8 +4,9 @@ import functools
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any
 
+from toolrl.envs.handicaps import corrupted
 from toolrl.envs.worlds import Instance
-from toolrl.episode import THINK_TOOL, Episode, Message, StopReason, Task, ToolCall, Turn, call_id
+from toolrl.episode import Episode, Message, StopReason, Task, ToolCall, Turn, call_id
 from toolrl.errors import describe
 from toolrl.tools.base import Tool, ToolError
 from toolrl.tools.executor import Executor, argument_problems, unknown_tool
@@ -35,7 +36,7 @@ class Session:
             try:
                 self._instance = await self._stack.enter_async_context(env.world.start(self.episode.task))
             except Exception as error:
-                return self._fail("the environment failed to start", error)
+                return self.fail("the environment failed to start", error)
             for described in env.world.tools:
                 tool = Tool(**described, run=functools.partial(self._call_world, described["name"]), keeps_time=True)
                 self._executors[tool.name] = Executor(tool, env.spec.world, env.secrets)
@@ -53,7 +54,7 @@ class Session:
         """Add a turn to the episode and answer it. A stop reason means that the episode is over."""
         self.episode.turns.append(turn)
         for call in turn.calls:
-            call.is_thought = call.name == THINK_TOOL and self._env.has_scratchpad
+            call.is_thought = self._env.is_scratchpad(call.name)
         if turn.cut_off:
             return StopReason.MAX_TOKENS
         if not turn.calls and not turn.malformed:
@@ -71,8 +72,10 @@ class Session:
         return StopReason.ENV_DONE if self._instance and self._instance.done else None
 
     async def _execute(self, call: ToolCall) -> None:
-        if executor := self._executors.get(call.name):
+        if self._env.handicap != "no_tools" and (executor := self._executors.get(call.name)):
             await executor.execute(call, self.episode.task)
+            if self._env.handicap == "corrupted_results" and call.result and not call.is_thought:
+                call.result = corrupted(call.result)
         else:
             self._check_only(call)
 
@@ -94,7 +97,7 @@ class Session:
             try:
                 reply = await self._user(self.episode.task, self._dialogue)
             except Exception as error:
-                return self._fail("the user failed to reply", error)
+                return self.fail("the user failed to reply", error)
             if reply is not None:
                 turn.observations.append({"role": "user", "content": reply})
                 self._dialogue.append(turn.observations[-1])
@@ -110,7 +113,7 @@ class Session:
                 episode.env_score, episode.state = await self._instance.finish(episode.answer)
         except Exception as error:
             if self._env.world and self._env.world.scores:
-                self._fail("the environment failed to score", error)
+                self.fail("the environment failed to score", error)
         await self.close()
         if episode.unscored is None:
             await self._env.rubric.score(episode, rewards)
@@ -118,7 +121,7 @@ class Session:
     async def close(self) -> None:
         await self._stack.aclose()
 
-    def _fail(self, what: str, error: Exception) -> StopReason:
+    def fail(self, what: str, error: Exception) -> StopReason:
         cause = str(error) if isinstance(error, JobError | ToolError) else describe(error)
         self.episode.unscored = self.episode.unscored or self._env.secrets.hide(f"{what}: {cause}")
         return StopReason.ENV_FAILED

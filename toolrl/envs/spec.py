@@ -110,6 +110,8 @@ class EnvSpec(Section):
     def _consistent(self) -> Self:
         if self.check is not None and "outcome" not in self.check.scopes:
             refuse("check", f"`{self.check.type}` scores turns, and the check must be an outcome reward")
+        if self.check is not None and self.check.compares_group:
+            refuse("check", "a rank says nothing of one episode alone, so it can't be the check")
         if self.tasks.expects_calls and (self.world or self.user):
             refuse("world" if self.world else "user", "function-calling tasks end at their first turn")
         return self

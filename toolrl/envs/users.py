@@ -39,7 +39,7 @@ class UserSpec(Section):
     max_tokens: int = Field(200, ge=1)
     temperature: float = Field(0.0, ge=0)
     timeout: float = Field(60.0, gt=0)
-    """Seconds that a message may take, retries included."""
+    """Seconds that one attempt at a message may take."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -64,11 +64,10 @@ class UserSpec(Section):
         return remaining[0] if remaining else None
 
     async def _played(self, resources: Resources) -> User:
-        from toolrl.tools.web import WebClient
+        from toolrl.tools.completions import Completions, Endpoint, reply_text
 
-        url = f"{resources.secrets.fill(self.url or '').rstrip('/')}/chat/completions"
-        headers = {"Authorization": f"Bearer {resources.secrets.fill(self.api_key)}"} if self.api_key else {}
-        client = await WebClient.open(resources, url, self.timeout)
+        endpoint = Endpoint(url=self.url or "", model=self.model, api_key=self.api_key, timeout=self.timeout, retries=2)
+        server = await Completions.open(endpoint, resources)
 
         async def reply(task: Task, said: list[Message]) -> str | None:
             if _messages_sent(said) >= self.max_messages:
@@ -78,9 +77,8 @@ class UserSpec(Section):
             messages = [{"role": "system", "content": brief}] + [
                 {"role": swapped[message["role"]], "content": message["content"]} for message in said
             ]
-            settings = {"model": self.model, "max_tokens": self.max_tokens, "temperature": self.temperature}
-            answer = await client.json(url, headers, settings | {"messages": messages})
-            text = answer["choices"][0]["message"]["content"].strip()
+            body = {"messages": messages, "max_tokens": self.max_tokens, "temperature": self.temperature}
+            text = await server.ask(body, reply_text)
             return None if self.stop in text or not text else resources.secrets.hide(text)
 
         return reply

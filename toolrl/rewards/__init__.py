@@ -23,6 +23,7 @@ REWARDS = Registry(
         "sql_match": "toolrl.rewards.sql_match:SqlMatch",
         "call_match": "toolrl.rewards.call_match:CallMatch",
         "env_score": "toolrl.rewards.env_score:EnvScore",
+        "judge": "toolrl.rewards.judge:Judge",
         "function": "toolrl.rewards.function:FunctionReward",
     },
 )

@@ -130,6 +130,8 @@ class Regex(OutcomeReward):
 class NoAnswer(OutcomeReward):
     """-1 for an episode that runs out of turns, tokens or time, or answers with nothing."""
 
+    is_penalty = True
+
     weight: PenaltyWeight = 0.2
 
     def score(self, episode: Episode) -> float:

@@ -2,18 +2,19 @@
 
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, model_validator
 
 from toolrl.episode import Episode, Task, Turn
 from toolrl.errors import InputError
-from toolrl.settings import Section
+from toolrl.settings import Section, refuse
 from toolrl.tools.resources import Resources
 
 Scope = Literal["turn", "outcome"]
 Grader = Callable[[Episode, Turn | None], Awaitable[float | None]]
 """Scores one turn, or with None the whole episode. An exception, None or NaN leaves the episode unscored."""
+GroupGrader = Callable[[list[Episode]], Awaitable[list[float]]]
 
 
 def _size_of_penalty(weight: float) -> float:
@@ -30,6 +31,7 @@ class RewardSpec(Section):
 
     scopes: ClassVar[tuple[Scope, ...]] = ("turn", "outcome")
     needs_answer: ClassVar[bool] = False
+    is_penalty: ClassVar[bool] = False
 
     type: str
     name: str | None = None
@@ -37,6 +39,28 @@ class RewardSpec(Section):
     weight: float = 1.0
     once: bool = False
     """For a turn reward: pay only the first turn that earns it."""
+
+    role: Literal["score", "gate", "constraint"] = "score"
+    """An episode that breaks a `constraint` ranks below all that keep it. Breaking a `gate` also voids its pay."""
+    at_least: float | None = None
+    """The value, before its weight, that keeps a gate or constraint. The default is 0 for a penalty, else 1."""
+
+    @model_validator(mode="after")
+    def _usable_as_a_rule(self) -> Self:
+        if self.role == "score" and self.at_least is not None:
+            refuse("at_least", "this goes with `role: gate` or `role: constraint`")
+        if self.role != "score" and self.compares_group:
+            refuse("role", "a rank says nothing of one episode alone, so it can't be a rule")
+        return self
+
+    @property
+    def pass_mark(self) -> float:
+        return float(not self.is_penalty) if self.at_least is None else self.at_least
+
+    @property
+    def compares_group(self) -> bool:
+        """Whether it scores a task's episodes together, through `open_for_groups`."""
+        return False
 
     @property
     def label(self) -> str:
@@ -57,6 +81,9 @@ class RewardSpec(Section):
 
     @abstractmethod
     async def open(self, resources: Resources) -> Grader: ...
+
+    async def open_for_groups(self, resources: Resources) -> GroupGrader:
+        raise NotImplementedError
 
 
 class OutcomeReward(RewardSpec):

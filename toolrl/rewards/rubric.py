@@ -1,20 +1,17 @@
-"""An environment's rewards and check, applied to a finished episode."""
+"""An environment's rewards, rules and check, applied to finished episodes."""
 
 import math
 from dataclasses import dataclass
 
 from toolrl.episode import Episode, Turn
 from toolrl.errors import describe
-from toolrl.rewards.base import Grader, RewardSpec
+from toolrl.rewards.base import Grader, GroupGrader, RewardSpec
+from toolrl.tools.base import ToolError
 from toolrl.tools.resources import Resources
 from toolrl.tools.secrets import Secrets
 from toolrl.workers.pool import JobError
 
-_FULL_MARKS = 1 - 1e-9
-
-
-class _GraderError(Exception):
-    pass
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -22,21 +19,12 @@ class _Reward:
     spec: RewardSpec
     grader: Grader
 
-    async def value(self, episode: Episode, turn: Turn | None = None) -> float:
-        try:
-            value = await self.grader(episode, turn)
-        except Exception as error:
-            cause = str(error) if isinstance(error, JobError) else describe(error)
-            raise _GraderError(f"{self.spec.label}: {cause}") from error
-        if value is None or not math.isfinite(value):
-            raise _GraderError(f"{self.spec.label}: returned {value}")
-        return value
-
 
 @dataclass(frozen=True)
 class Rubric:
     turn: list[_Reward]
     outcome: list[_Reward]
+    of_groups: list[tuple[RewardSpec, GroupGrader]]
     check: _Reward
     secrets: Secrets
 
@@ -45,36 +33,78 @@ class Rubric:
         cls, turn: list[RewardSpec], outcome: list[RewardSpec], check: RewardSpec, resources: Resources
     ) -> "Rubric":
         async def opened(specs: list[RewardSpec]) -> list[_Reward]:
-            return [_Reward(spec, await spec.open(resources)) for spec in specs]
+            return [_Reward(spec, await spec.open(resources)) for spec in specs if not spec.compares_group]
 
         outcomes = await opened(outcome)
+        of_groups = [(spec, await spec.open_for_groups(resources)) for spec in outcome if spec.compares_group]
         check = check.as_check()
         same = next((reward for reward in outcomes if reward.spec == check), None)
-        return cls(await opened(turn), outcomes, same or (await opened([check]))[0], resources.secrets)
+        return cls(await opened(turn), outcomes, of_groups, same or (await opened([check]))[0], resources.secrets)
+
+    @property
+    def _rules(self) -> list[RewardSpec]:
+        """The most important first."""
+        specs = [reward.spec for reward in (*self.turn, *self.outcome)]
+        return [spec for role in ("gate", "constraint") for spec in specs if spec.role == role]
 
     async def score(self, episode: Episode, rewards: bool = True) -> None:
-        """Fill in `correct` and, unless only that is wanted, the weighted rewards."""
+        """Fill in `correct`, the rules kept and, unless only those are wanted, the weighted rewards."""
         checked = await self._value(self.check, episode)
-        episode.correct = None if checked is None else checked >= _FULL_MARKS
-        if not rewards:
-            return
-        for reward in self.outcome:
+        episode.correct = None if checked is None else checked >= 1 - _ROUNDING
+        values: dict[str, list[float | None]] = {}
+        for reward in (each for each in self.outcome if rewards or each.spec.role != "score"):
             value = checked if reward is self.check else await self._value(reward, episode)
-            episode.rewards[reward.spec.label] = _weighted(value, reward)
-        for reward in self.turn:
-            paid = False
+            values[reward.spec.label] = [value]
+            episode.rewards[reward.spec.label] = _weighted(value, reward.spec)
+        for reward in (each for each in self.turn if rewards or each.spec.role != "score"):
+            earlier = values[reward.spec.label] = []
             for turn in episode.turns:
-                value = 0.0 if paid and reward.spec.once else await self._value(reward, episode, turn)
-                paid = paid or bool(value)
-                turn.rewards[reward.spec.label] = _weighted(value, reward)
+                earlier.append(0.0 if reward.spec.once and any(earlier) else await self._value(reward, episode, turn))
+                turn.rewards[reward.spec.label] = _weighted(earlier[-1], reward.spec)
+        if episode.unscored is None:
+            episode.rules = {spec.label: _is_kept(spec, values[spec.label]) for spec in self._rules}
+            self._close_gates(episode)
+
+    async def score_group(self, episodes: list[Episode]) -> None:
+        """Add the rewards that compare a task's episodes with each other."""
+        for spec, grader in self.of_groups:
+            scored = [episode for episode in episodes if episode.unscored is None]
+            try:
+                values: list[float | None] = [*await grader(scored)] if scored else []
+            except Exception as error:
+                values = [self._fail(episode, spec, _cause(error)) for episode in scored]
+            for episode, value in zip(scored, values, strict=True):
+                episode.rewards[spec.label] = _weighted(value, spec)
+                self._close_gates(episode)
+
+    def _close_gates(self, episode: Episode) -> None:
+        if any(spec.role == "gate" and spec.label in episode.broken_rules for spec in self._rules):
+            for paid in (episode.rewards, *(turn.rewards for turn in episode.turns)):
+                paid |= {name: min(value, 0.0) for name, value in paid.items() if value and name not in episode.rules}
 
     async def _value(self, reward: _Reward, episode: Episode, turn: Turn | None = None) -> float | None:
         try:
-            return await reward.value(episode, turn)
-        except _GraderError as error:
-            episode.unscored = episode.unscored or self.secrets.hide(str(error))
-            return None
+            value = await reward.grader(episode, turn)
+        except Exception as error:
+            return self._fail(episode, reward.spec, _cause(error))
+        if value is None or not math.isfinite(value):
+            return self._fail(episode, reward.spec, f"returned {value}")
+        return value
+
+    def _fail(self, episode: Episode, spec: RewardSpec, cause: str) -> float | None:
+        episode.unscored = episode.unscored or self.secrets.hide(f"{spec.label}: {cause}")
+        return None
 
 
-def _weighted(value: float | None, reward: _Reward) -> float | None:
-    return None if value is None else value * reward.spec.weight + 0.0  # adding 0.0 turns -0.0 into 0.0
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, JobError | ToolError) else describe(error)
+
+
+def _is_kept(rule: RewardSpec, values: list[float | None]) -> bool:
+    """A turn reward that is paid once is judged by that turn, and any other by its worst."""
+    scores = [value or 0.0 for value in values]
+    return (sum(scores) if rule.once else min(scores, default=math.inf)) >= rule.pass_mark - _ROUNDING
+
+
+def _weighted(value: float | None, spec: RewardSpec) -> float | None:
+    return None if value is None else value * spec.weight + 0.0  # adding 0.0 turns -0.0 into 0.0

@@ -29,6 +29,8 @@ class ResultHasAnswer(TurnReward):
 class BadCall(TurnReward):
     """-1 for a turn with a malformed or failed call."""
 
+    is_penalty = True
+
     weight: PenaltyWeight = 0.1
 
     def score(self, episode: Episode, turn: Turn) -> float:
@@ -38,6 +40,8 @@ class BadCall(TurnReward):
 class CallCost(TurnReward):
     """-1 for each call."""
 
+    is_penalty = True
+
     weight: PenaltyWeight = 0.05
 
     def score(self, episode: Episode, turn: Turn) -> float:
@@ -46,6 +50,8 @@ class CallCost(TurnReward):
 
 class ThinkingCost(TurnReward):
     """-1 for each token of reasoning, in a `<think>` block or the `think` tool."""
+
+    is_penalty = True
 
     weight: PenaltyWeight = 0.001
 

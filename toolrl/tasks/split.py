@@ -1,11 +1,13 @@
 """A held-out share that depends on what a task says, so that it survives added, removed and shuffled rows."""
 
 import hashlib
+import heapq
 import json
 import re
 from collections.abc import Callable
 
 from toolrl.episode import Task
+from toolrl.errors import InputError
 
 
 def wording(task: Task) -> str:
@@ -37,3 +39,15 @@ def split_tasks(tasks: list[Task], share: float) -> tuple[list[Task], list[Task]
     held = [(place < share or place == lowest) and place != highest for place in places]
     held_out = sorted((n for n in range(len(tasks)) if held[n]), key=places.__getitem__)
     return [task for task, out in zip(tasks, held, strict=True) if not out], [tasks[n] for n in held_out]
+
+
+def set_aside(tasks: list[Task], count: int) -> tuple[list[Task], list[Task]]:
+    """The tasks left to train on, and up to `count` for validation. Those are never over a fifth."""
+    key = identity(tasks)
+    keys = [key(task) for task in tasks]
+    distinct = dict(zip(keys, tasks, strict=True))
+    if len(distinct) < 2:
+        raise InputError("There are too few tasks to set some aside for validation. Remove `eval.every`.")
+    chosen = heapq.nsmallest(min(count, max(1, len(distinct) // 5)), distinct, key=lambda each: _place(f"v {each}"))
+    aside = {each: distinct[each] for each in chosen}
+    return [task for task, each in zip(tasks, keys, strict=True) if each not in aside], list(aside.values())

@@ -29,6 +29,8 @@ class Tool:
     """It enforces `timeout` itself, so that waiting for a worker or a rate limit is not held against a call."""
     reads_task: bool = False
     destructive: bool = False
+    side_effects: bool = False
+    """As far as can be told. The recipe has the last word."""
 
     @property
     def schema(self) -> ToolSchema:
@@ -47,6 +49,8 @@ class CallPolicy(Section):
     """A mode for each tool by name, where one entry brings several."""
     reply: str = "Done."
     """What a recorded call gets back."""
+    side_effects: bool | None = None
+    """Keeps the audit from running it. True by default for HTTP writes, and for MCP tools not marked read-only."""
     max_result_chars: int = Field(4000, ge=1)
     """Longer results are cut, with a mark."""
 

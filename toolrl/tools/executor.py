@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import json
-from collections import OrderedDict
+from dataclasses import replace
 from typing import Any
 
 import jsonschema
@@ -12,11 +12,11 @@ import referencing
 from toolrl.episode import Task, ToolCall
 from toolrl.errors import InputError, describe, suggest
 from toolrl.tools.base import CallPolicy, Mode, Tool, ToolError
+from toolrl.tools.memo import Memo
 from toolrl.tools.secrets import Secrets
 from toolrl.workers.pool import JobError
 
 CUT_MARK = " [cut]"
-_CACHED_RESULTS = 10_000
 _ERRORS_SHOWN = 3
 
 
@@ -50,7 +50,21 @@ class Executor:
         self.mode: Mode = policy.mode_of(tool.name) or "live"
         self._policy = policy
         self._secrets = secrets
-        self._cache: OrderedDict[str, asyncio.Future[str]] | None = OrderedDict() if cache else None
+        self._cache = Memo[str]() if cache else None
+
+    @property
+    def has_side_effects(self) -> bool:
+        stated = self._policy.side_effects
+        return self.mode == "live" and (self.tool.side_effects if stated is None else stated)
+
+    def rehearsed(self, known: list[ToolCall]) -> "Executor":
+        """A stand-in that runs nothing. It repeats the result of a known call, and records any other."""
+
+        async def run(arguments: dict[str, Any], task: Task) -> str:
+            same = (call for call in known if (call.name, call.arguments) == (self.tool.name, arguments))
+            return next((call.result for call in same if call.result is not None), self._policy.reply)
+
+        return Executor(replace(self.tool, run=run), self._policy, self._secrets)
 
     async def execute(self, call: ToolCall, task: Task) -> None:
         try:
@@ -70,18 +84,7 @@ class Executor:
         if self._cache is None:
             return await self._run(arguments, task)
         key = json.dumps([arguments, task.columns if self.tool.reads_task else None], sort_keys=True, default=str)
-        # A group makes the same call at the same moment, so calls in flight are shared too.
-        if key not in self._cache:
-            self._cache[key] = asyncio.ensure_future(self._run(arguments, task))
-        self._cache.move_to_end(key)
-        pending = self._cache[key]
-        if len(self._cache) > _CACHED_RESULTS:
-            self._cache.popitem(last=False)
-        try:
-            return await asyncio.shield(pending)
-        except Exception:
-            self._cache.pop(key, None)
-            raise
+        return await self._cache.get(key, lambda: self._run(arguments, task))
 
     async def _run(self, arguments: dict[str, Any], task: Task) -> str:
         try:

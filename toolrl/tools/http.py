@@ -110,7 +110,8 @@ class Http(ToolSpec):
         }
         required = [name for name, argument in self.arguments.items() if argument.required]
         parameters = {"type": "object", "properties": properties, "required": required}
-        return [Tool(self.name or "", self.description or "", parameters, run, keeps_time=True)]
+        writes = self.method not in _SAFE_METHODS
+        return [Tool(self.name or "", self.description or "", parameters, run, keeps_time=True, side_effects=writes)]
 
     def _shown(self, text: str) -> str:
         try:

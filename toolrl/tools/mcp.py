@@ -83,5 +83,5 @@ class Mcp(ToolSpec):
             described = name, (listed[name].description or "").strip(), without_titles(listed[name].input_schema)
             destructive = bool(hints and hints.destructive_hint) and not read_only
             call = functools.partial(run, name, read_only)
-            tools.append(Tool(*described, call, keeps_time=True, destructive=destructive))
+            tools.append(Tool(*described, call, keeps_time=True, destructive=destructive, side_effects=not read_only))
         return tools

@@ -17,7 +17,7 @@ from toolrl.tools.resources import Resources
 
 _LARGEST_BODY = 2_000_000
 _MOST_REDIRECTS = 5
-_WORTH_RETRYING = (429, 500, 502, 503, 504)
+WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
 _FIRST_BACKOFF = 0.25
 
 
@@ -75,7 +75,7 @@ class WebClient:
                 if last or not (repeatable or isinstance(error, httpx.ConnectError)):  # which sent nothing
                     raise ToolError(f"the request failed: {describe(error)}") from None
             else:
-                if reply.status not in _WORTH_RETRYING or (reply.retry_after or 0) > self._timeout:
+                if reply.status not in WORTH_RETRYING or (reply.retry_after or 0) > self._timeout:
                     return reply
                 if reply.retry_after is not None:  # it speaks for every episode's calls
                     self._not_before, backoff = max(self._not_before, time.monotonic() + reply.retry_after), 0.0
