@@ -1,0 +1,1 @@
+"""One HTML file that shows some runs, and needs nothing else."""
