@@ -12,6 +12,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_record_of_trust(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def plain_model(tmp_path_factory):
     """A random Llama whose template, like SmolLM2's, knows nothing of tools."""
@@ -40,5 +45,5 @@ def sums(tmp_path, caller):
         "rewards": {"turn": [{"type": "result_has_answer", "weight": 0.5}]},
     }
     project.base["generation"] = {"max_new_tokens": 60}
-    project.base["train"] = {"steps": 2, "tasks_per_step": 2, "group_size": 6, "learning_rate": 1e-3}
+    project.base["train"] = {"steps": 2, "tasks_per_step": 2, "group_size": 6, "learning_rate": 1e-3, "audit": False}
     return project

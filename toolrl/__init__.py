@@ -4,29 +4,64 @@ import importlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from toolrl.api import dry_run, evaluate, play, sample, train
+    from toolrl.api import compare, dry_run, evaluate, play, sample, train
     from toolrl.envs.worlds import Instance, World, WorldSpec
     from toolrl.episode import Episode, Group, StopReason, Task, ToolCall, Turn
     from toolrl.errors import InputError, ToolrlError, WorkError
+    from toolrl.evaluation.compare import Comparison
     from toolrl.evaluation.evaluate import Evaluation
+    from toolrl.findings import Diagnosis, Finding
     from toolrl.recipe.load import load_recipe
     from toolrl.recipe.schema import Recipe
     from toolrl.rewards.base import OutcomeReward, RewardSpec, TurnReward
     from toolrl.runs.events import Observer
     from toolrl.tools.base import Tool, ToolError, ToolSpec
+    from toolrl.tools.completions import Endpoint
     from toolrl.tools.resources import Resources
     from toolrl.training.advantages import Scored
     from toolrl.training.dry_run import DryRun
     from toolrl.training.result import TrainResult
 
 __all__ = [
-    "DryRun", "Episode", "Evaluation", "Group", "InputError", "Instance", "Observer", "OutcomeReward", "Recipe",
-    "Resources", "RewardSpec", "Scored", "StopReason", "Task", "Tool", "ToolCall", "ToolError", "ToolSpec",
-    "ToolrlError", "TrainResult", "Turn", "TurnReward", "WorkError", "World", "WorldSpec", "dry_run", "evaluate",
-    "load_recipe", "play", "sample", "train",
+    "Comparison",
+    "Diagnosis",
+    "DryRun",
+    "Endpoint",
+    "Episode",
+    "Evaluation",
+    "Finding",
+    "Group",
+    "InputError",
+    "Instance",
+    "Observer",
+    "OutcomeReward",
+    "Recipe",
+    "Resources",
+    "RewardSpec",
+    "Scored",
+    "StopReason",
+    "Task",
+    "Tool",
+    "ToolCall",
+    "ToolError",
+    "ToolSpec",
+    "ToolrlError",
+    "TrainResult",
+    "Turn",
+    "TurnReward",
+    "WorkError",
+    "World",
+    "WorldSpec",
+    "compare",
+    "dry_run",
+    "evaluate",
+    "load_recipe",
+    "play",
+    "sample",
+    "train",
 ]  # fmt: skip
 
-_HOMES = ("errors", "episode", "tools.base", "rewards.base", "envs.worlds", "training.advantages", "api")
+_HOMES = ("errors", "episode", "findings", "tools.base", "rewards.base", "envs.worlds", "training.advantages", "api")
 
 
 def __getattr__(name: str) -> object:

@@ -1,29 +1,27 @@
 """The Python API, which the commands also use. Heavy libraries load only when a call needs them."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from pathlib import Path
 
+from toolrl.audit.diagnosis import diagnose
 from toolrl.episode import Episode, Group
-from toolrl.errors import InputError
-from toolrl.evaluation.evaluate import Evaluation, evaluate_with
+from toolrl.evaluation.compare import Comparison, compare_results
+from toolrl.evaluation.evaluate import Evaluation
+from toolrl.evaluation.subjects import RecipeLike, Subject, choose_recipe, measure, open_player
 from toolrl.recipe.load import load_recipe
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.guidance import Fading
-from toolrl.rollout.loop import Player
 from toolrl.rollout.schedule import Schedule
 from toolrl.rollout.script import play_script, read_script
-from toolrl.rollout.setup import Setup, open_setup
+from toolrl.rollout.setup import open_setup
 from toolrl.runs.events import Observer
 from toolrl.runs.locate import default_run_folder, find_checkpoint
-from toolrl.training.advantages import assign_advantages
+from toolrl.tools.completions import Endpoint
 from toolrl.training.dry_run import DryRun, check_recipe
-from toolrl.training.groups import sample_groups
+from toolrl.training.groups import sample_groups, weigh_groups
 from toolrl.training.launch import launch
 from toolrl.training.result import TrainResult
-
-RecipeLike = Recipe | str | Path
-"""A loaded recipe, a file, a run folder or the name of a shipped recipe."""
 
 _SILENT = Observer()
 
@@ -40,42 +38,42 @@ def train(
     return launch(_loaded(recipe), Path(out) if out else default_run_folder(name, resume), resume, observer)
 
 
-@contextlib.contextmanager
-def open_player(setup: Setup, observer: Observer = _SILENT) -> Iterator[Player]:
-    from toolrl.engines.hardware import Hardware
-    from toolrl.engines.loading import choose_engine, open_engine
-
-    hardware = Hardware.detect(setup.recipe.model.dtype)
-    choice = choose_engine(setup.recipe.generation.engine, hardware, setup.source.config)
-    observer.note("Tool format", setup.chat.note)
-    observer.note("Engine", choice.note)
-    with contextlib.closing(open_engine(choice.name, setup.recipe, setup.source, setup.context, hardware)) as engine:
-        yield Player(setup, engine)
-
-
-def open_checkpoint(
-    checkpoint: str | Path, recipe: RecipeLike | None, overrides: Sequence[str] = ()
-) -> contextlib.AbstractContextManager[Setup]:
-    found = find_checkpoint(checkpoint)
-    if (chosen := recipe or found.recipe) is None:
-        raise InputError(f"{checkpoint} is not a run, so it has no recipe of its own. Name one with --recipe.")
-    if not isinstance(chosen, Recipe):
-        chosen = load_recipe(chosen, overrides)
-    elif overrides:
-        raise InputError("A loaded recipe takes no overrides. Give them to `load_recipe`.")
-    return open_setup(chosen, found.model)
-
-
 def evaluate(
-    checkpoint: str | Path,
+    checkpoint: str | Path | Endpoint,
     recipe: RecipeLike | None = None,
     *,
     overrides: Sequence[str] = (),
     observer: Observer = _SILENT,
+    reliance: bool = False,
+    trust: bool = False,
 ) -> Evaluation:
-    """Measure a run, a checkpoint, a model folder or a hub id on the held-out tasks."""
-    with open_checkpoint(checkpoint, recipe, overrides) as setup, open_player(setup, observer) as player:
-        return evaluate_with(player, observer)
+    """Measure a run, a checkpoint, a model folder, a hub id or a served model on the held-out tasks."""
+    subject = Subject.find(checkpoint)
+    return subject.saved or measure(
+        subject, choose_recipe(subject.recipe, recipe, overrides, trust), observer, reliance
+    )
+
+
+def compare(
+    checkpoint: str | Path | Endpoint,
+    against: str | Path | Endpoint,
+    recipe: RecipeLike | None = None,
+    *,
+    overrides: Sequence[str] = (),
+    observer: Observer = _SILENT,
+    reliance: bool = False,
+    trust: bool = False,
+) -> Comparison:
+    """Measure two models on one recipe, which by default is the first one's, and pair their results by task."""
+    subjects = Subject.find(checkpoint), Subject.find(against)
+    own = [subject.recipe for subject in subjects if subject.recipe]
+    if recipe is None and len({repr(load_recipe(each, check_files=False).environments) for each in own}) > 1:
+        observer.warn(f"The two were trained in different environments. Both are measured on that of {checkpoint}.")
+    chosen = functools.cache(lambda: choose_recipe(own[0] if own else None, recipe, overrides, trust))
+    found = compare_results(*(each.saved or measure(each, chosen(), observer, reliance) for each in subjects))
+    if found.unlike:
+        observer.warn(f"The two differ in their {' and '.join(found.unlike)} too, which may explain a difference.")
+    return found
 
 
 def sample(
@@ -87,22 +85,24 @@ def sample(
     observer: Observer = _SILENT,
 ) -> list[Group]:
     """Roll out a group for each of the first training tasks, as the first step of training would."""
-    with open_checkpoint(checkpoint, recipe) if checkpoint else open_setup(_loaded(recipe)) as setup:
+    with open_setup(_loaded(recipe), find_checkpoint(checkpoint).model if checkpoint else None) as setup:
         schedule = Schedule(setup.envs, setup.recipe.train.seed)
         fading = Fading(setup.recipe.train.guidance if guided else None)
         with open_player(setup, observer) as player:
-            return sample_groups(player, [schedule.take() for _ in range(tasks)], fading, (1, 0))
+            groups = sample_groups(player, [schedule.take() for _ in range(tasks)], fading, (1, 0))
+        observer.diagnosed(diagnose(groups, setup))
+        return groups
 
 
-def play(recipe: RecipeLike, script: str | Path) -> list[Episode]:
+def play(recipe: RecipeLike, script: str | Path, *, observer: Observer = _SILENT) -> list[Episode]:
     """Play a script's written replies through the real tools, rewards and advantages, without weights."""
     with open_setup(_loaded(recipe)) as setup:
         episodes = play_script(setup, read_script(Path(script), setup.envs))
-        groups: dict[tuple[str, int], Group] = {}
+        groups: dict[str, Group] = {}
         for episode in episodes:
-            groups.setdefault((episode.env, episode.task.index), Group([])).episodes.append(episode)
-        for group in groups.values():
-            assign_advantages(group, setup.recipe.train)
+            groups.setdefault(episode.key, Group([])).episodes.append(episode)
+        weigh_groups(setup, list(groups.values()))
+        observer.diagnosed(diagnose(list(groups.values()), setup))
         return episodes
 
 

@@ -22,6 +22,18 @@ def load_failure(name: str, error: Exception) -> InputError:
     )
 
 
+def model_folder(name: str, revision: str | None = None) -> Path:
+    """For a hub id, where its files are once they are downloaded."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(name) if os.path.isdir(name) else Path(hf_hub_download(name, "config.json", revision=revision)).parent
+
+
+def weight_files(name: str, revision: str | None = None) -> list[Path]:
+    folder = model_folder(name, revision)
+    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*model*.bin"))
+
+
 @dataclass(frozen=True)
 class ModelSource:
     base: str

@@ -65,6 +65,9 @@ class Project:
         lines = map(json.loads, (self.folder / out / "metrics.jsonl").read_text().splitlines())
         return [line for line in lines if line["kind"] == kind]
 
+    def episodes(self, name, out="run"):
+        return list(map(json.loads, (self.folder / out / "episodes" / f"{name}.jsonl").read_text().splitlines()))
+
     def run(self, *arguments, **options):
         command = [sys.executable, "-m", "toolrl", *map(str, arguments)]
         return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=300, **options)

@@ -83,3 +83,10 @@ def web_server(answer):
             yield f"http://127.0.0.1:{server.server_port}", seen
         finally:
             server.shutdown()
+
+
+def completion(content, *calls):
+    """An OpenAI-shaped reply. A call is its name and its arguments as text."""
+    made = [{"id": f"c{n}", "function": {"name": name, "arguments": text}} for n, (name, text) in enumerate(calls)]
+    message = {"role": "assistant", "content": content, "tool_calls": made or None}
+    return {"choices": [{"message": message, "finish_reason": "stop"}], "usage": {"completion_tokens": 3}}

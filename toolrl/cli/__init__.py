@@ -14,6 +14,7 @@ from toolrl.cli.catalogue import list_things, schema
 from toolrl.cli.chat import chat
 from toolrl.cli.evaluate import evaluate
 from toolrl.cli.init import init
+from toolrl.cli.report import report
 from toolrl.cli.rollout import rollout
 from toolrl.cli.sweep import sweep
 from toolrl.cli.train import train
@@ -34,6 +35,7 @@ app.command("eval")(evaluate)
 app.command("rollout")(rollout)
 app.command("chat")(chat)
 app.command("sweep")(sweep)
+app.command("report")(report)
 app.command("init")(init)
 app.command("list")(list_things)
 app.command("schema")(schema)

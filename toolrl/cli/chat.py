@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from toolrl.cli.options import CheckpointArgument, Overrides, RecipeOption
+from toolrl.cli.options import CheckpointArgument, Overrides, RecipeOption, Trust
 from toolrl.display.text import labelled, make_console, safe
 from toolrl.errors import InputError, suggest
 
@@ -16,22 +16,26 @@ def chat(
     recipe: RecipeOption = None,
     env: Annotated[str | None, typer.Option(help="Which of the recipe's `envs` lends its tools.")] = None,
     remember: Annotated[bool, typer.Option("--remember", help="Keep earlier messages in the context.")] = False,
+    trust: Trust = False,
     overrides: Overrides = None,
 ) -> None:
     """Talk to a model, with its tools."""
-    from toolrl import api
     from toolrl.display.episodes import speakers, turn_lines
     from toolrl.episode import StopReason
+    from toolrl.evaluation.subjects import choose_recipe, open_player
     from toolrl.rollout.conversation import Conversation
+    from toolrl.rollout.setup import open_setup
+    from toolrl.runs.events import Observer
+    from toolrl.runs.locate import find_checkpoint
 
-    console = make_console()
-    with api.open_checkpoint(checkpoint, recipe, overrides or ()) as setup:
+    console, found = make_console(), find_checkpoint(checkpoint)
+    with open_setup(choose_recipe(found.recipe, recipe, overrides or (), trust), found.model) as setup:
         envs = {each.name: each for each in setup.envs}
         if env is not None and env not in envs:
             raise InputError(f"There is no environment `{env}`. {suggest(env, envs)}")
         chosen = envs[env] if env else setup.envs[0]
         task = (chosen.eval_tasks or chosen.tasks)[0]
-        with api.open_player(setup) as player:
+        with open_player(setup, Observer()) as player:
             conversation = Conversation(player, chosen, task, setup.recipe.eval.temperature)
             remember = remember or chosen.user is not None
             console.print(labelled("Try", task.prompt))

@@ -1,23 +1,61 @@
 """`toolrl eval`."""
 
-from toolrl.cli.options import AsJson, CheckpointArgument, Overrides, RecipeOption, json_output
+from typing import Annotated
+
+import typer
+
+from toolrl.cli.options import AsJson, Overrides, RecipeOption, Trust, json_output
 from toolrl.display.text import labelled, make_console
+from toolrl.errors import WorkError
+
+_SUBJECT = "A run, a checkpoint, a model folder, a hub id, an OpenAI-compatible URL, or a result saved from --json."
 
 
 def evaluate(
-    checkpoint: CheckpointArgument, recipe: RecipeOption = None, overrides: Overrides = None, as_json: AsJson = False
+    checkpoint: Annotated[str, typer.Argument(help=_SUBJECT, show_default=False)],
+    recipe: RecipeOption = None,
+    against: Annotated[str | None, typer.Option(help="Another of the same, to compare with task by task.")] = None,
+    samples: Annotated[int | None, typer.Option(min=1, help="Episodes for each task, for pass@k and pass^k.")] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, help="The default is the recipe's, else greedy.")] = None,
+    reliance: Annotated[
+        bool, typer.Option("--reliance", help="Also without tools, and with corrupted results.")
+    ] = False,
+    minimums: Annotated[list[str] | None, typer.Option("--min", metavar="METRIC=X", help="Exit 1 below this.")] = None,
+    maximums: Annotated[list[str] | None, typer.Option("--max", metavar="METRIC=X", help="Exit 1 above this.")] = None,
+    model: Annotated[str | None, typer.Option(help="For a URL: the model, if the server has several.")] = None,
+    api_key_env: Annotated[str | None, typer.Option(help="For a URL: the variable that holds its key.")] = None,
+    trust: Trust = False,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
 ) -> None:
     """Measure a model on the held-out tasks, without guidance."""
     from toolrl import api
     from toolrl.display.progress import show_progress
-    from toolrl.display.results import evaluation_tables
+    from toolrl.display.results import comparison_view, evaluation_view
+    from toolrl.evaluation.bounds import read_bounds
+    from toolrl.settings import is_url
+    from toolrl.tools.completions import Endpoint
 
-    console = make_console(stderr=as_json)
+    def subject(name: str) -> str | Endpoint:
+        return Endpoint(url=name, model=model, api_key=api_key_env and f"${{{api_key_env}}}") if is_url(name) else name
+
+    bounds, console = read_bounds(minimums or (), maximums or ()), make_console(stderr=as_json)
+    sampling = {"eval.samples": samples, "eval.temperature": temperature}
+    changes = [*(overrides or ()), *(f"{key}={value}" for key, value in sampling.items() if value is not None)]
     with json_output(as_json) as print_json:
         with show_progress(console) as observer:
-            result = api.evaluate(checkpoint, recipe, overrides=overrides or (), observer=observer)
-        if as_json:
-            print_json(result.to_json())
-            return
-    console.print(*evaluation_tables({"Mean": result}))
-    console.print(labelled("Episodes ended", ", ".join(f"{reason} {n}" for reason, n in result.stop_reasons.items())))
+            if against is None:
+                result = api.evaluate(
+                    subject(checkpoint), recipe, overrides=changes, observer=observer, reliance=reliance, trust=trust
+                )
+                record, view, metrics = result.to_json(), evaluation_view(result), result.metrics
+            else:
+                both = subject(checkpoint), subject(against)
+                found = api.compare(*both, recipe, overrides=changes, observer=observer, reliance=reliance, trust=trust)
+                record, view = found.to_json(), comparison_view(found, checkpoint, against)
+                metrics = found.result.metrics | {"difference": found.difference}
+        print_json(record) if as_json else console.print(*view)
+    if missed := [problem for bound in bounds if (problem := bound.missed(metrics))]:
+        raise WorkError(f"The result falls short: {'; '.join(missed)}.")
+    if bounds:
+        console.print(labelled("Passed", ", ".join([*(minimums or ()), *(maximums or ())]), "bold green"))

@@ -30,6 +30,7 @@ RecipeOption = Annotated[
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key, as in train.steps=10.")
 ]
+Trust = Annotated[bool, typer.Option("--trust", help="Let someone else's run use its Python, commands and variables.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 

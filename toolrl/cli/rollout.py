@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from toolrl.cli.options import RECIPE_HELP, AsJson, Overrides, complete_recipe, json_output
+from toolrl.cli.options import RECIPE_HELP, AsJson, Overrides, Trust, complete_recipe, json_output
 from toolrl.display.text import labelled, make_console
 from toolrl.errors import InputError
 
@@ -24,15 +24,18 @@ def rollout(
     tasks: Annotated[int, typer.Option(min=1, help="How many tasks to sample a group for.")] = 1,
     guided: Annotated[bool, typer.Option(help="Guide part of each group, as training's first step does.")] = True,
     tokens: Annotated[bool, typer.Option("--tokens", help="With --json: add each turn's token ids.")] = False,
+    trust: Trust = False,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Sample episodes, and show each turn's rewards and advantage."""
+    """Sample episodes, show each turn's rewards and advantage, and say where they fail."""
     from toolrl import api
     from toolrl.display.episodes import episode_panel
+    from toolrl.display.findings import diagnosis_view
     from toolrl.display.progress import show_progress
     from toolrl.recipe.load import load_recipe
     from toolrl.runs.locate import find_checkpoint
+    from toolrl.runs.trust import require_trust
 
     if sum((dry_run, script is not None, checkpoint is not None)) > 1:
         raise InputError("Give only one of --dry-run, --script and --checkpoint.")
@@ -41,20 +44,24 @@ def rollout(
     console = make_console(stderr=as_json)
     if recipe is None:
         own = checkpoint and find_checkpoint(checkpoint).recipe
+        if own:
+            require_trust(load_recipe(own, check_files=False), own, trust)
         recipe = str(own or ("config.yaml" if Path("config.yaml").is_file() else "quickstart"))
         console.print(labelled("Recipe", recipe), soft_wrap=True)
     with json_output(as_json) as print_json:
         if dry_run:
             raise typer.Exit(_dry_run(recipe, overrides or [], strict, print_json if as_json else None))
         loaded = load_recipe(recipe, overrides or ())
-        if script is not None:
-            episodes = api.play(loaded, script)
-        else:
-            with show_progress(console) as observer:
+        with show_progress(console) as observer:
+            if script is not None:
+                episodes = api.play(loaded, script, observer=observer)
+            else:
                 groups = api.sample(loaded, tasks=tasks, checkpoint=checkpoint, guided=guided, observer=observer)
-            episodes = [episode for group in groups for episode in group.episodes]
+                episodes = [episode for group in groups for episode in group.episodes]
         for episode in episodes:
             print_json(episode.to_json(tokens)) if as_json else console.print(episode_panel(episode))
+    if observer.diagnosis and not (as_json and script):
+        console.print(*diagnosis_view(observer.diagnosis))
     cap = loaded.generation.max_new_tokens
     if script is not None and any(len(turn.output_ids) > cap for episode in episodes for turn in episode.turns):
         console.print(labelled("Note", f"A reply is over {cap} tokens, where a sampled one would be cut off."))
@@ -63,8 +70,9 @@ def rollout(
 def _dry_run(recipe: str, overrides: list[str], strict: bool, print_json: Callable[[Any], None] | None) -> int:
     from toolrl import api
     from toolrl.display.dry_run import dry_run_view
+    from toolrl.findings import Finding
     from toolrl.recipe.load import load_recipe
-    from toolrl.training.dry_run import DryRun, Finding
+    from toolrl.training.dry_run import DryRun
 
     try:
         report = api.dry_run(load_recipe(recipe, overrides))

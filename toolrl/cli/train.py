@@ -41,9 +41,13 @@ def train(
             raise
         if as_json:
             evaluations = {"before": result.before.to_json(), "after": result.after.to_json()}
-            print_json({"run": str(result.run), "seconds": result.seconds, **evaluations})
+            print_json(
+                {"run": str(result.run), "seconds": result.seconds, "best_step": result.best_step, **evaluations}
+            )
     console.print(*evaluation_tables({"Before": result.before, "After": result.after}))
     console.print(labelled(f"Trained in {duration(result.seconds)}", out / "final"), soft_wrap=True)
+    if result.best_step not in (None, loaded.train.steps):
+        console.print(labelled(f"Best on validation, at step {result.best_step}", out / "best"), soft_wrap=True)
     learned = result.after.metrics["accuracy"].mean > result.before.metrics["accuracy"].mean
     if not learned:
         console.print(labelled("No gain", "train for more steps, or look at where its episodes go wrong."))

@@ -4,14 +4,12 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 from rich.panel import Panel
-from rich.table import Table
 from rich.text import Text
 
 from toolrl.display.episodes import episode_panel
+from toolrl.display.findings import findings_table
 from toolrl.display.text import labelled, safe
 from toolrl.training.dry_run import DryRun, Preview
-
-_LEVELS = {"info": "dim", "warning": "bold yellow", "error": "bold red"}
 
 
 def _panel(body: Text, title: str) -> Panel:
@@ -34,7 +32,4 @@ def _preview(env: Preview) -> Iterator[RenderableType]:
 def dry_run_view(report: DryRun) -> Iterator[RenderableType]:
     for env in report.envs:
         yield from _preview(env)
-    findings = Table.grid(padding=(0, 1))
-    for finding in sorted(report.findings, key=lambda finding: list(_LEVELS).index(finding.level)):
-        findings.add_row(Text(finding.level, _LEVELS[finding.level]), safe(finding.message))
-    yield findings
+    yield findings_table(report.findings)

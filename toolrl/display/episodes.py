@@ -12,7 +12,7 @@ from toolrl.episode import Episode, Turn
 Show = Callable[..., Text]
 
 
-def _paid(rewards: dict[str, float | None]) -> str:
+def paid_text(rewards: dict[str, float | None]) -> str:
     return ", ".join(
         f"{name} {'unscored' if value is None else format(value, '+.3g')}" for name, value in rewards.items()
     )
@@ -20,7 +20,10 @@ def _paid(rewards: dict[str, float | None]) -> str:
 
 def verdict(episode: Episode) -> Text:
     word, style = {True: ("correct", "green"), False: ("wrong", "red"), None: ("unscored", "yellow")}[episode.correct]
-    return Text.assemble((word, style), f" · {episode.stop_reason.value}", " · guided" if episode.guided else "")
+    broken = safe(f" · breaks {', '.join(episode.broken_rules)}" if episode.broken_rules else "", "red")
+    return Text.assemble(
+        (word, style), f" · {episode.stop_reason.value}", " · guided" if episode.guided else "", broken
+    )
 
 
 def turn_lines(turn: Turn, show: Show = safe) -> Iterator[tuple[str, Text]]:
@@ -43,11 +46,11 @@ def episode_panel(episode: Episode, title: str | None = None, advantages: bool =
     lines = [(message["role"], safe(message["content"])) for message in episode.opening if message["role"] != "system"]
     for turn in episode.turns:
         lines += turn_lines(turn)
-        notes = [_paid(turn.rewards), f"advantage {turn.advantage:+.2f}" if advantages else ""]
+        notes = [paid_text(turn.rewards), f"advantage {turn.advantage:+.2f}" if advantages else ""]
         lines += [("", safe(" · ".join(filter(None, notes)), "magenta"))] if any(notes) else []
     expected = f"expected {episode.task.answer}" if episode.task.answer is not None else ""
     lines.append(
-        ("outcome", safe(" · ".join(filter(None, (_paid(episode.rewards), expected, episode.unscored))), "magenta"))
+        ("outcome", safe(" · ".join(filter(None, (paid_text(episode.rewards), expected, episode.unscored))), "magenta"))
     )
     heading = Text.assemble(title or f"task {episode.task.index}", " · ", verdict(episode))
     return Panel(speakers(lines), title=heading, title_align="left", border_style="dim")

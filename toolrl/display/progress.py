@@ -12,8 +12,10 @@ from rich.text import Text
 
 from toolrl.display.curves import COLOURS, Curves
 from toolrl.display.episodes import recent_episode
+from toolrl.display.findings import evidence_panel
 from toolrl.display.text import labelled, one_line
 from toolrl.episode import Episode
+from toolrl.findings import Diagnosis, Finding
 from toolrl.runs.events import Observer
 
 _SHARES = {
@@ -35,6 +37,16 @@ class PlainProgress(Observer):
     def __init__(self, console: Console) -> None:
         self._console = console
         self._total = 0
+        self.diagnosis: Diagnosis | None = None
+
+    def found(self, finding: Finding) -> None:
+        super().found(finding)
+        if finding.strategy is None:  # a strategy's example is in its message
+            for episode in finding.episodes:
+                self._console.print(evidence_panel(episode))
+
+    def diagnosed(self, diagnosis: Diagnosis) -> None:
+        self.diagnosis = diagnosis
 
     def note(self, topic: str, text: str) -> None:
         self._console.print(labelled(topic, text), soft_wrap=not self._console.is_terminal)
@@ -115,7 +127,7 @@ class LiveProgress(PlainProgress):
 
 
 @contextlib.contextmanager
-def show_progress(console: Console, leave_curves: bool = False) -> Iterator[Observer]:
+def show_progress(console: Console, leave_curves: bool = False) -> Iterator[PlainProgress]:
     if not console.is_terminal or console.is_dumb_terminal:
         yield PlainProgress(console)
         return

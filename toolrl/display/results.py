@@ -3,14 +3,18 @@
 from collections.abc import Iterator
 
 from rich import box
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from toolrl.display.text import safe
+from toolrl.display.text import labelled, one_line, safe
+from toolrl.evaluation.compare import Comparison
 from toolrl.evaluation.evaluate import Evaluation
 from toolrl.evaluation.intervals import Estimate
 from toolrl.evaluation.metrics import METRICS
 from toolrl.training.sweep import Variant
+
+_FLIPS_SHOWN = 5
 
 
 def _cells(estimate: Estimate | None, is_share: bool = True, style: str = "") -> list[Text]:
@@ -26,19 +30,38 @@ def evaluation_tables(results: dict[str, Evaluation], scope: str = "") -> Iterat
     """Evaluations side by side: of everything, then of each environment."""
     first = next(iter(results.values()))
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    table.add_column(f"{scope}{first.tasks} held-out tasks")
+    table.add_column(safe(f"{scope}{first.tasks} held-out tasks"))
     for heading in results:
         table.add_column(heading, justify="right")
         table.add_column("95% interval", header_style="dim")
-    for name, metric in METRICS.items():
+    measured = dict.fromkeys(name for result in results.values() for name in result.metrics)
+    for name in sorted(measured, key=lambda name: [*METRICS].index(name) if name in METRICS else 2.5):
         found, style = [result.metrics.get(name) for result in results.values()], "bold" if name == "accuracy" else ""
-        if any(found):
-            table.add_row(
-                Text(metric.label, style), *(c for each in found for c in _cells(each, metric.is_share, style))
-            )
+        label = METRICS[name].label if name in METRICS else f"  {name.removeprefix('accuracy_').replace('_', ' ')}"
+        is_share = name not in METRICS or METRICS[name].is_share
+        table.add_row(safe(label, style), *(cell for each in found for cell in _cells(each, is_share, style)))
     yield table
     for env in first.envs:
         yield from evaluation_tables({heading: result.envs[env] for heading, result in results.items()}, f"{env}: ")
+
+
+def evaluation_view(result: Evaluation) -> Iterator[RenderableType]:
+    yield from evaluation_tables({"Mean": result})
+    yield labelled("Episodes ended", ", ".join(f"{reason} {count}" for reason, count in result.stop_reasons.items()))
+    if result.provenance:
+        yield labelled("Measured with", ", ".join(f"{k} {v}" for k, v in result.provenance.items() if v), "dim")
+
+
+def comparison_view(found: Comparison, name: str, against: str) -> Iterator[RenderableType]:
+    yield labelled("A", name)
+    yield labelled("B", against)
+    yield from evaluation_tables({"A": found.result, "B": found.against})
+    gap = found.difference
+    verdict = "A is better" if gap.low > 0 else "B is better" if gap.high < 0 else "That could be chance"
+    yield labelled("A − B", f"{gap.mean * 100:+.1f} points ({gap.low * 100:+.1f} to {gap.high * 100:+.1f}). {verdict}.")
+    for side, flips in (("A", found.gained), ("B", found.lost)):
+        yield labelled(f"Tasks where {side} does better", len(flips))
+        yield from (one_line(f"  {flip.task}  {flip.prompt or ''}") for flip in flips[:_FLIPS_SHOWN])
 
 
 def sweep_table(variants: list[Variant], threshold: float) -> Table:

@@ -1,15 +1,24 @@
 """Plays the held-out tasks, with no guidance and no training rewards."""
 
+import statistics
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from toolrl.envs.environment import Environment
+from toolrl.envs.handicaps import Handicap
 from toolrl.episode import Episode
 from toolrl.errors import InputError, WorkError
 from toolrl.evaluation.intervals import Estimate
-from toolrl.evaluation.metrics import estimates
-from toolrl.rollout.loop import Job, Player, seed_of
+from toolrl.evaluation.metrics import estimates, verdicts
+from toolrl.rollout.lanes import Job, Lanes, seed_of
 from toolrl.runs.events import Observer
+
+HANDICAPS: dict[Handicap, str] = {
+    "no_tools": "accuracy_without_tools",
+    "corrupted_results": "accuracy_with_corrupted_results",
+}
+NONE_HELD_OUT = "There is one distinct task, so none is held out. Add `env.eval_tasks`."
 
 
 @dataclass(frozen=True)
@@ -20,47 +29,82 @@ class Evaluation:
     envs: dict[str, "Evaluation"] = field(default_factory=dict)
     """The same for each environment, where there are several."""
     episodes: list[Episode] = field(default_factory=list, repr=False, compare=False)
+    by_task: dict[str, float] = field(default_factory=dict, repr=False)
+    """The accuracy on each task that was scored, by `environment/row`."""
+    provenance: dict[str, Any] = field(default_factory=dict)
+    """Hashes of the model, tasks, template, check and tools, and the sampling settings."""
 
     @classmethod
     def of(cls, episodes: list[Episode]) -> "Evaluation":
         names = dict.fromkeys(episode.env for episode in episodes)
         parts = {name: [episode for episode in episodes if episode.env == name] for name in names}
         return cls(
-            tasks=len({(episode.env, episode.task.index) for episode in episodes}),
+            tasks=len({episode.key for episode in episodes}),
             metrics=estimates(episodes),
             stop_reasons=dict(Counter(episode.stop_reason.value for episode in episodes).most_common()),
-            envs={name: cls.of(part) for name, part in parts.items()} if len(parts) > 1 else {},
+            envs={name: replace(cls.of(part), by_task={}) for name, part in parts.items()} if len(parts) > 1 else {},
             episodes=episodes,
+            by_task={task: statistics.fmean(each) for task, each in verdicts(episodes).items()},
         )
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Evaluation":
         metrics = {name: Estimate(**estimate) for name, estimate in record["metrics"].items()}
         envs = {name: cls.from_json(part) for name, part in record.get("envs", {}).items()}
-        return cls(record["tasks"], metrics, record["stop_reasons"], envs)
+        by_task = {task: float(value) for task, value in record.get("by_task", {}).items()}
+        return cls(
+            record["tasks"], metrics, record["stop_reasons"], envs, [], by_task, {**record.get("provenance", {})}
+        )
 
     def to_json(self) -> dict[str, Any]:
         metrics = {name: asdict(estimate) for name, estimate in self.metrics.items()}
-        envs = {"envs": {name: part.to_json() for name, part in self.envs.items()}} if self.envs else {}
-        return {"tasks": self.tasks, "metrics": metrics, "stop_reasons": self.stop_reasons, **envs}
+        envs = {name: part.to_json() for name, part in self.envs.items()}
+        optional = {"envs": envs, "provenance": self.provenance, "by_task": self.by_task}
+        return {"tasks": self.tasks, "metrics": metrics, "stop_reasons": self.stop_reasons} | {
+            key: value for key, value in optional.items() if value
+        }
 
 
-def evaluate_with(player: Player, observer: Observer, phase: str = "Evaluating") -> Evaluation:
-    settings = player.setup.recipe.eval
-    jobs = [
+def _jobs(player: Lanes, envs: list[Environment], validation: bool = False) -> list[Job]:
+    settings = player.recipe.eval
+    return [
         Job(env, task, seed_of("eval", env.name, task.index, sample), settings.temperature, rewards=False)
-        for env in player.setup.envs
-        for task in env.eval_tasks[: settings.tasks]
+        for env in envs
+        for task in (env.validation_tasks if validation else env.eval_tasks[: settings.tasks])
         for sample in range(settings.samples)
     ]
-    if not jobs:
-        raise InputError("There is one distinct task, so none is held out. Add `env.eval_tasks`.")
-    observer.begin(phase, len(jobs))
-    episodes = player.play(jobs, lambda episode: observer.advance())
+
+
+def _scored(episodes: list[Episode], observer: Observer) -> Evaluation:
     if failures := [episode.unscored for episode in episodes if episode.correct is None]:
         if len(failures) == len(episodes):
             raise WorkError(f"No episode could be scored. The first: {failures[0]}")
         observer.warn(f"{len(failures)} episodes could not be scored, and are left out. The first: {failures[0]}")
-    result = Evaluation.of(episodes)
+    return Evaluation.of(episodes)
+
+
+def _measure(player: Lanes, envs: list[Environment], observer: Observer, phase: str) -> Evaluation:
+    if not (jobs := _jobs(player, envs)):
+        raise InputError(NONE_HELD_OUT)
+    observer.begin(phase, len(jobs))
+    return _scored(player.play(jobs, lambda episode: observer.advance()), observer)
+
+
+def evaluate_with(
+    player: Lanes, observer: Observer, provenance: dict[str, Any], phase: str = "Evaluating", reliance: bool = False
+) -> Evaluation:
+    if player.recipe.eval.samples > 1 and not player.recipe.eval.temperature:
+        observer.warn("At `eval.temperature` 0 a task's samples are all the same. Raise it for pass@k.")
+    result = replace(_measure(player, player.envs, observer, phase), provenance=provenance)
+    for handicap, metric in HANDICAPS.items() if reliance else ():
+        envs = [replace(env, handicap=handicap) for env in player.envs]
+        other = _measure(player, envs, observer, f"Evaluating with {handicap.replace('_', ' ')}")
+        for ours, theirs in [(result, other), *((result.envs[name], other.envs[name]) for name in result.envs)]:
+            ours.metrics.update({metric: theirs.metrics["accuracy"]} if "accuracy" in theirs.metrics else {})
     observer.evaluated(phase, result.to_json())
     return result
+
+
+def validate(player: Lanes, observer: Observer) -> Evaluation:
+    """On the tasks set aside from training, so that choosing a checkpoint never sees the reported ones."""
+    return replace(_scored(player.play(_jobs(player, player.envs, validation=True)), observer), by_task={})

@@ -32,3 +32,11 @@ def mean_interval(values: Sequence[float], floor: float = -math.inf) -> Estimate
         return Estimate(mean, mean, mean)
     half = float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / math.sqrt(len(values))
     return Estimate(mean, max(floor, mean - half), mean + half)
+
+
+def difference_interval(differences: Sequence[float]) -> Estimate:
+    """For paired shares. As Bonett and Price do, it adds one flip each way, so that it holds when few tasks flip."""
+    padded = [*differences, 1.0, -1.0]
+    centre, half = statistics.fmean(padded), _Z * statistics.pstdev(padded) / math.sqrt(len(padded))
+    mean = statistics.fmean(differences)
+    return Estimate(mean, max(-1.0, min(mean, centre - half)), min(1.0, max(mean, centre + half)))

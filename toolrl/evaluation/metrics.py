@@ -1,5 +1,6 @@
 """What is measured of an episode, in training and evaluation alike."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
@@ -36,8 +37,11 @@ METRICS = {
     "tool_error_rate": Metric("Tool error", lambda episode: any(call.error for call in episode.tool_calls)),
     "cut_off_rate": Metric("Cut off", lambda episode: any(turn.cut_off for turn in episode.turns)),
     "unscored_rate": Metric("Unscored", lambda episode: episode.unscored is not None, only_if_seen=True),
+    "out_of_turns_rate": Metric("Out of turns", lambda episode: episode.stop_reason == "max_turns", only_if_seen=True),
+    "broken_rule_rate": Metric("Breaks a rule", lambda episode: bool(episode.broken_rules) if episode.rules else None),
     "think_rate": Metric("Thinks", lambda episode: any(t.thinking_tokens for t in episode.turns), only_if_seen=True),
     "turns": Metric("Turns", lambda episode: len(episode.turns), is_share=False),
+    "calls": Metric("Calls", lambda episode: len(episode.tool_calls), is_share=False),
     "tokens": Metric("Tokens written", lambda episode: sum(t.sampled_tokens for t in episode.turns), is_share=False),
     "thinking_tokens": Metric(
         "  of thinking",
@@ -52,10 +56,10 @@ def _by_task(episodes: list[Episode]) -> dict[str, list[float]]:
     """For each metric, its mean on each task."""
     found = {}
     for name, metric in METRICS.items():
-        tasks: dict[tuple[str, int], list[float]] = defaultdict(list)
+        tasks: dict[str, list[float]] = defaultdict(list)
         for episode in episodes:
             if (value := metric.of(episode)) is not None:
-                tasks[episode.env, episode.task.index].append(float(value))
+                tasks[episode.key].append(float(value))
         values = [statistics.fmean(samples) for samples in tasks.values()]
         if any(values) or (values and not metric.only_if_seen):
             found[name] = values
@@ -66,8 +70,28 @@ def means(episodes: list[Episode]) -> dict[str, float]:
     return {name: statistics.fmean(values) for name, values in _by_task(episodes).items()}
 
 
+def verdicts(episodes: list[Episode]) -> dict[str, list[bool]]:
+    found: dict[str, list[bool]] = defaultdict(list)
+    for episode in episodes:
+        if episode.correct is not None:
+            found[episode.key].append(episode.correct)
+    return found
+
+
+def _passes(episodes: list[Episode]) -> dict[str, Estimate]:
+    """The chance that any of k samples is right (pass@k), and that all are (pass^k). Neither estimate is biased."""
+    counts = [(len(each), sum(each)) for each in verdicts(episodes).values()]
+    most = max((samples for samples, _ in counts), default=0)
+    any_right, all_right = {}, {}
+    for k in sorted({most, *(2**power for power in range(most.bit_length()))}) if most > 1 else ():
+        enough = [(samples, right, math.comb(samples, k)) for samples, right in counts if samples >= k]
+        any_right[f"pass@{k}"] = share_interval([1 - math.comb(n - right, k) / draws for n, right, draws in enough])
+        all_right[f"pass^{k}"] = share_interval([math.comb(right, k) / draws for _, right, draws in enough])
+    return any_right | all_right
+
+
 def estimates(episodes: list[Episode]) -> dict[str, Estimate]:
     return {
         name: share_interval(values) if METRICS[name].is_share else mean_interval(values, floor=0.0)
         for name, values in _by_task(episodes).items()
-    }
+    } | _passes(episodes)

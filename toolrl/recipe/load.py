@@ -49,7 +49,7 @@ def find_recipe(name: str | Path) -> Path:
     raise InputError(f"There is no file or shipped recipe called {name}. {suggest(Path(name).stem, shipped)}")
 
 
-def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(recipe: str | Path, overrides: Sequence[str] = (), *, check_files: bool = True) -> Recipe:
     """Read a recipe file or a shipped recipe. Each override is `dotted.key=value`."""
     path = find_recipe(recipe)
     if path.stat().st_size > LARGEST_RECIPE:
@@ -63,7 +63,7 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         place, value = apply_override(document, override)
         overridden[place] = override
         texts.update(texts_in(value))
-    context = {"folder": path.parent, "overridden": texts}
+    context = {"folder": path.parent, "overridden": texts, "check_files": check_files}
     while True:
         try:
             return Recipe.model_validate(document.value, context=context)

@@ -1,6 +1,6 @@
 """A recipe's sections, apart from `env`."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
@@ -10,6 +10,16 @@ from toolrl.recipe.trl_settings import check_trl_settings
 from toolrl.settings import Section, is_local, locate, locate_ref, refuse
 
 ESTIMATORS = ("mt_grpo", "grpo_outcome", "grpo_merged", "rloo", "gigpo")
+
+
+Alarm = Literal[
+    "reward_without_accuracy", "reward_conflict", "calls_collapse", "calls_run_away", "entropy_collapse",
+    "flat_groups", "sampler_drift",
+]  # fmt: skip
+
+
+def _all_alarms(value: Any) -> Any:
+    return list(get_args(Alarm)) if value == "all" else [value] if isinstance(value, str) else value
 
 
 def _switch(value: Any) -> Any:
@@ -125,10 +135,14 @@ class Train(Section):
     """Recompute activations to save memory. The default is on for a GPU and off for a CPU."""
     max_logprob_gap: float = Field(0.3, gt=0)
     """Stop if the sampler's and the trainer's log-probabilities differ by more than this, on average."""
+    audit: bool = True
+    """Play cheap strategies through the tools and rewards first, in `train` and in a dry run."""
+    stop_on: Annotated[list[Alarm], BeforeValidator(_all_alarms)] = Field(default_factory=list)
+    """The alarms that save the run and stop it, or `all`."""
     save_every: int = Field(50, ge=1)
     """Steps between checkpoints. The last step always gets one."""
     keep_checkpoints: int | None = Field(None, ge=1)
-    """Keep only the newest ones. The default keeps all."""
+    """Keep only the newest ones, and the best. The default keeps all."""
     seed: int = Field(0, ge=0, lt=2**32)
     trl: dict[str, Any] = Field(default_factory=dict)
     """Passed on to TRL's `GRPOConfig`, such as `beta` or `max_grad_norm`."""
@@ -145,6 +159,10 @@ class Eval(Section):
     """Episodes for each task."""
     temperature: float = Field(0.0, ge=0)
     """0 is greedy."""
+    every: int | None = Field(None, ge=1)
+    """Steps between validations, which choose the run's `best/` checkpoint. The default is none."""
+    validation_tasks: int = Field(64, ge=1)
+    """The most training tasks of each environment that are set aside for that."""
 
 
 class Recipe(Section):

@@ -41,6 +41,7 @@ env:
 generation: {{max_new_tokens: 96}} # for one turn
 
 train: {{steps: 40, tasks_per_step: 4, group_size: 8}}
+eval: {{every: 10}} # validate, and keep the best checkpoint
 """
 
 

@@ -7,7 +7,8 @@ from toolrl.envs.environment import Environment
 from toolrl.envs.session import Session
 from toolrl.episode import StopReason, Task, Turn
 from toolrl.errors import WorkError
-from toolrl.rollout.loop import Job, Player, run_to_end, seed_of
+from toolrl.rollout.lanes import Job, run_to_end, seed_of
+from toolrl.rollout.loop import Player
 
 
 class Conversation:

@@ -8,7 +8,8 @@ from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, Task
 from toolrl.errors import InputError, suggest
 from toolrl.rollout.guidance import written_turns
-from toolrl.rollout.loop import Job, Player
+from toolrl.rollout.lanes import Job
+from toolrl.rollout.loop import Player
 from toolrl.rollout.setup import Setup
 from toolrl.tasks.files import json_rows, read_text
 from toolrl.tasks.rows import Row

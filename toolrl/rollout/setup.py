@@ -38,7 +38,7 @@ class Setup:
 @contextmanager
 def open_setup(recipe: Recipe, model: str | None = None) -> Iterator[Setup]:
     """`model` takes the place of the recipe's, as a checkpoint does."""
-    with open_environments(recipe.environments) as envs:
+    with open_environments(recipe.environments, recipe.eval.validation_tasks if recipe.eval.every else 0) as envs:
         spec = recipe.model
         source = ModelSource.find(model or spec.name, spec.revision if model in (None, spec.name) else None)
         chat = ChatFormat(source.tokenizer, source.stop_ids, spec.tool_format, spec.template_options)
@@ -51,7 +51,7 @@ def open_setup(recipe: Recipe, model: str | None = None) -> Iterator[Setup]:
 def _check_prompts(setup: Setup, env: Environment) -> None:
     """Find a task that can't be played before any sampling. A token is at least a byte, so few need encoding."""
     frames: dict[tuple[str, ...], int] = {}
-    for task in (*env.train_tasks, *env.eval_tasks):
+    for task in (*env.train_tasks, *env.validation_tasks, *env.eval_tasks):
         shape = tuple(message["role"] for message in task.messages)
         if shape not in frames:
             frames[shape] = len(setup.prompt_ids(env, task))

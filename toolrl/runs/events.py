@@ -3,6 +3,7 @@
 from typing import Any
 
 from toolrl.episode import Episode
+from toolrl.findings import Diagnosis, Finding
 
 
 class Observer:
@@ -13,6 +14,13 @@ class Observer:
 
     def warn(self, text: str) -> None:
         pass
+
+    def found(self, finding: Finding) -> None:
+        """The audit or an alarm has something to say. By default it is passed on as a warning or a note."""
+        self.note("Note", finding.message) if finding.level == "info" else self.warn(finding.message)
+
+    def diagnosed(self, diagnosis: Diagnosis) -> None:
+        """`sample` or `play` has looked at where its episodes fell out."""
 
     def begin(self, phase: str, total: int, done: int = 0) -> None:
         """Training, with its steps, or an evaluation, with its episodes."""

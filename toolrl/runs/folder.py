@@ -15,15 +15,15 @@ from typing import Any
 
 from toolrl.episode import Episode
 from toolrl.errors import InputError
+from toolrl.findings import Finding
 from toolrl.recipe.load import dump_recipe
 from toolrl.recipe.schema import Recipe
+from toolrl.runs.journal import PARTIAL, Journal, write_whole
 
 FORMAT_VERSION = 1
 RECIPE_FILE = "recipe.yaml"
 PROGRESS_FILE = "progress.json"
 _LIBRARIES = ("toolrl", "torch", "transformers", "trl", "peft", "vllm")
-_STEP = re.compile(r"step-(\d+)(\.jsonl)?")
-_PARTIAL = ".partial-"
 _ONLY_FOR_RESUMING = ("*.pt", "*.pth", "training_args.bin", "trainer_state.json", PROGRESS_FILE)
 
 
@@ -35,20 +35,9 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
-def write_whole(path: Path, text: str) -> None:
-    partial = path.with_name(_PARTIAL + path.name)
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
-
-
-def _numbered(folder: Path) -> dict[int, Path]:
-    found = {int(match[1]): path for path in folder.glob("step-*") if (match := _STEP.fullmatch(path.name))}
-    return dict(sorted(found.items()))
-
-
 def _discard(folder: Path) -> None:
     """Renamed first, so that half a checkpoint is never left under a checkpoint's name."""
-    shutil.rmtree(folder.rename(folder.with_name(f"{_PARTIAL}old-{folder.name}")))
+    shutil.rmtree(folder.rename(folder.with_name(f"{PARTIAL}old-{folder.name}")))
 
 
 def _link_or_copy(source: str, target: str) -> None:
@@ -62,7 +51,8 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.final = path / "final"
-        self._metrics = path / "metrics.jsonl"
+        self.best = path / "best"
+        self._metrics, self._findings = Journal(path / "metrics.jsonl"), Journal(path / "findings.jsonl")
 
     @property
     def exists(self) -> bool:
@@ -109,31 +99,35 @@ class RunFolder:
             (self.path / name).mkdir(exist_ok=True)
 
     def log(self, record: dict[str, Any]) -> None:
-        record = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+        finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
+        self._metrics.add(finite)
 
     def metrics(self, kind: str | None = None) -> list[dict[str, Any]]:
-        text = self._metrics.read_text(encoding="utf-8") if self._metrics.exists() else ""
-        records = [json.loads(line) for line in text.split("\n")[:-1]]  # a line with no end was cut by a crash
-        return [record for record in records if kind in (None, record["kind"])]
+        return [record for record in self._metrics.read() if kind in (None, record.get("kind"))]
+
+    def add_finding(self, step: int, finding: Finding) -> None:
+        self._findings.add({"step": step, **finding.to_json()})
+
+    def findings(self) -> list[dict[str, Any]]:
+        return self._findings.read()
 
     def save_episodes(self, name: str, episodes: list[Episode]) -> None:
-        lines = "".join(json.dumps(episode.to_json()) + "\n" for episode in episodes)
+        lines = "".join(json.dumps(episode.to_json(), default=str) + "\n" for episode in episodes)
         write_whole(self.path / "episodes" / f"{name}.jsonl", lines)
 
     def checkpoints(self) -> dict[int, Path]:
-        return _numbered(self.path / "checkpoints")
+        found = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in self.path.glob("checkpoints/*"))
+        return dict(sorted((int(match[1]), path) for match, path in found if match))
 
     @contextlib.contextmanager
     def new_checkpoint(self, step: int) -> Iterator[Path]:
         """A folder to fill. It gets its name only when it is complete and on the disk."""
-        partial = self.path / "checkpoints" / f"{_PARTIAL}step-{step}"
+        partial = self.path / "checkpoints" / f"{PARTIAL}step-{step}"
         partial.mkdir()
         try:
             yield partial
             shutil.copy(self.path / RECIPE_FILE, partial)
-            for path in (*partial.rglob("*"), self._metrics):
+            for path in (*partial.rglob("*"), self._metrics.path, self._findings.path):
                 if path.is_file():
                     with path.open("rb") as file:
                         os.fsync(file.fileno())
@@ -141,26 +135,30 @@ class RunFolder:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    def prune(self, keep: int | None) -> None:
-        for path in list(self.checkpoints().values())[: -keep if keep else 0]:
-            _discard(path)
+    def prune(self, keep: int | None, best: int | None) -> None:
+        for step, path in list(self.checkpoints().items())[: -keep if keep else 0]:
+            if step != best:
+                _discard(path)
 
-    def make_final(self) -> None:
-        """The newest checkpoint's model, without a second copy of its weights on the disk."""
-        partial, newest = self.path / f"{_PARTIAL}final", list(self.checkpoints().values())[-1]
-        shutil.copytree(
-            newest, partial, ignore=shutil.ignore_patterns(*_ONLY_FOR_RESUMING), copy_function=_link_or_copy
-        )
-        if self.final.exists():
-            _discard(self.final)
-        partial.rename(self.final)
+    def publish(self, step: int, target: Path) -> None:
+        """A checkpoint's model as `final/` or `best/`, without a second copy of its weights on the disk."""
+        partial, ignored = self.path / f"{PARTIAL}{target.name}", shutil.ignore_patterns(*_ONLY_FOR_RESUMING)
+        shutil.copytree(self.checkpoints()[step], partial, ignore=ignored, copy_function=_link_or_copy)
+        if target.exists():
+            _discard(target)
+        partial.rename(target)
 
     def rewind(self, step: int) -> None:
         """Forget what came after a checkpoint, because it is about to happen again."""
-        for path in [*self.path.glob(f"{_PARTIAL}*"), *self.path.glob(f"*/{_PARTIAL}*")]:
+        for path in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"*/{PARTIAL}*")]:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        kept = [record for record in self.metrics() if record["step"] <= step]
-        write_whole(self._metrics, "".join(json.dumps(record) + "\n" for record in kept))
-        for number, path in _numbered(self.path / "episodes").items():
+        self._metrics.cut_after(step)
+        self._findings.cut_after(step)
+        for _, number, path in self.episode_files():
             if number > step:
                 path.unlink()
+
+    def episode_files(self) -> list[tuple[str, int, Path]]:
+        """Each file's kind (`step`, `eval` or `validation`) and step, in order."""
+        found = ((re.fullmatch(r"(\w+)-(\d+)\.jsonl", path.name), path) for path in self.path.glob("episodes/*"))
+        return sorted(((match[1], int(match[2]), path) for match, path in found if match), key=lambda each: each[1])

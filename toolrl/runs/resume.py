@@ -9,7 +9,7 @@ from toolrl.recipe.schema import Recipe
 from toolrl.runs.folder import RECIPE_FILE, RunFolder
 from toolrl.tasks.files import read_text
 
-_LENGTH = ("train.steps", "train.save_every", "train.keep_checkpoints")
+_LENGTH = ("train.steps", "train.save_every", "train.keep_checkpoints", "train.audit", "train.stop_on")
 # What it may take to get a run past the fault that stopped it.
 _MEANS = (
     *("train.learning_rate", "train.max_logprob_gap", "train.micro_batch_tokens", "train.gradient_checkpointing"),

@@ -14,6 +14,7 @@ from toolrl.recipe.schema import Train
 from toolrl.workers.refs import load_ref
 
 _EPSILON = 1e-4
+_TIER_GAP = 1.0
 
 
 @dataclass(frozen=True)
@@ -107,21 +108,53 @@ def _scored(episode: Episode) -> Scored:
     return Scored([turn.reward for turn in episode.turns], episode.outcome_reward, observations)
 
 
-def assign_advantages(group: Group, settings: Train) -> None:
-    """Unscored episodes, and the only scored one of a group, keep their advantage of 0."""
-    episodes = [episode for episode in group.episodes if episode.unscored is None]
+def _estimated(episodes: list[Episode], settings: Train) -> Advantages:
     if len(episodes) < 2:
-        return
+        return [[0.0] * len(episode.turns) for episode in episodes]
     estimator = load_estimator(settings.advantage)
     try:
-        advantages = estimator([_scored(episode) for episode in episodes], settings.alpha, settings.scale_advantages)
-        for episode, values in zip(episodes, advantages, strict=True):
-            for turn, value in zip(episode.turns, map(float, values), strict=True):
-                if not math.isfinite(value):
-                    raise ValueError(f"an advantage is {value}")
-                # A guided episode is imitated where it did well. It was never the policy's to be pushed away from.
-                turn.advantage = max(value, 0.0) if episode.guided else value
+        found = estimator([_scored(episode) for episode in episodes], settings.alpha, settings.scale_advantages)
+        advantages = [
+            [float(value) for _, value in zip(episode.turns, values, strict=True)]
+            for episode, values in zip(episodes, found, strict=True)
+        ]
+        if not all(map(math.isfinite, itertools.chain(*advantages))):
+            raise ValueError("an advantage is not finite")
     except Exception as error:
         raise WorkError(
             f"The estimator {settings.advantage} must return a number for each turn of each episode: {describe(error)}"
         ) from error
+    return advantages
+
+
+def in_order(tiers: list[Advantages]) -> list[Advantages]:
+    """Stack tiers, worst first, so that every turn of one is below every turn of the next, whatever the estimator.
+
+    The whole is centred on 0, and nothing below the top tier is left above it.
+    """
+    stacked, floor = [], 0.0
+    for tier in tiers:
+        values = list(itertools.chain(*tier)) or [0.0]
+        stacked.append([[value - min(values) + floor for value in turns] for turns in tier])
+        floor += max(values) - min(values) + _TIER_GAP
+    centre = statistics.fmean([statistics.fmean(turns) for tier in stacked for turns in tier if turns] or [0.0])
+    ceilings = [0.0] * (len(tiers) - 1) + [math.inf]
+    return [
+        [[min(value - centre, ceiling) for value in turns] for turns in tier]
+        for tier, ceiling in zip(stacked, ceilings, strict=True)
+    ]
+
+
+def assign_advantages(group: Group, settings: Train) -> None:
+    """Unscored episodes, and the only scored one of a group, keep their advantage of 0."""
+    by_rules: dict[tuple[bool, ...], list[Episode]] = defaultdict(list)
+    for episode in group.episodes:
+        if episode.unscored is None:
+            by_rules[tuple(episode.rules.values())].append(episode)
+    tiers = [by_rules[kept] for kept in sorted(by_rules)]
+    advantages = [_estimated(tier, settings) for tier in tiers]
+    advantages = in_order(advantages) if len(tiers) > 1 else advantages
+    for episode, values in zip(itertools.chain(*tiers), itertools.chain(*advantages), strict=True):
+        for turn, value in zip(episode.turns, values, strict=True):
+            # A guided episode is imitated where it did well. It was never the policy's to be pushed away from.
+            turn.advantage = max(value, 0.0) if episode.guided else value

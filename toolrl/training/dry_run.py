@@ -1,29 +1,25 @@
 """Checks a whole recipe without loading weights."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+import functools
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from toolrl.audit.run import audit
 from toolrl.engines.base import default_max_batch
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode
 from toolrl.errors import InputError
+from toolrl.evaluation.evaluate import NONE_HELD_OUT
+from toolrl.findings import Finding, Level
 from toolrl.rollout.guidance import example_problem, guided_transcript
 from toolrl.rollout.script import replay_example
 from toolrl.rollout.setup import Setup
-from toolrl.tasks.split import identity
-from toolrl.training.advantages import load_estimator
+from toolrl.training.advantages import assign_advantages, load_estimator
 from toolrl.training.rows import Row, computed_tokens, episode_rows
 from toolrl.training.sizing import Shape, Sizing, estimate_memory, vllm_problem
 
 _TASKS_MEASURED = 200
 _FEW_HELD_OUT = 30
-
-
-@dataclass(frozen=True)
-class Finding:
-    code: str
-    level: Literal["info", "warning", "error"]
-    message: str
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ class DryRun:
         return any(finding.level == level for finding in self.findings)
 
     def to_json(self) -> dict[str, Any]:
-        findings = [asdict(finding) for finding in self.findings]
+        findings = [finding.to_json() for finding in self.findings]
         return {"findings": findings, "envs": [env.to_json() for env in self.envs], "memory": self.memory}
 
 
@@ -70,16 +66,19 @@ def tool_modes(env: Environment) -> dict[str, str]:
 
 
 def check_environments(setup: Setup) -> list[Finding]:
-    """The quick checks, which `train` makes too."""
+    """The checks and the audit, which `train` makes too."""
     load_estimator(setup.recipe.train.advantage)
-    return [
-        Finding(code, level, f"{env.name}: {message}" if len(setup.envs) > 1 else message)
-        for env in setup.envs
-        for code, level, message in (*_tool_findings(env), *_task_findings(env), *_example_findings(setup, env))
-    ]
+    findings = []
+    for env in setup.envs:
+        found = [
+            Finding(*each) for each in (*_tool_findings(env), *_task_findings(env), *_example_findings(setup, env))
+        ]
+        found += audit(setup, env, functools.partial(assign_advantages, settings=setup.recipe.train))
+        findings += [replace(f, message=f"{env.name}: {f.message}") if len(setup.envs) > 1 else f for f in found]
+    return findings
 
 
-_Found = list[tuple[str, Literal["info", "warning", "error"], str]]
+_Found = list[tuple[str, Level, str]]
 
 
 def _tool_findings(env: Environment) -> _Found:
@@ -94,7 +93,7 @@ def _tool_findings(env: Environment) -> _Found:
 def _task_findings(env: Environment) -> _Found:
     found: _Found = []
     if not env.eval_tasks:
-        found.append(("no_eval_tasks", "error", "There is one distinct task, so none is held out. Add `eval_tasks`."))
+        found.append(("no_eval_tasks", "error", NONE_HELD_OUT))
     elif len(env.eval_tasks) < _FEW_HELD_OUT:
         found.append(("few_eval_tasks", "info", f"Only {len(env.eval_tasks)} tasks are held out: intervals are wide."))
     share = len(env.eval_tasks) / len(env.tasks)
@@ -106,14 +105,6 @@ def _task_findings(env: Environment) -> _Found:
         found.append(
             ("too_few_turns", "warning", f"A user speaks {most} more times. Raise `env.max_turns` above that.")
         )
-    if env.spec.eval_tasks:
-        key = identity([*env.train_tasks, *env.eval_tasks])
-        trained = {key(task): task for task in env.train_tasks}
-        if leaked := [task for task in env.eval_tasks if key(task) in trained]:
-            first = f"{leaked[0].origin} is {trained[key(leaked[0])].origin}"
-            found.append(
-                ("eval_leak", "warning", f"{len(leaked)} held-out tasks are trained on: {first}. Remove them.")
-            )
     return found
 
 

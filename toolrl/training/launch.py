@@ -9,6 +9,7 @@ from toolrl.rollout.setup import open_setup
 from toolrl.runs.events import Observer
 from toolrl.runs.folder import RunFolder
 from toolrl.runs.resume import check_resume
+from toolrl.runs.trust import remember
 from toolrl.training.dry_run import check_environments
 from toolrl.training.result import TrainResult
 
@@ -25,11 +26,12 @@ def launch(
         if resume:  # no error, so that a cluster job can always pass it
             observer.warn(f"There is no run to resume in {out}, so this one starts from the beginning.")
     with open_setup(recipe) as setup:
-        for finding in check_environments(setup):
+        findings = [finding for finding in check_environments(setup) if finding.level != "info"]
+        for finding in findings:
             if finding.level == "error":
                 raise InputError(finding.message)
-            if finding.level == "warning":
-                observer.warn(finding.message)
+            observer.found(finding)
+        remember(recipe)
         observer.note("Tool format", setup.chat.note)
         with run.locked():
             from toolrl.training.run import run_training
@@ -37,4 +39,4 @@ def launch(
             if not resume:
                 run.check_free()  # another run may have taken it meanwhile
             observer.note("Run folder", str(run.path))
-            return run_training(setup, run, observer, before)
+            return run_training(setup, run, observer, before, findings)

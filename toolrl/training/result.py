@@ -12,3 +12,5 @@ class TrainResult:
     before: Evaluation
     after: Evaluation
     seconds: float
+    best_step: int | None = None
+    """With `eval.every`: the step whose model is in the run's `best/`."""

@@ -11,6 +11,8 @@ from toolrl.engines.hardware import Hardware
 from toolrl.engines.loading import choose_engine, load_model, open_engine
 from toolrl.errors import InputError, describe
 from toolrl.evaluation.evaluate import Evaluation, evaluate_with
+from toolrl.evaluation.subjects import provenance_of
+from toolrl.findings import Finding
 from toolrl.rollout.loop import Player
 from toolrl.rollout.setup import Setup
 from toolrl.runs.events import Observer
@@ -37,7 +39,9 @@ def load_policy(setup: Setup, hardware: Hardware) -> Any:
         raise InputError(f"model.lora: {describe(error)}") from error
 
 
-def run_training(setup: Setup, run: RunFolder, observer: Observer, before: Evaluation | None) -> TrainResult:
+def run_training(
+    setup: Setup, run: RunFolder, observer: Observer, before: Evaluation | None, findings: list[Finding]
+) -> TrainResult:
     """Goes on from the folder's newest checkpoint, if it has one."""
     recipe, started = setup.recipe, time.monotonic()
     hardware = Hardware.detect(recipe.model.dtype)
@@ -52,7 +56,9 @@ def run_training(setup: Setup, run: RunFolder, observer: Observer, before: Evalu
         if earlier := [line for line in run.metrics("eval") if line["step"] == step]:
             return Evaluation.from_json(earlier[-1])
         steps.sync()
-        result = known or evaluate_with(player, observer, f"Evaluating {phase}")
+        result = known or evaluate_with(
+            player, observer, provenance_of(setup, run.final if step else None), f"Evaluating {phase}"
+        )
         run.save_episodes(f"eval-{step}", result.episodes)
         run.log({"kind": "eval", "step": step, "phase": phase, **result.to_json()})
         return result
@@ -61,9 +67,15 @@ def run_training(setup: Setup, run: RunFolder, observer: Observer, before: Evalu
         if done < recipe.train.steps:  # or the saved recipe would claim settings that were never used
             run.begin(recipe)
         run.rewind(done)
+        known = [finding["message"] for finding in run.findings()]
+        for finding in findings:
+            if finding.message not in known:
+                run.add_finding(0, finding)
         player = Player(setup, engine)
         steps = Steps(player, model, run, observer, resumed)
         before = evaluated("before", 0, before)
+        if not done:
+            steps.validate(0)
         engine.rest()
         trainer = Trainer(model, setup.chat.tokenizer, config, recipe, hardware, steps)
         if resumed:
@@ -74,6 +86,8 @@ def run_training(setup: Setup, run: RunFolder, observer: Observer, before: Evalu
                 trainer.train(resume_from_checkpoint=resumed and str(resumed))
         else:
             trainer.load_weights(resumed)
-        run.make_final()
+        run.publish(recipe.train.steps, run.final)
+        if (best := steps.watch.best_step) in run.checkpoints():
+            run.publish(best, run.best)
         after = evaluated("after", recipe.train.steps)
-    return TrainResult(run.path, before, after, time.monotonic() - started)
+    return TrainResult(run.path, before, after, time.monotonic() - started, best)

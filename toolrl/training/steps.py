@@ -16,10 +16,10 @@ from toolrl.rollout.loop import Player
 from toolrl.rollout.schedule import Schedule
 from toolrl.runs.events import Observer
 from toolrl.runs.folder import PROGRESS_FILE, RunFolder
-from toolrl.training.groups import sample_groups, step_metrics, why_flat
+from toolrl.training.groups import sample_groups, step_metrics
 from toolrl.training.rows import Batch, episode_rows
+from toolrl.training.watch import Watch
 
-_FLAT_STEPS_TO_WARN = 5
 _UNSCORED_STEPS_TO_STOP = 3
 
 
@@ -31,30 +31,45 @@ class Steps:
         self._schedule = Schedule(player.setup.envs, self._settings.seed, progress.get("taken"))
         self._fading = Fading(self._settings.guidance, progress.get("success", {}))
         self._updates: int = progress.get("updates", 0)
-        self._flat_steps: int = progress.get("flat_steps", 0)
+        self.watch = Watch(player, run, observer)
         self._groups: list[Group] = []
         self._started = 0.0
         self._seconds: dict[str, float] = {}
         self._unscored_steps = 0
         self._warned_of_unscored = False
-        self.stop_wanted = False
+        self._interrupted = False
+
+    @property
+    def stop_wanted(self) -> bool:
+        return self._interrupted or self.watch.stopped_by is not None
+
+    def is_best(self, step: int) -> bool:
+        return self.watch.best_step == step
+
+    def validate(self, step: int) -> dict[str, float]:
+        if not self.watch.validation_is_due(step):
+            return {}
+        self.sync()
+        return self.watch.validate(step)
 
     @contextlib.contextmanager
     def saving_on_interrupt(self) -> Iterator[None]:
         """A first Ctrl-C lets the step finish and be saved. A second stops at once."""
 
         def on_interrupt(*_: object) -> None:
-            if self.stop_wanted:
+            if self._interrupted:
                 raise KeyboardInterrupt
-            self.stop_wanted = True
+            self._interrupted = True
             self._observer.note("Stopping", "after this step is saved. Ctrl-C again stops at once.")
 
         with contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, on_interrupt))
             yield
-        if self.stop_wanted:
+        if self._interrupted:
             raise KeyboardInterrupt
+        if alarm := self.watch.stopped_by:
+            raise WorkError(f"The alarm `{alarm.code}` has stopped the run, which is saved. --resume goes on past it.")
 
     def sync(self) -> None:
         self._player.engine.sync(self._model, self._updates)
@@ -105,10 +120,8 @@ class Steps:
         line = {"kind": "train", "step": step, **metrics}
         self._run.log(line)
         self._observer.step(line, episodes)
-        self._flat_steps = self._flat_steps + 1 if metrics["flat_share"] == 1 else 0
-        if self._flat_steps == min(_FLAT_STEPS_TO_WARN, self._settings.steps):
-            span = f"{self._flat_steps} steps" if self._flat_steps > 1 else "this step"
-            self._observer.warn(f"Every group has been flat for {span}. {why_flat(episodes, self._player.setup)}")
+        metrics |= self.validate(step)
+        self.watch.raise_alarms(line, self._groups)
         if not self._warned_of_unscored and (cause := next((e.unscored for e in episodes if e.unscored), None)):
             self._warned_of_unscored = True
             self._observer.warn(f"An episode is unscored and left out: {cause}. `unscored_rate` counts these.")
@@ -120,9 +133,10 @@ class Steps:
             "taken": self._schedule.taken,
             "success": self._fading.success,
             "updates": self._updates,
-            "flat_steps": self._flat_steps,
         }
         with self._run.new_checkpoint(step) as folder:
             yield folder
             (folder / PROGRESS_FILE).write_text(json.dumps(progress), encoding="utf-8")
-        self._run.prune(self._settings.keep_checkpoints)
+        if self.is_best(step):
+            self._run.publish(step, self._run.best)
+        self._run.prune(self._settings.keep_checkpoints, self.watch.best_step)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import importlib.util
 import math
 import time
 from contextlib import AbstractContextManager
@@ -13,6 +14,7 @@ import torch
 from datasets import Dataset
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback
+from transformers.integrations import get_reporting_integration_callbacks
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head, use_adapter
 
@@ -32,7 +34,10 @@ _MEANS = {"entropy": "entropy", "kl": "kl", "sampling/frac_modified_importance_s
 class Course(Protocol):
     """What the trainer asks of a run."""
 
-    stop_wanted: bool
+    @property
+    def stop_wanted(self) -> bool: ...
+
+    def is_best(self, step: int) -> bool: ...
 
     def collect(self, step: int, skip_zero: bool) -> Batch: ...
 
@@ -72,9 +77,14 @@ def grpo_config(recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPO
         "report_to": "none",
     }
     try:
-        return GRPOConfig(**settings | train.trl)
+        config = GRPOConfig(**settings | train.trl)
+        get_reporting_integration_callbacks(config.report_to)
     except (ValueError, TypeError) as error:
         raise InputError(f"train.trl: {describe(error)}") from error
+    for tracker in {"tensorboard", "wandb", "trackio"} & set(config.report_to):
+        if importlib.util.find_spec(tracker) is None:
+            raise InputError(f"train.trl.report_to: {tracker} is not installed. Run: pip install {tracker}")
+    return config
 
 
 class Trainer(GRPOTrainer):
@@ -240,6 +250,7 @@ class Trainer(GRPOTrainer):
             metrics = logs | self.measured | {"seconds/optimizer": time.perf_counter() - self._backward_ended}
             super().log(self._course.finish(self.state.global_step, metrics), start_time)
             self.state.log_history.clear()  # metrics.jsonl has it
+            self.control.should_save |= self._course.is_best(self.state.global_step)
             if self._course.stop_wanted:
                 self.control.should_save = self.control.should_training_stop = True
 

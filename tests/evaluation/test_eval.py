@@ -1,0 +1,104 @@
+"""`eval` against a served model whose behaviour is known exactly, and against weights."""
+
+import json
+import re
+import shutil
+import time
+
+import pytest
+
+import toolrl
+from tests.support.recipes import Listener
+from tests.support.servers import completion, web_server
+from toolrl import Episode, Evaluation, Task
+
+
+def solver(wrong_from=99, by_heart=False):
+    def answer(request, number):
+        if request.method == "GET":
+            return {"data": [{"id": "solver"}]}
+        messages = request.body["messages"]
+        n = int(re.search(r"\d+", messages[0]["content"])[0])
+        if messages[-1]["role"] == "tool":
+            assert messages[-1]["tool_call_id"] == messages[-2]["tool_calls"][0]["id"]
+            assert json.loads(messages[-2]["tool_calls"][0]["function"]["arguments"])
+            return completion(str(n + 4) if by_heart else messages[-1]["content"])
+        return completion(None, ("calculator", json.dumps({"expression": f"{n}+{4 + (n >= wrong_from)}"})))
+
+    return answer
+
+
+@pytest.fixture
+def recipe(project):
+    return project.recipe(env={"eval_tasks": project.base["env"]["tasks"]})
+
+
+def test_a_served_model_is_measured_through_faults(recipe):
+    def flaky(request, number):
+        time.sleep(1 if number == 2 else 0)
+        return {1: (429, {}, ""), 3: "<html>", 4: {"choices": []}, 5: (503, {}, "")}.get(number) or solver(18)(
+            request, 0
+        )
+
+    with web_server(flaky) as (url, _):
+        result = toolrl.evaluate(toolrl.Endpoint(url=url, timeout=0.5), recipe)
+    assert (result.metrics["accuracy"].mean, result.metrics["call_rate"].mean) == (0.75, 1)
+    assert "unscored_rate" not in result.metrics and result.provenance["model"] == "served: solver"
+
+
+@pytest.mark.parametrize("reply", [completion(None, ("calculator", "{broken")), completion('<tool_call>{"name": 7')])
+def test_a_call_that_the_server_garbles_is_malformed_and_no_answer(recipe, reply):
+    with web_server(lambda *_: reply) as (url, _):
+        result = toolrl.evaluate(toolrl.Endpoint(url=url, model="m"), recipe, overrides=["env.max_turns=2"])
+    assert (result.metrics["malformed_rate"].mean, result.stop_reasons) == (1, {"max_turns": 20})
+
+
+@pytest.mark.parametrize(("by_heart", "handicapped"), [(False, 0), (True, 1)])
+def test_reliance_tells_using_a_tool_from_only_calling_it(recipe, by_heart, handicapped):
+    with web_server(solver(by_heart=by_heart)) as (url, seen):
+        metrics = toolrl.evaluate(url, recipe, reliance=True).metrics
+    names = ("accuracy", "accuracy_without_tools", "accuracy_with_corrupted_results")
+    assert [metrics[name].mean for name in names] == [1, handicapped, handicapped]
+    assert sum("tools" not in request.body for request in seen[1:]) == 40
+
+
+def test_against_pairs_by_task_and_bounds_set_the_exit_status(project, recipe):
+    with web_server(solver()) as (good, _), web_server(solver(13)) as (poor, _):
+        ended = project.run("eval", good, "--against", poor, "--recipe", recipe, "--json", "--min", "difference.low=0")
+        saved = project.run("eval", poor, "--recipe", recipe, "--json", "--min", "accuracy=0.9")
+        fewer = toolrl.evaluate(good, recipe, overrides=["eval.tasks=5"])
+        hotter = toolrl.evaluate(good, recipe, overrides=["eval.temperature=1"])
+    found = json.loads(ended.stdout)
+    assert (ended.returncode, found["difference"]["mean"], found["flipped"]["lost"]) == (0, 0.5, [])
+    assert [flip["prompt"] for flip in found["flipped"]["gained"]] == [f"What is {n} plus 4?" for n in range(13, 23)]
+    assert saved.returncode == 1 and "accuracy is 0.5, under 0.9" in saved.stderr
+
+    poor, listener = project.write("poor.json", saved.stdout), Listener()
+    with pytest.raises(toolrl.InputError, match="differ in their tasks"):
+        toolrl.compare(project.write("fewer.json", json.dumps(fewer.to_json())), poor)
+    assert toolrl.compare(project.write("hot.json", json.dumps(hotter.to_json())), poor, observer=listener).unlike == [
+        "sampling"
+    ]
+    assert "sampling" in listener.warnings[0]
+    assert "A is better" in project.run("eval", "hot.json", "--against", "poor.json").stdout
+    assert project.run("eval", "poor.json", "--min", "acuracy=1").returncode == 2
+
+
+def test_a_result_is_hashed_by_content(sums, tmp_path):
+    sums.write("check.py", "def right(answer):\n    return answer == '4'")
+    result = sums.train(env={"check": "check.py:right"})
+    before, after = result.before.provenance, result.after.provenance
+    assert [key for key in before if before[key] != after[key]] == ["model"]
+    assert toolrl.evaluate(result.run).provenance == after
+    moved = shutil.copytree(sums.folder, tmp_path.with_name(f"{tmp_path.name}-moved"))
+    assert toolrl.evaluate(moved / "run/final", moved / "config.yaml").provenance == after
+    sums.write("check.py", "def right(answer):\n    return True")
+    assert [key for key, value in toolrl.evaluate(result.run).provenance.items() if value != after[key]] == ["check"]
+
+
+def test_pass_at_k_and_pass_to_the_k_by_hand():
+    verdicts = [[True, True, False, False], [True] * 4]
+    result = Evaluation.of([Episode(Task(n, []), correct=each) for n, row in enumerate(verdicts) for each in row])
+    found = {name: estimate.mean for name, estimate in result.metrics.items() if name.startswith("pass")}
+    expected = {"pass@1": 0.75, "pass@2": 11 / 12, "pass@4": 1, "pass^1": 0.75, "pass^2": 7 / 12, "pass^4": 0.5}
+    assert found == pytest.approx(expected)

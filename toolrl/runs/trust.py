@@ -1,0 +1,64 @@
+"""Whether a run's recipe may act on this machine. A folder can't vouch for itself, so the record is kept at home."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from toolrl.errors import InputError
+from toolrl.recipe.schema import Recipe
+from toolrl.settings import is_url
+from toolrl.tools.secrets import VARIABLE
+
+# Sections that hold only data for the model, whatever their keys are called.
+_ONLY_DATA = ("examples", "template_options")
+_SHOWN = 8
+
+
+def _powers(value: Any, place: str = "") -> Iterator[tuple[str, Any]]:
+    """Each thing that a recipe does beyond reading data, with the section that holds it."""
+    members = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for key, member in members:
+        if key in _ONLY_DATA and place.count(".") <= 1:
+            continue
+        text, where = member if isinstance(member, str) else "", f"{place}.{key}".lstrip(".")
+        if key == "ref" or (key in ("generator", "advantage") and ":" in text):
+            yield f"runs the Python of {member}", value if key != "advantage" else member
+        elif key == "command":
+            yield f"runs the command {member}", value
+        elif key in ("url", "servers") or (is_url(text) and key != "path" and key != "database" and type(key) is str):
+            yield f"sends requests to {member}", value if key != "servers" else member
+        elif where in ("generation.vllm", "model.trust_remote_code"):
+            yield f"sets {where} to {member}", member
+        elif names := VARIABLE.findall(text):
+            yield f"fills in ${{{names[0]}}}", value
+        else:
+            yield from _powers(member, where)
+
+
+def _marks(recipe: Recipe) -> dict[Path, str]:
+    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "toolrl" / "trusted"
+    powers = _powers(recipe.model_dump(mode="json", exclude_defaults=True))
+    return {home / hashlib.sha256(json.dumps(each, sort_keys=True).encode()).hexdigest(): each[0] for each in powers}
+
+
+def remember(recipe: Recipe) -> None:
+    with contextlib.suppress(OSError):  # with no home to write to, --trust is needed each time
+        for mark in _marks(recipe):
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+
+
+def require_trust(recipe: Recipe, where: Path, granted: bool) -> None:
+    if granted:
+        remember(recipe)
+    elif unknown := list(dict.fromkeys(what for mark, what in _marks(recipe).items() if not mark.exists())):
+        lines = "".join(f"\n  {what[:200]}" for what in unknown[:_SHOWN])
+        more = f"\n  and {len(unknown) - _SHOWN} more" if unknown[_SHOWN:] else ""
+        raise InputError(
+            f"You have not trained with {where}, and it:{lines}{more}\n"
+            "Read it. Add --trust if you accept that, or name a recipe of your own with --recipe."
+        )
