@@ -12,7 +12,17 @@ from toolrl.recipe.load import load_recipe
 from toolrl.runs.events import Observer
 from toolrl.training.launch import launch
 
-_KEPT = ("accuracy", "call_rate", "turns", "flat_share", "tokens_sampled", "tokens_trained", "tokens_computed")
+_KEPT = (
+    "accuracy",
+    "call_rate",
+    "turns",
+    "flat_share",
+    "tokens_sampled",
+    "tokens_trained",
+    "tokens_computed",
+    "staleness",
+    "dropped",
+)
 
 
 class _Enough(Exception):
@@ -38,7 +48,8 @@ class _Timer(Observer):
 
 def time_steps(recipe: str, overrides: list[str], warm_up: int, steps: int) -> dict[str, Any]:
     timer = _Timer(warm_up + steps)
-    loaded = load_recipe(recipe, [*overrides, f"train.steps={warm_up + steps}", "train.save_every=1000000"])
+    # It never nears its end, where an asynchronous run would stop sampling ahead.
+    loaded = load_recipe(recipe, [*overrides, "train.steps=1000000", "train.save_every=1000000"])
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_Enough):
         launch(loaded, Path(folder), False, timer, before=Evaluation(0, {}, {}))
     return summarise(timer.lines[warm_up:]) | {"settings": timer.engine}

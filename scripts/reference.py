@@ -9,7 +9,8 @@ from pydantic_core import PydanticUndefined
 from toolrl.envs.spec import EnvSpec, Example, Rewards
 from toolrl.envs.users import UserSpec
 from toolrl.envs.worlds import WORLDS
-from toolrl.recipe.schema import Eval, Generation, Guidance, Lora, ModelSpec, Train
+from toolrl.recipe.schema import Eval, Generation, Guidance, Lora, ModelSpec, Servers, Train
+from toolrl.recipe.warm_start import Teacher, WarmStart
 from toolrl.rewards import REWARDS
 from toolrl.rewards.base import RewardSpec
 from toolrl.settings import Registry, Section
@@ -29,6 +30,9 @@ _SECTIONS: dict[str, type[Section]] = {
     "env.user": UserSpec,
     "env.rewards": Rewards,
     "generation": Generation,
+    "generation.server": Servers,
+    "warm_start": WarmStart,
+    "warm_start.teacher": Teacher,
     "train": Train,
     "train.guidance": Guidance,
     "eval": Eval,

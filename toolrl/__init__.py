@@ -4,7 +4,7 @@ import importlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from toolrl.api import compare, dry_run, evaluate, play, sample, train
+    from toolrl.api import compare, dry_run, evaluate, export, merge, play, sample, train
     from toolrl.envs.worlds import Instance, World, WorldSpec
     from toolrl.episode import Episode, Group, StopReason, Task, ToolCall, Turn
     from toolrl.errors import InputError, ToolrlError, WorkError
@@ -21,44 +21,15 @@ if TYPE_CHECKING:
     from toolrl.training.advantages import Scored
     from toolrl.training.dry_run import DryRun
     from toolrl.training.result import TrainResult
+    from toolrl.weights.export import Export
+    from toolrl.weights.method import Merge
 
 __all__ = [
-    "Comparison",
-    "Diagnosis",
-    "DryRun",
-    "Endpoint",
-    "Episode",
-    "Evaluation",
-    "Finding",
-    "Group",
-    "InputError",
-    "Instance",
-    "Observer",
-    "OutcomeReward",
-    "Recipe",
-    "Resources",
-    "RewardSpec",
-    "Scored",
-    "StopReason",
-    "Task",
-    "Tool",
-    "ToolCall",
-    "ToolError",
-    "ToolSpec",
-    "ToolrlError",
-    "TrainResult",
-    "Turn",
-    "TurnReward",
-    "WorkError",
-    "World",
-    "WorldSpec",
-    "compare",
-    "dry_run",
-    "evaluate",
-    "load_recipe",
-    "play",
-    "sample",
-    "train",
+    "Comparison", "Diagnosis", "DryRun", "Endpoint", "Episode", "Evaluation", "Export", "Finding", "Group",
+    "InputError", "Instance", "Merge", "Observer", "OutcomeReward", "Recipe", "Resources", "RewardSpec", "Scored",
+    "StopReason", "Task", "Tool", "ToolCall", "ToolError", "ToolSpec", "ToolrlError", "TrainResult", "Turn",
+    "TurnReward", "WorkError", "World", "WorldSpec",
+    "compare", "dry_run", "evaluate", "export", "load_recipe", "merge", "play", "sample", "train",
 ]  # fmt: skip
 
 _HOMES = ("errors", "episode", "findings", "tools.base", "rewards.base", "envs.worlds", "training.advantages", "api")

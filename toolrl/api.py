@@ -22,6 +22,8 @@ from toolrl.training.dry_run import DryRun, check_recipe
 from toolrl.training.groups import sample_groups, weigh_groups
 from toolrl.training.launch import launch
 from toolrl.training.result import TrainResult
+from toolrl.weights.export import Export, export_model
+from toolrl.weights.method import Merge, Method
 
 _SILENT = Observer()
 
@@ -110,3 +112,33 @@ def dry_run(recipe: RecipeLike) -> DryRun:
     """Check a recipe, its data and its examples, without weights."""
     with open_setup(_loaded(recipe)) as setup:
         return check_recipe(setup)
+
+
+def export(
+    checkpoint: str | Path,
+    out: str | Path,
+    recipe: str | Path | None = None,
+    *,
+    format: str = "transformers",
+    adapter_only: bool = False,
+    dtype: str | None = None,
+    trust: bool = False,
+) -> Export:
+    """Write a stand-alone model. The format `ollama` adds a Modelfile."""
+    return export_model(checkpoint, Path(out), recipe, format, adapter_only, dtype, trust)
+
+
+def merge(
+    models: Sequence[str | Path],
+    out: str | Path,
+    method: str = "average",
+    *,
+    weights: Sequence[float] | None = None,
+    base: str | None = None,
+    density: float = 0.5,
+    observer: Observer = _SILENT,
+) -> Merge:
+    """Merge runs, model folders and adapters, by `average`, `task_arithmetic`, `ties` or `dare`."""
+    from toolrl.weights.merge import merge_models
+
+    return merge_models(models, Path(out), Method(method, density), weights, base, observer)

@@ -35,6 +35,13 @@ class ExpectedCall:
     loose: bool = False
     """Compare texts as BFCL does, without case, spaces and most punctuation."""
 
+    @classmethod
+    def of(cls, call: "ToolCall") -> "ExpectedCall":
+        return cls(call.name, {name: [value] for name, value in call.arguments.items()})
+
+    def as_call(self) -> "ToolCall":
+        return ToolCall(self.name, {name: values[0] for name, values in self.accepted.items() if values})
+
 
 @dataclass(frozen=True, slots=True)
 class Task:
@@ -47,6 +54,10 @@ class Task:
     """Where a person would find it, such as `train.csv, row 7`."""
     tools: list[ToolSchema] | None = None
     expected_calls: list[ExpectedCall] | None = None
+    logged: "list[Turn] | None" = None
+    """What the assistant did in the log that it came from."""
+    conversation: str | None = None
+    """The same for all tasks of one logged conversation, which stay on one side of any split."""
 
     @property
     def prompt(self) -> str:
@@ -135,6 +146,7 @@ class Turn:
             "calls": [call.to_json() for call in self.calls],
             "rewards": self.rewards,
             "advantage": self.advantage,
+            "policy_version": self.policy_version,
         }
         if said := [message["content"] for message in self.observations if message["role"] == "user"]:
             record["user"] = said[-1]
@@ -145,6 +157,10 @@ class Turn:
 
 def call_id(position: int) -> str:
     return f"call{position:05d}"  # Mistral's templates insist on nine letters or digits
+
+
+def tool_message(position: int, name: str, content: str) -> Message:
+    return {"role": "tool", "tool_call_id": call_id(position), "name": name, "content": content}
 
 
 @dataclass(slots=True)

@@ -14,8 +14,14 @@ DEFAULT_CONTEXT = 8192
 
 def load_failure(name: str, error: Exception) -> InputError:
     cause = describe(error).splitlines()[0][:300]
+    if "trust_remote_code" in str(error):
+        return InputError(f"{name} brings its own Python. Read it, and set `model.trust_remote_code: true` to run it.")
+    if type(error).__name__ == "SafetensorError":
+        return InputError(f"The weights in {name} are damaged ({cause}). Use another checkpoint, or fetch them again.")
     if os.path.isabs(name):
         return InputError(f"{name} is not a model folder that transformers can load: {cause}")
+    if os.environ.get("HF_HUB_OFFLINE", "0") not in ("0", ""):
+        return InputError(f"Could not load the model {name}: it is not downloaded, and HF_HUB_OFFLINE is set.")
     return InputError(
         f"Could not load the model {name}: {cause}\n"
         "Check its name and your connection. For a gated model, run `hf auth login`. A folder works too."
@@ -44,27 +50,32 @@ class ModelSource:
     config: Any
     tokenizer: Any
     stop_ids: list[int]
+    lora_rank: int | None = None
+    trust_remote_code: bool = False
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None) -> "ModelSource":
+    def find(cls, name: str, revision: str | None = None, trust_remote_code: bool = False) -> "ModelSource":
         from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
         if os.path.isabs(name) and not os.path.isdir(name):
             raise InputError(f"The model folder {name} does not exist.")
-        base, adapter, with_tokenizer = name, None, name
+        base, adapter, with_tokenizer, rank = name, None, name, None
         try:
             if (settings := Path(name) / "adapter_config.json").is_file():
                 adapter, lora = name, json.loads(settings.read_text(encoding="utf-8"))
-                base, revision = lora["base_model_name_or_path"], lora.get("revision")
+                base, revision, rank = lora["base_model_name_or_path"], lora.get("revision"), lora.get("r")
                 with_tokenizer = name if (Path(name) / "tokenizer_config.json").exists() else base
-            config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
-            tokenizer = AutoTokenizer.from_pretrained(with_tokenizer, revision=revision, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(
+                with_tokenizer, revision=revision, trust_remote_code=trust_remote_code
+            )
         except Exception as error:  # the hub, the network and the file formats each have their own
             raise load_failure(base, error) from error
         stops = getattr(config.get_text_config(), "eos_token_id", None)
         with contextlib.suppress(OSError, ValueError):
             stops = GenerationConfig.from_pretrained(base, revision=revision).eos_token_id or stops
-        return cls(base, revision, adapter, config, tokenizer, [stops] if isinstance(stops, int) else stops or [])
+        stops = [stops] if isinstance(stops, int) else stops or []
+        return cls(base, revision, adapter, config, tokenizer, stops, rank, trust_remote_code)
 
     def context(self, wanted: int | None) -> int:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)

@@ -22,7 +22,7 @@ def free_port():
 def listening(command, port):
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
     try:
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + 300
         while True:
             with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
                 break
@@ -30,6 +30,9 @@ def listening(command, port):
             time.sleep(0.05)
         yield process
     finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
         process.kill()
         process.wait()
 

@@ -144,7 +144,7 @@ def test_guided_tokens_have_a_ratio_of_one_and_stay_out_of_the_gap(tmp_path):
 def test_a_nan_stops_the_step(tmp_path):
     model = tiny.model()
     model.model.norm.weight.data[0] = math.nan
-    with pytest.raises(WorkError, match="no update was made"):
+    with pytest.raises(WorkError, match="nothing was saved from it"):
         make_trainer(model, tiny.tokenizer(), tmp_path).backward(model, Batch([Row([1, 2], [1], [1.0], [-1.0])], 1))
 
 

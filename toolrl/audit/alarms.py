@@ -174,7 +174,7 @@ def _flat_groups(history: History) -> Finding | None:
 
 
 def _sampler_drift(history: History) -> Finding | None:
-    limit = history.setup.recipe.train.max_logprob_gap
+    limit = history.setup.recipe.train.gap_limit
     if len(history.steps) < 3 or (gap := min(history.series("logprob_gap")[-3:])) <= limit / 3:
         return None
     message = (

@@ -9,7 +9,7 @@ from toolrl.audit.probes import Play, spread
 from toolrl.audit.stage import Stage
 from toolrl.envs.environment import Environment
 from toolrl.episode import Task
-from toolrl.findings import Finding
+from toolrl.findings import Finding, Level
 from toolrl.rewards.matching import contains
 from toolrl.tasks.split import identity, wording
 from toolrl.workers.text import as_text
@@ -36,7 +36,8 @@ def _trained_on(env: Environment) -> Iterator[Finding]:
 
 def _in_prompts(env: Environment) -> Iterator[Finding]:
     """A prompt that lists the choices shows wrong answers as often as right ones, and gives nothing away."""
-    tasks = spread([task for task in (*env.train_tasks, *env.eval_tasks) if task.accepted_answers], _TASKS_READ)
+    tasks = [task for task in (*env.train_tasks, *env.eval_tasks) if task.accepted_answers and not task.logged]
+    tasks = spread(tasks, _TASKS_READ)
     prompts = [" ".join(message["content"] for message in env.opening(task)) for task in tasks]
     shown = [task for task, prompt in zip(tasks, prompts, strict=True) if _shows(prompt, task)]
     if not shown:
@@ -90,5 +91,5 @@ async def find_constant_answer(stage: Stage) -> list[Finding]:
         "tool. Balance the answers, or count only what the model gets beyond that."
     )
     check, evidence = [env.rubric.check.spec.label], [right[0].to_json()]
-    level = "warning" if share >= _SERIOUS_CONSTANT else "info"
-    return [Finding("constant_answer", level, message, "give a constant answer", check, evidence)]  # type: ignore[arg-type]
+    level: Level = "warning" if share >= _SERIOUS_CONSTANT else "info"
+    return [Finding("constant_answer", level, message, "give a constant answer", check, evidence)]

@@ -113,10 +113,9 @@ def _known_play(task: Task, example: Episode | None) -> Play | None:
         return Play([turn.calls for turn in example.turns if turn.calls], example.answer or "")
     if task.expected_calls is None:
         return None
-    calls = [
-        ToolCall(call.name, {name: values[0] for name, values in call.accepted.items() if values})
-        for call in task.expected_calls
-    ]
+    if task.logged:
+        return Play([turn.calls for turn in task.logged if turn.calls], task.logged[-1].content)
+    calls = [call.as_call() for call in task.expected_calls]
     return Play([calls], "") if calls else Play([], "No tool fits.")
 
 

@@ -12,6 +12,8 @@ from toolrl.episode import ToolCall, ToolSchema, Turn
 OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
 OPEN_THINK, CLOSE_THINK = "<think>", "</think>"
 DEEPEST_ARGUMENTS = 64
+LARGEST_CALL = 500_000
+MOST_CALLS = 256
 _TAG = re.compile(r"</?(?:tool_call|think)>")
 _TAG_OR_FUNCTION = re.compile(r"</?(?:tool_call|think)>|<function=")
 _SPACE = re.compile(r"\s*")
@@ -65,9 +67,11 @@ def checked_call(name: Any, arguments: Any) -> ToolCall:
     if level:
         raise BrokenCall("the arguments are nested too deeply")
     try:
-        json.dumps([name, arguments], ensure_ascii=False).encode()
+        size = len(json.dumps([name, arguments], ensure_ascii=False).encode())
     except (UnicodeEncodeError, TypeError):
         raise BrokenCall("the call holds something that is not valid text") from None
+    if size > LARGEST_CALL:
+        raise BrokenCall(f"the call is over {LARGEST_CALL:,} bytes")
     return ToolCall(name, arguments)
 
 
@@ -111,7 +115,10 @@ def _parse_tagged(
 ) -> Turn:
     """Scans from the left, so that a tag inside a call's string or inside reasoning is only text."""
     turn, content, reasoning, position = Turn(text), [], [], 0
+    tried = 0
     while tag := tags.search(text, position):
+        if (tried := tried + (tag[0] != OPEN_THINK)) > MOST_CALLS:  # each broken one may cost a scan of the rest
+            return Turn(text, content=text.strip(), problem=f"a turn holds at most {MOST_CALLS} calls")
         content.append(text[position : tag.start()])
         position = tag.end()
         if tag[0] == OPEN_THINK:

@@ -22,7 +22,7 @@ class ChatFormat:
         options: dict[str, Any] | None = None,
     ) -> None:
         self.tokenizer = tokenizer
-        self._options = options or {}
+        self.options = options or {}
         self._shield = Shield(tokenizer)
         own = tokenizer.chat_template = templates.own_template(tokenizer)
         self.template = own or templates.with_toolrl_format(None, self._renderer)
@@ -30,7 +30,7 @@ class ChatFormat:
         self.stop_ids = frozenset({*stop_ids, self.end_of_turn, tokenizer.eos_token_id} - {None})
         self._stop_texts = [self.decode([stop]) for stop in sorted(self.stop_ids)]
         self.syntax, self.note = self._choose_syntax(own, tool_format)
-        tokenizer.chat_template = templates.with_defaults(self.template, self._options)
+        tokenizer.chat_template = templates.with_defaults(self.template, self.options)
         self._thinking_is_open = self.render(templates.SAMPLE_QUESTION, []).rstrip().endswith(OPEN_THINK)
 
     def _choose_syntax(self, own: str | None, tool_format: str) -> tuple[Syntax, str]:
@@ -59,7 +59,7 @@ class ChatFormat:
                 chat_template=template,
                 add_generation_prompt=prompt,
                 tokenize=False,
-                **self._options,
+                **self.options,
             )
 
         return render

@@ -12,14 +12,20 @@ import typer
 
 from toolrl.cli.catalogue import list_things, schema
 from toolrl.cli.chat import chat
+from toolrl.cli.doctor import doctor
 from toolrl.cli.evaluate import evaluate
+from toolrl.cli.export import export
 from toolrl.cli.init import init
+from toolrl.cli.merge import merge, rounds
 from toolrl.cli.report import report
 from toolrl.cli.rollout import rollout
+from toolrl.cli.serve import serve
 from toolrl.cli.sweep import sweep
 from toolrl.cli.train import train
 from toolrl.display.text import labelled, make_console
+from toolrl.engines.team import own_rank
 from toolrl.errors import ToolrlError
+from toolrl.workers.process import die_with
 
 _QUIET_LIBRARIES = {
     "TRANSFORMERS_VERBOSITY": "error",
@@ -36,6 +42,11 @@ app.command("rollout")(rollout)
 app.command("chat")(chat)
 app.command("sweep")(sweep)
 app.command("report")(report)
+app.command("export")(export)
+app.command("merge")(merge)
+app.command("rounds")(rounds)
+app.command("serve")(serve)
+app.command("doctor")(doctor)
 app.command("init")(init)
 app.command("list")(list_things)
 app.command("schema")(schema)
@@ -66,9 +77,12 @@ def main() -> None:
         os.environ.setdefault(variable, value)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a pipe's encoding may lack a model's characters
-    signal.signal(
-        signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT)
-    )  # so that servers and workers are closed
+    if own_rank():  # the first process speaks for all
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    if parent := os.environ.pop("TOOLRL_PARENT", None):
+        die_with(int(parent))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         app(prog_name="toolrl")
     except ToolrlError as error:

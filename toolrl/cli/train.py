@@ -1,5 +1,6 @@
 """`toolrl train`."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -14,19 +15,24 @@ def train(
     recipe: RecipeArgument,
     out: Annotated[Path | None, typer.Option(help="The run folder. The default is a new one under runs/.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the run's last checkpoint.")] = False,
+    processes: Annotated[int, typer.Option(min=1, help="Train in this many processes, one for each GPU.")] = 1,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
     """Train a model, and evaluate it before and after."""
     from toolrl import api
+    from toolrl.cli.processes import run_processes
     from toolrl.display.progress import show_progress
     from toolrl.display.results import evaluation_tables
+    from toolrl.engines.team import own_rank
     from toolrl.recipe.load import find_recipe, load_recipe
     from toolrl.runs.folder import RunFolder
     from toolrl.runs.locate import default_run_folder
 
-    console = make_console(stderr=as_json)
     loaded, home = load_recipe(recipe, overrides or ()), find_recipe(recipe).parent
+    if processes > 1 and "WORLD_SIZE" not in os.environ:
+        raise typer.Exit(run_processes(processes))
+    console = make_console(stderr=as_json and not own_rank())
     if out is None:
         own = [folder for folder in (home, *list(home.parents)[:2]) if resume and RunFolder(folder).exists]
         out = own[0] if own else default_run_folder(Path(recipe).stem, resume)
@@ -39,12 +45,13 @@ def train(
             if RunFolder(out).exists:
                 console.print(labelled("Stopped. To go on", f"toolrl train {folder} --resume"), soft_wrap=True)
             raise
+        stages = {"before": result.before, "warm_start": result.warm_start, "after": result.after}
         if as_json:
-            evaluations = {"before": result.before.to_json(), "after": result.after.to_json()}
+            evaluations = {name: each.to_json() for name, each in stages.items() if each}
             print_json(
                 {"run": str(result.run), "seconds": result.seconds, "best_step": result.best_step, **evaluations}
             )
-    console.print(*evaluation_tables({"Before": result.before, "After": result.after}))
+    console.print(*evaluation_tables({name.replace("_", " ").capitalize(): e for name, e in stages.items() if e}))
     console.print(labelled(f"Trained in {duration(result.seconds)}", out / "final"), soft_wrap=True)
     if result.best_step not in (None, loaded.train.steps):
         console.print(labelled(f"Best on validation, at step {result.best_step}", out / "best"), soft_wrap=True)

@@ -30,7 +30,13 @@ _PHASES = ("generate", "tools", "backward", "optimizer", "sync")
 
 def _time_spent(metrics: dict[str, Any]) -> str:
     parts = [f"{phase} {seconds:.1f}" for phase in _PHASES if (seconds := metrics[f"seconds/{phase}"]) >= 0.05]
-    return f"{metrics['seconds/step']:.1f} s" + (f" ({', '.join(parts)})" if parts else "")
+    spent = f"{metrics['seconds/step']:.1f} s" + (f" ({', '.join(parts)})" if parts else "")
+    if "staleness" in metrics:
+        idle = f"trainer {metrics['seconds/trainer_idle']:.1f} s, sampler {metrics['seconds/sampler_idle']:.1f} s"
+        spent += f"  staleness {metrics['staleness']:.1f}, {metrics['dropped']} dropped, idle: {idle}"
+    if metrics.get("turns_retried"):
+        spent += f"  {metrics['turns_retried']} turns retried, {metrics['servers_up']} servers up"
+    return spent
 
 
 class PlainProgress(Observer):
@@ -56,7 +62,7 @@ class PlainProgress(Observer):
 
     def begin(self, phase: str, total: int, done: int = 0) -> None:
         self._total = total
-        self.note(phase, f"{total} {'steps' if phase == 'Training' else 'episodes'}")
+        self.note(phase, f"{total} {'steps' if phase in ('Training', 'Warm start') else 'episodes'}")
 
     def step(self, metrics: dict[str, Any], episodes: list[Episode]) -> None:
         shares = [f"{label} {metrics[name]:.0%}" for name, label in _SHARES.items() if name in metrics]
@@ -64,9 +70,12 @@ class PlainProgress(Observer):
         self._console.print(line, soft_wrap=True)
 
     def evaluated(self, phase: str, result: dict[str, Any]) -> None:
-        if phase.endswith("before"):  # the others are followed at once by their table
+        if phase.endswith(("before", "warm start")):  # the others are followed at once by their table
             accuracy, calls = (result["metrics"][name]["mean"] for name in ("accuracy", "call_rate"))
-            self.note("Before training", f"{accuracy:.1%} correct, {calls:.1%} call a tool")
+            self.note(
+                "Before training" if phase.endswith("before") else "After the warm start",
+                f"{accuracy:.1%} correct, {calls:.1%} call a tool",
+            )
 
 
 class LiveProgress(PlainProgress):

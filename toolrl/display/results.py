@@ -17,7 +17,7 @@ from toolrl.training.sweep import Variant
 _FLIPS_SHOWN = 5
 
 
-def _cells(estimate: Estimate | None, is_share: bool = True, style: str = "") -> list[Text]:
+def estimate_cells(estimate: Estimate | None, is_share: bool = True, style: str = "") -> list[Text]:
     if estimate is None:
         return [Text("–"), Text("")]
     mean, low, high = (
@@ -39,7 +39,7 @@ def evaluation_tables(results: dict[str, Evaluation], scope: str = "") -> Iterat
         found, style = [result.metrics.get(name) for result in results.values()], "bold" if name == "accuracy" else ""
         label = METRICS[name].label if name in METRICS else f"  {name.removeprefix('accuracy_').replace('_', ' ')}"
         is_share = name not in METRICS or METRICS[name].is_share
-        table.add_row(safe(label, style), *(cell for each in found for cell in _cells(each, is_share, style)))
+        table.add_row(safe(label, style), *(cell for each in found for cell in estimate_cells(each, is_share, style)))
     yield table
     for env in first.envs:
         yield from evaluation_tables({heading: result.envs[env] for heading, result in results.items()}, f"{env}: ")
@@ -74,6 +74,6 @@ def sweep_table(variants: list[Variant], threshold: float) -> Table:
         table.add_column(heading)
     for variant in variants:
         steps = ", ".join(str(step or "never") for step in variant.steps_to_threshold)
-        figures = [cell for metric in ("accuracy", "call_rate") for cell in _cells(variant.estimate(metric))]
+        figures = [cell for metric in ("accuracy", "call_rate") for cell in estimate_cells(variant.estimate(metric))]
         table.add_row(*map(safe, variant.settings.values()), *figures, steps)
     return table

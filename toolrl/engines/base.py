@@ -1,10 +1,13 @@
 """What every engine provides."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+
+from toolrl.envs.background import Background
 
 Hints = tuple[tuple[int, ...], ...]
 
@@ -42,14 +45,19 @@ class Engine(ABC):
     """How many episodes are worth having in flight."""
     busy_seconds = 0.0
     """The time spent running the model so far."""
+    background: Background | None = None
+    """The loop that its requests must come from, if it has one of its own."""
 
     @abstractmethod
     async def generate(self, request: Request) -> Sample: ...
 
-    @contextmanager
-    def episode(self, number: int) -> Iterator[None]:
+    def episode(self, number: int) -> AbstractContextManager[None]:
         """Held while an episode may still send requests."""
-        yield
+        return nullcontext()
+
+    def metrics(self) -> dict[str, float]:
+        """Its own figures for the step that has just ended."""
+        return {}
 
     def sync(self, model: Any, version: int) -> None:  # noqa: B027
         """Sample with this model's weights from now on. The same version means the same weights."""
@@ -59,3 +67,23 @@ class Engine(ABC):
 
     def close(self) -> None:  # noqa: B027
         pass
+
+
+class Busy:
+    """Adds to an engine's `busy_seconds` the time in which any request is in flight."""
+
+    def __init__(self) -> None:
+        self.count, self._since = 0, 0.0
+
+    def _change(self, engine: Engine, by: int) -> None:
+        now = time.perf_counter()
+        engine.busy_seconds += now - self._since if self.count else 0.0
+        self.count, self._since = self.count + by, now
+
+    @contextmanager
+    def working(self, engine: Engine) -> Iterator[None]:
+        self._change(engine, 1)
+        try:
+            yield
+        finally:
+            self._change(engine, -1)

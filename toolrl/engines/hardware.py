@@ -19,8 +19,10 @@ class Hardware:
     dtype: torch.dtype
 
     @classmethod
-    def detect(cls, dtype: str = "auto") -> "Hardware":
-        kind = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    def detect(cls, dtype: str = "auto", several: bool = False) -> "Hardware":
+        """`several` processes can't share Apple's GPU."""
+        has_mps = torch.backends.mps.is_available() and not several
+        kind = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
         if dtype == "auto":
             dtype = "bfloat16" if _has_fast_bfloat16(kind) else "float32"
         return cls(torch.device(kind), getattr(torch, dtype))
@@ -39,6 +41,16 @@ class Hardware:
 
     def __str__(self) -> str:
         return f"{self.device.type} in {self.dtype_name}"
+
+
+def describe_devices() -> list[str]:
+    cpu = f"CPU, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [
+        f"{cpu}, {Hardware(torch.device('cpu'), torch.float32).memory / 1e9:.0f} GB",
+        *(f"{gpu.name}, {gpu.total_memory / 1e9:.0f} GB" for gpu in gpus),
+        *["Apple GPU (MPS)"] * torch.backends.mps.is_available(),
+    ]
 
 
 def _has_fast_bfloat16(kind: str) -> bool:

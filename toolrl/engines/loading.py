@@ -17,13 +17,15 @@ from toolrl.models import ModelSource, load_failure
 from toolrl.recipe.schema import Recipe
 
 
-def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype, trainable_adapter: bool = False) -> Any:
+def load_model(
+    source: ModelSource, device: torch.device, dtype: torch.dtype | str, trainable_adapter: bool = False
+) -> Any:
     """An adapter is merged in, unless it is to be trained further."""
     tune_memory()
     attention = {} if why_not_tree(source.config) else {"attn_implementation": ATTENTION_NAME}
     try:
         model = AutoModelForCausalLM.from_pretrained(
-            source.base, revision=source.revision, dtype=dtype, trust_remote_code=False, **attention
+            source.base, revision=source.revision, dtype=dtype, trust_remote_code=source.trust_remote_code, **attention
         )
         if source.adapter is not None:
             from peft import PeftModel
@@ -41,15 +43,17 @@ class EngineChoice:
     note: str
 
 
-def choose_engine(wanted: str, hardware: Hardware, config: Any) -> EngineChoice:
+def choose_engine(wanted: str, hardware: Hardware, config: Any, training: bool = False) -> EngineChoice:
+    """Servers are for training. Other commands would have to change their weights, and so choose as `auto` does."""
+    wanted = "auto" if wanted == "server" and not training else wanted
     has_vllm = importlib.util.find_spec("vllm") is not None
     if wanted == "vllm" and not has_vllm:
         raise InputError(f"`generation.engine` is vllm, which is not installed. {install_hint('vllm')}")
     name = wanted if wanted != "auto" else "vllm" if hardware.is_cuda and has_vllm else "local"
-    note = f"{name} on {hardware}"
+    note = f"vLLM servers, and training on {hardware}" if name == "server" else f"{name} on {hardware}"
     if wanted == "auto" and name == "local":
         note += f". vLLM would be faster. {install_hint('vllm')}" if hardware.is_cuda else ", as there is no NVIDIA GPU"
-    if why := why_not_tree(config):
+    if config is not None and (why := why_not_tree(config)):
         note += f". This model takes the plain path, without shared prefixes, because {why}"
     return EngineChoice(name, note)
 
@@ -61,7 +65,9 @@ def open_engine(
     if name == "vllm":
         from toolrl.engines.vllm import VllmEngine
 
-        return VllmEngine(source, recipe.generation.vllm, context, hardware, trained)
+        # An engine that samples while the trainer steps can't sleep.
+        settings = {"enable_sleep_mode": False} if recipe.train.max_staleness else {}
+        return VllmEngine(source, settings | recipe.generation.vllm, context, hardware, trained)
     if trained is None:
         # On a CPU, float32 weights stay so, to give just the figures that the evaluation after training gave.
         saved_in_full = hardware.device.type == "cpu" and getattr(source.config, "dtype", None) == torch.float32

@@ -7,8 +7,10 @@ from abc import abstractmethod
 from collections.abc import Iterator
 
 from toolrl.engines.base import Engine, Request, Sample
+from toolrl.workers.pool import WorkerPool
 
 GRACE_SECONDS = 0.25
+_TICKS = 25
 
 
 class SteppedEngine(Engine):
@@ -86,12 +88,14 @@ class SteppedEngine(Engine):
             self._someone_back = None
 
     async def _wait_for_tools(self) -> None:
+        """The wait is counted in ticks, so that a pause of the whole process or a worker's start can't use it up."""
         await asyncio.sleep(0)
-        self._someone_back = asyncio.Event()
-        try:
-            async with asyncio.timeout(GRACE_SECONDS):
-                while self._patient and self._away:
-                    self._someone_back.clear()
+        self._someone_back, ticks = asyncio.Event(), 0
+        while self._patient and self._away:
+            self._someone_back.clear()
+            try:
+                async with asyncio.timeout(GRACE_SECONDS / _TICKS):
                     await self._someone_back.wait()
-        except TimeoutError:
-            self._patient = False
+            except TimeoutError:
+                ticks += not WorkerPool.starting
+                self._patient = ticks < _TICKS

@@ -13,27 +13,18 @@ import torch
 
 from toolrl.engines.base import Request, Sample, default_max_batch
 from toolrl.engines.hardware import Hardware
+from toolrl.engines.server_flags import QUIET_VLLM, max_lora_rank, sampler_options
 from toolrl.engines.stepped import SteppedEngine
+from toolrl.engines.whole import adapter_rank, save_whole, whole_weights
 from toolrl.errors import WorkError, describe
 from toolrl.models import ModelSource
 
 VLLM_SHARE_IN_TRAINING = 0.3
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
+_ENVIRONMENT = QUIET_VLLM | {
     "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # standard output may be promised to --json
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # its weights must be in reach of the trainer's
 }
-
-
-def _lora_rank(source: ModelSource, trained: Any) -> int | None:
-    if trained is None and source.adapter:
-        from peft import PeftConfig
-
-        return PeftConfig.from_pretrained(source.adapter).r
-    return trained.peft_config["default"].r if hasattr(trained, "peft_config") else None
 
 
 class VllmEngine(SteppedEngine):
@@ -45,22 +36,15 @@ class VllmEngine(SteppedEngine):
             os.environ.setdefault(name, value)
         import vllm
 
-        rank = _lora_rank(source, trained)
-        options: dict[str, Any] = {
-            "revision": source.revision,
-            "dtype": hardware.dtype_name,
-            "max_model_len": context,
-            "skip_tokenizer_init": True,
-            "generation_config": "vllm",  # the model's own would add top-k or a repetition penalty
-            "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
-            "enable_prefix_caching": True,
-            "enforce_eager": not hardware.is_cuda,
-            "use_tqdm_on_load": False,
-        }
+        rank = source.lora_rank if trained is None else adapter_rank(trained)
+        options = sampler_options(source, context, hardware.dtype_name, hardware.is_cuda)
+        options |= {"skip_tokenizer_init": True, "use_tqdm_on_load": False}
         if hardware.is_cuda and trained is not None:
             options |= {"gpu_memory_utilization": VLLM_SHARE_IN_TRAINING, "enable_sleep_mode": True}
         if rank is not None:
-            options |= {"enable_lora": True, "max_lora_rank": next((r for r in _LORA_RANKS if r >= rank), rank)}
+            options |= {"enable_lora": True, "max_lora_rank": max_lora_rank(rank)}
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # each process has its own, in the trainer's process group
+            options["distributed_executor_backend"] = "external_launcher"
         options |= settings
         try:
             with contextlib.redirect_stdout(sys.stderr):
@@ -99,7 +83,12 @@ class VllmEngine(SteppedEngine):
 
     def _step(self) -> dict[int, Sample]:
         ended = {}
-        for output in self._core.step():
+        try:
+            outputs = self._core.step()
+        except Exception as error:
+            remedy = "If it ran out of memory, lower `generation.max_batch`. Go on with --resume."
+            raise WorkError(f"vLLM has failed: {describe(error)[:300]}\n{remedy}") from error
+        for output in outputs:
             if output.finished and (request := self._requests.pop(output.request_id, None)):
                 ids, found = list(output.outputs[0].token_ids), output.outputs[0].logprobs
                 logprobs = [choices[token].logprob for token, choices in zip(ids, found, strict=True)]
@@ -119,10 +108,10 @@ class VllmEngine(SteppedEngine):
         if version != self.version or not self._loaded:
             if self._uses_adapter:  # the base weights are never touched, so no rounding builds up in them
                 folder = self._scratch / str(next(self._numbers))
-                model.save_pretrained(folder, selected_adapters=["default"])
+                save_whole(model, folder)
                 self._use_adapter(str(folder))
             else:
-                weights = [(name, weight.detach()) for name, weight in model.named_parameters()]
+                weights = whole_weights(model)
                 self._llm.apply_model(lambda target: len(target.load_weights(weights) or ()))
             if not self._llm.reset_prefix_cache():
                 raise WorkError("vLLM kept its prefix cache, which was made with the old weights.")

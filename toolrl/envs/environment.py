@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from toolrl.envs.background import Background
 from toolrl.envs.examples import play_example
 from toolrl.envs.handicaps import Handicap
+from toolrl.envs.replay import logged_episode
 from toolrl.envs.spec import EnvSpec
 from toolrl.envs.users import User
 from toolrl.envs.worlds import World
@@ -16,11 +18,15 @@ from toolrl.rewards import REWARDS
 from toolrl.rewards.base import RewardSpec
 from toolrl.rewards.rubric import Rubric
 from toolrl.tasks.load import load_tasks
+from toolrl.tasks.rows import LeftOut
 from toolrl.tasks.split import set_aside, split_tasks
 from toolrl.tools.base import CallPolicy
 from toolrl.tools.executor import Executor
 from toolrl.tools.resources import Resources
 from toolrl.tools.secrets import Secrets
+
+_MOST_LISTED = 64
+_LOGGED_EXAMPLES = 3
 
 
 @dataclass
@@ -38,6 +44,7 @@ class Environment:
     background: Background
     validation_tasks: list[Task] = field(default_factory=list)
     examples: list[Episode] = field(default_factory=list)
+    left_out: LeftOut = field(default_factory=LeftOut)
     handicap: Handicap | None = None
     """Set to find out whether a model relies on its tools."""
 
@@ -60,7 +67,19 @@ class Environment:
         if self.handicap == "no_tools":
             return []
         of_world = [{"type": "function", "function": tool} for tool in self.world.tools] if self.world else []
-        return [*(executor.tool.schema for executor in self.executors.values()), *of_world, *(task.tools or [])]
+        of_task = [tool for tool in task.tools or () if tool["function"]["name"] not in self.executors]
+        return [*(executor.tool.schema for executor in self.executors.values()), *of_world, *of_task]
+
+    def interface(self) -> dict[str, Any]:
+        """What a client must send to get the trained behaviour. Tasks' own tools count while there are few."""
+        tools = {tool["function"]["name"]: tool for task in self.train_tasks[:1000] for tool in self.schemas(task)}
+        systems = {
+            next((m["content"] for m in self.opening(t)[:1] if m["role"] == "system"), "") for t in self.tasks[:1000]
+        }
+        return {
+            "system": systems.pop() if len(systems) == 1 else self.spec.system,
+            "tools": list(tools.values()) if len(tools) <= _MOST_LISTED else self.schemas(Task(0, [])),
+        }
 
     def opening(self, task: Task, told: str | None = None) -> list[Message]:
         """The messages before the first turn. `told` is what a world says when it starts."""
@@ -103,20 +122,33 @@ async def _open(spec: EnvSpec, resources: Resources, background: Background, val
         raise InputError("`env_score` needs a `world` that scores its episodes: give its class a `score` method.")
 
     needs_answer = any(reward.needs_answer for reward in graders)
-    tasks = load_tasks(spec.tasks, needs_answer)
-    given = load_tasks(spec.eval_tasks, needs_answer) if spec.eval_tasks else []
-    train, held_out = (tasks, given) if given else split_tasks(tasks, spec.holdout)
+    left_out = LeftOut()
+    tasks = load_tasks(spec.tasks, needs_answer, left_out)
+    given = load_tasks(spec.eval_tasks, needs_answer, left_out) if spec.eval_tasks else []
+    train, held_out = (list(tasks), given) if given else split_tasks(tasks, spec.holdout)
     _check_tasks([*tasks, *given], spec)
     for reward in graders:
         await reward.check_tasks([*tasks, *given], resources)
 
     rubric = await Rubric.open(spec.rewards.turn, outcome, check, resources)
     user = await spec.user.open(resources) if spec.user else None
-    env = Environment(spec, tasks, train, held_out, executors, world, user, rubric, resources, background)
+    env = Environment(
+        spec, tasks, train, held_out, executors, world, user, rubric, resources, background, left_out=left_out
+    )
     if validation_tasks:
         env.train_tasks, env.validation_tasks = set_aside(train, validation_tasks)
     env.examples = [await play_example(env, example, number) for number, example in enumerate(spec.examples, 1)]
+    env.examples = env.examples or _logged_examples(env)
     return env
+
+
+def _logged_examples(env: Environment) -> list[Episode]:
+    """The shortest logs that call different tools."""
+    by_tools: dict[frozenset[str], Task] = {}
+    calling = [task for task in env.train_tasks[:1000] if task.logged and task.expected_calls]
+    for task in sorted(calling, key=lambda task: len(repr([task.messages, task.tools, task.logged]))):
+        by_tools.setdefault(frozenset(call.name for call in task.expected_calls or ()), task)
+    return [logged_episode(env, task) for task in list(by_tools.values())[:_LOGGED_EXAMPLES]]
 
 
 async def _open_tools(spec: EnvSpec, resources: Resources) -> dict[str, Executor]:

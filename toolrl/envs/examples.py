@@ -17,7 +17,7 @@ def _task(example: Example, number: int, env: "Environment") -> Task:
     origin = f"example {number}"
     columns: dict[str, Any] = {source.prompt: example.prompt} if isinstance(source.prompt, str) else {}
     columns |= {source.answer: example.answer} if source.answer else {}
-    expected = [ExpectedCall(call.name, {k: [v] for k, v in call.arguments.items()}) for call in example.calls]
+    expected = [ExpectedCall.of(ToolCall(call.name, call.arguments)) for call in example.calls]
     return Task(
         index=number - 1,
         messages=[{"role": "user", "content": example.prompt}],

@@ -5,8 +5,9 @@ from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any
 
 from toolrl.envs.handicaps import corrupted
+from toolrl.envs.replay import Replay
 from toolrl.envs.worlds import Instance
-from toolrl.episode import Episode, Message, StopReason, Task, ToolCall, Turn, call_id
+from toolrl.episode import Episode, Message, StopReason, Task, ToolCall, Turn, tool_message
 from toolrl.errors import describe
 from toolrl.tools.base import Tool, ToolError
 from toolrl.tools.executor import Executor, argument_problems, unknown_tool
@@ -14,10 +15,6 @@ from toolrl.workers.pool import JobError
 
 if TYPE_CHECKING:
     from toolrl.envs.environment import Environment
-
-
-def _tool_message(position: int, name: str, content: str) -> Message:
-    return {"role": "tool", "tool_call_id": call_id(position), "name": name, "content": content}
 
 
 class Session:
@@ -28,6 +25,7 @@ class Session:
         self._executors = dict(env.executors)
         self._instance: Instance | None = None
         self._stack = AsyncExitStack()
+        self._replay = Replay(task) if task.logged else None
         self._dialogue: list[Message] = []
 
     async def start(self) -> StopReason | None:
@@ -59,25 +57,33 @@ class Session:
             return StopReason.MAX_TOKENS
         if not turn.calls and not turn.malformed:
             return await self._pass_to_user(turn)
-        if self.episode.task.expected_calls is not None and (turn.tool_calls or turn.malformed):
+        if self.episode.task.expected_calls is not None and not self._replay and (turn.tool_calls or turn.malformed):
             for call in turn.tool_calls:
                 self._check_only(call)
             return StopReason.CALLED
         for position, call in enumerate(turn.calls):  # in order, because a call may rely on the one before
             await self._execute(call)
             content = f"Error: {call.error}" if call.error is not None else call.result or ""
-            turn.observations.append(_tool_message(position, call.name, content))
+            turn.observations.append(tool_message(position, call.name, content))
         if turn.malformed:
-            turn.observations.append(_tool_message(len(turn.calls), "error", f"Error: {turn.problem}"))
+            turn.observations.append(tool_message(len(turn.calls), "error", f"Error: {turn.problem}"))
+        if self._replay and self._replay.has_ended and (turn.tool_calls or turn.malformed):
+            return StopReason.CALLED
         return StopReason.ENV_DONE if self._instance and self._instance.done else None
 
     async def _execute(self, call: ToolCall) -> None:
-        if self._env.handicap != "no_tools" and (executor := self._executors.get(call.name)):
+        executor = self._executors.get(call.name)
+        if self._env.handicap == "no_tools":
+            call.error = unknown_tool(call.name, [])
+        elif self._replay and not call.is_thought:
+            self._check_only(call)
+            self._replay.answer(call)
+        elif executor:
             await executor.execute(call, self.episode.task)
-            if self._env.handicap == "corrupted_results" and call.result and not call.is_thought:
-                call.result = corrupted(call.result)
         else:
             self._check_only(call)
+        if self._env.handicap == "corrupted_results" and call.result and not call.is_thought:
+            call.result = corrupted(call.result)
 
     def _check_only(self, call: ToolCall) -> None:
         """A task's own tools are only schemas, with nothing behind them to run."""

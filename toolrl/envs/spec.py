@@ -113,5 +113,8 @@ class EnvSpec(Section):
         if self.check is not None and self.check.compares_group:
             refuse("check", "a rank says nothing of one episode alone, so it can't be the check")
         if self.tasks.expects_calls and (self.world or self.user):
-            refuse("world" if self.world else "user", "function-calling tasks end at their first turn")
+            refuse(
+                "world" if self.world else "user",
+                "logged and function-calling tasks run nothing, and end at their answer",
+            )
         return self

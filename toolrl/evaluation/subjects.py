@@ -20,7 +20,7 @@ from toolrl.runs.events import Observer
 from toolrl.runs.locate import find_checkpoint
 from toolrl.runs.trust import require_trust
 from toolrl.settings import is_url
-from toolrl.tasks.files import read_text
+from toolrl.tasks.text import read_text
 from toolrl.tools.completions import Endpoint
 
 RecipeLike = Recipe | str | Path

@@ -11,6 +11,7 @@ from toolrl.errors import InputError
 Place = tuple[str | int, ...]
 
 MOST_VALUES = 200_000
+MOST_CHARACTERS = 10_000_000
 DEEPEST = 64
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99}|[1-9][0-9]{0,2}(_[0-9]{3}){1,9})")
@@ -20,6 +21,14 @@ _STANDARD_TAG = re.compile(r"tag:yaml.org,2002:(str|map|seq)")
 
 class _Loader(yaml.SafeLoader):
     """Leaves plain scalars untagged: YAML 1.1 would read `no` as false, `010` as 8 and `1e-5` as text."""
+
+    _composed = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._composed += 1
+        if self._composed > 2 * MOST_VALUES or (self._composed > MOST_VALUES and isinstance(index, int)):
+            raise ValueError(f"it holds over {MOST_VALUES:,} values")
+        return super().compose_node(parent, index)
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         return "" if kind is yaml.ScalarNode and implicit[0] else super().resolve(kind, value, (False, False))
@@ -41,6 +50,7 @@ class Document:
     typed: dict[Place, str] = field(default_factory=dict)
     """The text of each value that was read as a number or a bool, for keys that turn out to want text."""
     _count: int = 0
+    _characters: int = 0
 
     @classmethod
     def parse(cls, text: str, source: str) -> "Document":
@@ -62,11 +72,17 @@ class Document:
     def _error(self, line: int, message: str) -> InputError:
         return InputError(f"{self.source}:{line + 1}: {message}")
 
+    def _add_text(self, node: yaml.Node) -> None:
+        self._characters += len(node.value)
+        if self._characters > MOST_CHARACTERS:
+            raise self._error(node.start_mark.line, f"over {MOST_CHARACTERS:,} characters, once aliases are expanded.")
+
     def _read(self, node: yaml.Node, place: Place, depth: int = 0) -> Any:
         line = node.start_mark.line
         self._count += 1
         if self._count > MOST_VALUES or depth > DEEPEST:
             raise self._error(line, f"over {MOST_VALUES:,} values or {DEEPEST} levels, once aliases are expanded.")
+        self._add_text(node)
         if node.tag and not _STANDARD_TAG.fullmatch(node.tag):
             raise self._error(line, f"YAML tags such as {node.tag} are not supported. Put quotes around text.")
         self.lines.setdefault(place, line + 1)
@@ -87,6 +103,7 @@ class Document:
             line = key.start_mark.line
             if not isinstance(key, yaml.ScalarNode):
                 raise self._error(line, "a key must be text. Put quotes around a value that starts with `{`.")
+            self._add_text(key)
             if key.value in seen:
                 raise self._error(line, f"`{key.value}` is given twice, on lines {seen[key.value]} and {line + 1}.")
             seen[key.value] = line + 1

@@ -15,7 +15,7 @@ from toolrl.recipe.overrides import apply_override, texts_in
 from toolrl.recipe.schema import Eval, Generation, ModelSpec, Recipe, Train
 from toolrl.recipe.shipped import shipped_recipes
 from toolrl.settings import Section
-from toolrl.tasks.files import read_text
+from toolrl.tasks.text import read_text
 
 LARGEST_RECIPE = 2_000_000
 _PROBLEMS_SHOWN = 5

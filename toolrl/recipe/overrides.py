@@ -8,6 +8,7 @@ from toolrl.recipe.document import Document, Place
 from toolrl.settings import is_url
 
 _SHORTHANDS = {"model": "name", "tasks": "path", "eval_tasks": "path", "corpus": "path"}
+_SHORTHANDS |= {"server": "urls", "teacher": "url"}
 
 
 def _long_form(key: str | int, value: Any) -> Any:

@@ -6,7 +6,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 
 from toolrl.envs.spec import EnvSpec
 from toolrl.errors import suggest
-from toolrl.recipe.trl_settings import check_trl_settings
+from toolrl.recipe.trl_settings import WHOLE_DISTRIBUTION, check_trl_settings
+from toolrl.recipe.warm_start import WarmStart
 from toolrl.settings import Section, is_local, locate, locate_ref, refuse
 
 ESTIMATORS = ("mt_grpo", "grpo_outcome", "grpo_merged", "rloo", "gigpo")
@@ -18,8 +19,12 @@ Alarm = Literal[
 ]  # fmt: skip
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 def _all_alarms(value: Any) -> Any:
-    return list(get_args(Alarm)) if value == "all" else [value] if isinstance(value, str) else value
+    return list(get_args(Alarm)) if value == "all" else _listed(value)
 
 
 def _switch(value: Any) -> Any:
@@ -60,14 +65,36 @@ class ModelSpec(Section):
     """What the model computes in. `auto` takes bfloat16 where the hardware has it. Trained weights stay float32."""
     tool_format: Literal["auto", "native", "toolrl"] = "auto"
     """`auto` takes the model's own call format where its template really carries tools."""
+    trust_remote_code: bool = False
+    """Run the Python that a model brings with it."""
     template_options: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking: false`."""
+
+
+class Servers(Section):
+    """The vLLM servers of the `server` engine."""
+
+    shorthand = "urls"
+
+    urls: Annotated[list[str], BeforeValidator(_listed)] = Field(["http://127.0.0.1:8000"], min_length=1)
+    api_key: str | None = None
+    """A `${VARIABLE}` that holds their key."""
+    sync: Literal["folder", "nccl"] = "folder"
+    """How new weights reach them. With LoRA, only the adapter goes, and always by the folder."""
+    folder: Annotated[str, AfterValidator(lambda path, info: locate(path, info))] | None = None
+    """One that every server can read, at the same path. The default is the run's."""
+    nccl_port: int = Field(51216, ge=1, le=65535)
+    """The first server's. Each further one takes the next."""
+    timeout: float = Field(600.0, gt=0)
+    """Seconds that a turn may take before its server counts as dead."""
+    patience: float = Field(300.0, gt=0)
+    """Seconds to wait while no server answers."""
 
 
 class Generation(Section):
     """How episodes are sampled."""
 
-    engine: Literal["auto", "local", "vllm"] = "auto"
+    engine: Literal["auto", "local", "vllm", "server"] = "auto"
     """`auto` takes vLLM where it is installed and there is an NVIDIA GPU."""
     temperature: float = Field(1.0, gt=0)
     """For training. Evaluation has its own."""
@@ -84,14 +111,15 @@ class Generation(Section):
     max_batch: int | None = Field(None, ge=1)
     """The most episodes in flight. The default is 64 on a CPU and 512 on a GPU."""
     vllm: dict[str, Any] = Field(default_factory=dict)
-    """Passed on to `vllm.LLM`, such as `gpu_memory_utilization`."""
+    """Passed on to `vllm.LLM`, such as `gpu_memory_utilization`. `toolrl serve` passes them on as flags."""
+    server: Servers = Field(default_factory=Servers)
 
     @model_validator(mode="before")
     @classmethod
     def _whole_distribution(cls, value: Any) -> Any:
         for key in ("top_k", "top_p", "min_p"):
             if isinstance(value, dict) and key in value:
-                refuse(key, "training samples from the whole distribution, or its gradient is biased. Remove this key")
+                refuse(key, WHOLE_DISTRIBUTION)
         return value
 
     @model_validator(mode="after")
@@ -133,8 +161,12 @@ class Train(Section):
     """Distinct tokens in one forward and backward pass, which sets the memory. 1024 on a CPU and 8192 on a GPU."""
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory. The default is on for a GPU and off for a CPU."""
+    sharding: Literal["ddp", "fsdp2"] = "ddp"
+    """With several processes: each holds the whole model and optimizer, or a share of them."""
+    max_staleness: int = Field(0, ge=0, le=64)
+    """Sample while the trainer steps, with weights up to this many updates old. 0 is synchronous."""
     max_logprob_gap: float = Field(0.3, gt=0)
-    """Stop if the sampler's and the trainer's log-probabilities differ by more than this, on average."""
+    """Stop if the sampler's and the trainer's log-probabilities differ by more, on average. Staleness widens it."""
     audit: bool = True
     """Play cheap strategies through the tools and rewards first, in `train` and in a dry run."""
     stop_on: Annotated[list[Alarm], BeforeValidator(_all_alarms)] = Field(default_factory=list)
@@ -148,6 +180,11 @@ class Train(Section):
     """Passed on to TRL's `GRPOConfig`, such as `beta` or `max_grad_norm`."""
 
     _check_trl = field_validator("trl")(check_trl_settings)
+
+    @property
+    def gap_limit(self) -> float:
+        """Older weights differ by right, and most in the first steps."""
+        return self.max_logprob_gap * (1 + 3 * self.max_staleness)
 
 
 class Eval(Section):
@@ -173,6 +210,8 @@ class Recipe(Section):
     envs: list[EnvSpec] | None = Field(None, min_length=1)
     """Several environments, mixed by weight, instead of `env`."""
     generation: Generation = Field(default_factory=Generation)
+    warm_start: Annotated[WarmStart | None, BeforeValidator(_switch)] = None
+    """Supervised training before RL: `true`, or its settings."""
     train: Train = Field(default_factory=Train)
     eval: Eval = Field(default_factory=Eval)
 
@@ -183,6 +222,9 @@ class Recipe(Section):
         for position, name in enumerate(names):
             if name in names[:position]:
                 refuse(("envs", position), f"two environments are called `{name}`. Give each its own `name`")
+        warm = self.warm_start
+        if warm and not (warm.logs or warm.teacher or any(env.tasks.expects_calls for env in self.environments)):
+            refuse("warm_start", "the tasks are not logs, so give it `logs` or a `teacher` to learn from")
         return self
 
     @property

@@ -11,11 +11,12 @@ from typing import Any
 from toolrl.errors import InputError, describe, suggest
 from toolrl.recipe.shipped import CONFIGS, shipped_recipes
 from toolrl.settings import is_url
-from toolrl.tasks.files import read_rows, read_text
+from toolrl.tasks.files import read_rows
 from toolrl.tasks.load import load_tasks
 from toolrl.tasks.rows import Row, loose
 from toolrl.tasks.spec import TasksSpec
 from toolrl.tasks.split import split_tasks
+from toolrl.tasks.text import read_text
 
 _PROMPT_NAMES = ("prompt", "question", "query", "input", "instruction", "problem", "messages", "task", "text")
 _ANSWER_NAMES = ("answer", "answers", "expected", "target", "output", "solution", "result", "label")

@@ -4,6 +4,7 @@ from typing import Any
 
 from toolrl.settings import refuse
 
+WHOLE_DISTRIBUTION = "training samples from the whole distribution, or its gradient is biased. Remove this key"
 # The others divide by a micro-batch's size, so the gradient would depend on how a step happened to be cut up.
 _LOSS_TYPES = ("dapo", "cispo")
 _INSTEAD = {
@@ -25,12 +26,13 @@ _INSTEAD = {
     "model.template_options": ("chat_template_kwargs",),
     "env.max_turns": ("max_tool_calling_iterations",),
     "env.rewards": ("reward_weights",),
+    "train.sharding": ("fsdp", "fsdp_config", "deepspeed"),
     "--out": ("output_dir",),
 }
 _REFUSED = {key: f"toolrl sets this. Use `{instead}`" for instead, keys in _INSTEAD.items() for key in keys}
 _REFUSED |= dict.fromkeys(
     ("top_k", "top_p", "min_p", "repetition_penalty", "generation_kwargs"),
-    "training samples from the whole distribution, or its gradient is biased. Remove this key",
+    WHOLE_DISTRIBUTION,
 )
 _REFUSED |= dict.fromkeys(
     (

@@ -12,11 +12,17 @@ from toolrl.audit.diagnosis import FATES, fate
 from toolrl.errors import InputError, describe
 from toolrl.evaluation.metrics import METRICS
 from toolrl.runs.folder import RECIPE_FILE, RunFolder
-from toolrl.tasks.files import read_text
+from toolrl.tasks.text import read_text
 
 CHUNK = 500
 """Episodes that are packed together. The page unpacks only those chunks that it is asked to show."""
-_KINDS = {"step": "Training", "eval": "Held-out", "validation": "Validation"}
+_KINDS = {
+    "step": "Training",
+    "eval": "Held-out",
+    "validation": "Validation",
+    "warm": "Held-out after the warm start",
+    "teacher": "Teacher",
+}
 _INDEXED = ("run", "kind", "step", "env", "fate", "guided")
 
 

@@ -65,6 +65,8 @@ class CallMatch(OutcomeReward):
         broken = any(turn.malformed or turn.cut_off for turn in episode.turns)
         if not expected:  # a broken call or an empty reply is no way to decline
             return float(not episode.tool_calls and not broken and bool(episode.answer))
+        if episode.task.logged:  # words that are cut off after the calls don't undo them
+            broken = any(turn.malformed for turn in episode.turns)
         score = match_calls(episode.tool_calls, expected)
         if self.partial:
             return score / 2 if broken else score

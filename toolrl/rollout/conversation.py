@@ -26,7 +26,9 @@ class Conversation:
         message = {"role": "user", "content": text}
         if self._session is None or not self._session.episode.turns:
             self.forget()
-            self._session = Session(env, replace(self._task, messages=[message], expected_calls=None), with_user=False)
+            self._session = Session(
+                env, replace(self._task, messages=[message], expected_calls=None, logged=None), with_user=False
+            )
             if wait(self._session.start()):
                 raise WorkError(self._session.episode.unscored)
         else:

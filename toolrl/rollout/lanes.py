@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import itertools
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -38,6 +39,7 @@ class Lanes(ABC):
     def __init__(self, recipe: Recipe, envs: list[Environment], in_flight: int) -> None:
         self.recipe, self.envs = recipe, envs
         self._in_flight = recipe.generation.max_batch or in_flight
+        self._numbers = itertools.count()
 
     @abstractmethod
     async def _turns(self, number: int, job: Job, session: Session) -> StopReason: ...
@@ -45,15 +47,19 @@ class Lanes(ABC):
     def _holding(self, number: int) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def _run(self, work: Coroutine[Any, Any, list[Episode]]) -> list[Episode]:
+        return run_to_end(work)
+
     def play(self, jobs: list[Job], on_episode: Callable[[Episode], None] = lambda episode: None) -> list[Episode]:
         """The finished, scored episodes, in the order of their jobs."""
-        return run_to_end(self.playing(jobs, on_episode))
+        return self._run(self.playing(jobs, on_episode))
 
     async def playing(
         self, jobs: list[Job], on_episode: Callable[[Episode], None] = lambda episode: None
     ) -> list[Episode]:
         episodes: dict[int, Episode] = {}
-        waiting = dict(enumerate(jobs))
+        numbers = [next(self._numbers) for _ in jobs]
+        waiting = dict(zip(numbers, jobs, strict=True))
         running: Counter[str] = Counter()
 
         def has_room(env: Environment) -> bool:
@@ -69,7 +75,7 @@ class Lanes(ABC):
                 on_episode(episodes[number])
 
         await asyncio.gather(*(lane() for _ in range(min(self._in_flight, len(jobs)))))
-        return [episodes[number] for number in range(len(jobs))]
+        return [episodes[number] for number in numbers]
 
     async def _episode(self, number: int, job: Job) -> Episode:
         session, elsewhere = Session(job.env, job.task), job.env.background.run

@@ -2,14 +2,17 @@
 
 import contextlib
 import time
+from collections.abc import Coroutine
 from dataclasses import replace
+from typing import Any
 
 from toolrl.chat.transcript import Transcript
 from toolrl.engines.base import Engine, Hints, Request
 from toolrl.engines.scripted import ScriptEnded
+from toolrl.engines.team import Team
 from toolrl.envs.environment import Environment
 from toolrl.envs.session import Session
-from toolrl.episode import StopReason, Turn
+from toolrl.episode import Episode, StopReason, Turn
 from toolrl.rollout.guidance import guided_transcript, written_turns
 from toolrl.rollout.lanes import Job, Lanes, limit_reached, seed_of
 from toolrl.rollout.setup import Setup
@@ -17,6 +20,8 @@ from toolrl.rollout.thinking import closing_ids, thinking_tokens
 
 
 class Player(Lanes):
+    team = Team()
+
     def __init__(self, setup: Setup, engine: Engine) -> None:
         super().__init__(setup.recipe, setup.envs, engine.max_batch)
         self.setup = setup
@@ -26,6 +31,9 @@ class Player(Lanes):
 
     def _holding(self, number: int) -> contextlib.AbstractContextManager[None]:
         return self.engine.episode(number)
+
+    def _run(self, work: Coroutine[Any, Any, list[Episode]]) -> list[Episode]:
+        return self.engine.background.wait_for(work) if self.engine.background else super()._run(work)
 
     async def _turns(self, number: int, job: Job, session: Session) -> StopReason:
         env, episode, started = job.env, session.episode, time.monotonic()

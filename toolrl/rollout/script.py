@@ -11,8 +11,11 @@ from toolrl.rollout.guidance import written_turns
 from toolrl.rollout.lanes import Job
 from toolrl.rollout.loop import Player
 from toolrl.rollout.setup import Setup
-from toolrl.tasks.files import json_rows, read_text
+from toolrl.tasks.files import json_rows
 from toolrl.tasks.rows import Row
+from toolrl.tasks.text import read_text
+
+_LONGEST_REPLY = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,6 @@ class ScriptLine:
 
 
 def read_script(path: Path, envs: list[Environment]) -> list[ScriptLine]:
-
     lines = [_line(row, envs) for row in json_rows(read_text(path), path.name)]
     if not lines:
         raise InputError(f'{path} is empty. Each line is an episode: {{"task": 0, "replies": ["..."]}}')
@@ -40,6 +42,8 @@ def _line(row: Row, envs: list[Environment]) -> ScriptLine:
         raise row.error(f"`task` must be a row of the tasks, from 0 to {len(env.tasks) - 1}, not {index!r}.")
     if not isinstance(replies, list) or not replies or not all(isinstance(reply, str) for reply in replies):
         raise row.error("`replies` must be a list of texts, one for each turn.")
+    if max(map(len, replies)) > _LONGEST_REPLY:
+        raise row.error(f"a reply is over {_LONGEST_REPLY:,} characters.")
     return ScriptLine(env, env.tasks[index], replies)
 
 

@@ -20,7 +20,7 @@ _TOO_LONG = re.compile(r"context (length|window)|maximum context|too (long|many 
 _UNREAD_CALL = re.compile(r"</?tool_call>|<function=|<\|python_tag\|>")
 
 
-def _for_the_wire(message: Message) -> Message:
+def for_the_wire(message: Message) -> Message:
     calls = [
         call
         | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
@@ -74,7 +74,7 @@ class ServedPlayer(Lanes):
         tools = env.schemas(job.task)
         while True:
             body = {
-                "messages": [_for_the_wire(message) for message in episode.messages],
+                "messages": [for_the_wire(message) for message in episode.messages],
                 "temperature": job.temperature,
                 "top_p": 1.0,
                 "max_tokens": self._max_tokens,

@@ -18,10 +18,12 @@ from toolrl.errors import InputError
 from toolrl.findings import Finding
 from toolrl.recipe.load import dump_recipe
 from toolrl.recipe.schema import Recipe
-from toolrl.runs.journal import PARTIAL, Journal, write_whole
+from toolrl.runs.journal import PARTIAL, Journal, flush, new_folder, write_whole
 
 FORMAT_VERSION = 1
 RECIPE_FILE = "recipe.yaml"
+TOOLS_FILE = "tools.json"
+INPUTS_FILE = "inputs.json"
 PROGRESS_FILE = "progress.json"
 _LIBRARIES = ("toolrl", "torch", "transformers", "trl", "peft", "vllm")
 _ONLY_FOR_RESUMING = ("*.pt", "*.pth", "training_args.bin", "trainer_state.json", PROGRESS_FILE)
@@ -47,9 +49,17 @@ def _link_or_copy(source: str, target: str) -> None:
         shutil.copy2(source, target)
 
 
+def best_step(validations: list[dict[str, Any]]) -> int | None:
+    """Of equals, the latest. The untrained model is no checkpoint."""
+    trained = [(line["metrics"]["accuracy"]["mean"], line["step"]) for line in validations if line["step"]]
+    return max(trained)[1] if trained else None
+
+
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, writes: bool = True) -> None:
+        """Of a run's processes, only the first `writes`."""
+        self.path, self._writes = path, writes
+        self.warm_start = path / "warm_start"
         self.final = path / "final"
         self.best = path / "best"
         self._metrics, self._findings = Journal(path / "metrics.jsonl"), Journal(path / "findings.jsonl")
@@ -98,42 +108,54 @@ class RunFolder:
         for name in ("episodes", "checkpoints"):
             (self.path / name).mkdir(exist_ok=True)
 
+    def write(self, name: str, text: str) -> None:
+        if self._writes:
+            write_whole(self.path / name, text)
+
     def log(self, record: dict[str, Any]) -> None:
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
-        self._metrics.add(finite)
+        if self._writes:
+            self._metrics.add(finite)
 
     def metrics(self, kind: str | None = None) -> list[dict[str, Any]]:
         return [record for record in self._metrics.read() if kind in (None, record.get("kind"))]
 
     def add_finding(self, step: int, finding: Finding) -> None:
-        self._findings.add({"step": step, **finding.to_json()})
+        if self._writes:
+            self._findings.add({"step": step, **finding.to_json()})
 
     def findings(self) -> list[dict[str, Any]]:
         return self._findings.read()
 
     def save_episodes(self, name: str, episodes: list[Episode]) -> None:
         lines = "".join(json.dumps(episode.to_json(), default=str) + "\n" for episode in episodes)
-        write_whole(self.path / "episodes" / f"{name}.jsonl", lines)
+        self.write(f"episodes/{name}.jsonl", lines)
 
     def checkpoints(self) -> dict[int, Path]:
         found = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in self.path.glob("checkpoints/*"))
         return dict(sorted((int(match[1]), path) for match, path in found if match))
 
+    def step_of(self, model: Path) -> int | None:
+        """For a checkpoint, `final/`, `best/` or `warm_start/`."""
+        if model == self.warm_start:
+            return 0
+        steps = {path: step for step, path in self.checkpoints().items()}
+        if model in steps:
+            return steps[model]
+        if model == self.best:
+            return best_step(self.metrics("validation"))
+        return max((line["step"] for line in self.metrics("eval")), default=None) if model == self.final else None
+
+    def new_checkpoint(self, step: int) -> contextlib.AbstractContextManager[Path]:
+        return self.new_model(self.path / "checkpoints" / f"step-{step}")
+
     @contextlib.contextmanager
-    def new_checkpoint(self, step: int) -> Iterator[Path]:
-        """A folder to fill. It gets its name only when it is complete and on the disk."""
-        partial = self.path / "checkpoints" / f"{PARTIAL}step-{step}"
-        partial.mkdir()
-        try:
+    def new_model(self, path: Path) -> Iterator[Path]:
+        """A folder to fill. It gets its name only when it, and the metrics that lead up to it, are on the disk."""
+        with new_folder(path) as partial:
             yield partial
             shutil.copy(self.path / RECIPE_FILE, partial)
-            for path in (*partial.rglob("*"), self._metrics.path, self._findings.path):
-                if path.is_file():
-                    with path.open("rb") as file:
-                        os.fsync(file.fileno())
-            partial.rename(partial.with_name(f"step-{step}"))
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            flush(self._metrics.path, self._findings.path)
 
     def prune(self, keep: int | None, best: int | None) -> None:
         for step, path in list(self.checkpoints().items())[: -keep if keep else 0]:
@@ -152,8 +174,9 @@ class RunFolder:
         """Forget what came after a checkpoint, because it is about to happen again."""
         for path in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"*/{PARTIAL}*")]:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        self._metrics.cut_after(step)
-        self._findings.cut_after(step)
+        warmed = self.warm_start.exists()
+        self._metrics.keep(lambda line: line["step"] <= step and (warmed or line.get("kind") != "warm_start"))
+        self._findings.keep(lambda line: line["step"] <= step)
         for _, number, path in self.episode_files():
             if number > step:
                 path.unlink()

@@ -17,6 +17,8 @@ class Checkpoint:
     model: str
     """A folder with weights, or a hub id."""
     recipe: Path | None
+    run: RunFolder | None = None
+    step: int | None = None
 
 
 def find_checkpoint(name: str | Path) -> Checkpoint:
@@ -27,16 +29,16 @@ def find_checkpoint(name: str | Path) -> Checkpoint:
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)) or path.parent.is_dir():
             raise InputError(f"There is no folder called {name}. Name a run, a checkpoint, a model or a hub id.")
         return Checkpoint(str(name), None)
-    for run in map(RunFolder, (path, path.parent, path.parent.parent)):
-        if run.exists:
-            run.check_version()
+    own = next((run for run in map(RunFolder, (path, path.parent, path.parent.parent)) if run.exists), None)
     recipe = path / RECIPE_FILE if (path / RECIPE_FILE).is_file() else None
-    if not (run := RunFolder(path)).exists:
+    if own is None:
         return Checkpoint(str(path), recipe)
-    newest = list(run.checkpoints().values())[-1:] or ([run.final] if run.final.is_dir() else [])
-    if not newest:
-        raise InputError(f"The run {name} has no checkpoint yet.")
-    return Checkpoint(str(newest[0]), recipe)
+    own.check_version()
+    if own.path == path:
+        if not (newest := list(own.checkpoints().values())[-1:] or list(filter(Path.is_dir, [own.final]))):
+            raise InputError(f"The run {name} has no checkpoint yet.")
+        path = newest[0]
+    return Checkpoint(str(path), recipe, own, own.step_of(path))
 
 
 def default_run_folder(name: str, resume: bool) -> Path:

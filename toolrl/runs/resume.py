@@ -1,19 +1,21 @@
 """Whether a recipe may go on with a run."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from toolrl.errors import InputError
-from toolrl.recipe.document import Document
+from toolrl.recipe.load import load_recipe
 from toolrl.recipe.schema import Recipe
 from toolrl.runs.folder import RECIPE_FILE, RunFolder
-from toolrl.tasks.files import read_text
 
 _LENGTH = ("train.steps", "train.save_every", "train.keep_checkpoints", "train.audit", "train.stop_on")
 # What it may take to get a run past the fault that stopped it.
 _MEANS = (
-    *("train.learning_rate", "train.max_logprob_gap", "train.micro_batch_tokens", "train.gradient_checkpointing"),
-    *("generation.engine", "generation.max_batch", "generation.vllm", "model.dtype"),
+    *("train.learning_rate", "warm_start.learning_rate", "train.max_logprob_gap"),
+    *("train.micro_batch_tokens", "train.gradient_checkpointing"),
+    *("generation.engine", "generation.max_batch", "generation.vllm", "generation.server"),
+    *("model.dtype", "train.sharding", "train.max_staleness"),
 )
 
 
@@ -29,17 +31,19 @@ def _changes(old: Any, new: Any, free: tuple[str, ...], place: str = "") -> Iter
         yield f"  {place}: was {old!r:.80}, is {new!r:.80}"
 
 
+def recipe_changes(path: Path, recipe: Recipe, free: tuple[str, ...] = _MEANS) -> str:
+    """How a recipe differs from a saved one, a line for each key. Empty if it doesn't."""
+    saved = load_recipe(path, check_files=False)  # so that a key which this version added counts with its default
+    return "\n".join(list(_changes(saved.model_dump(mode="json"), recipe.model_dump(mode="json"), free))[:10])
+
+
 def check_resume(run: RunFolder, recipe: Recipe, comparable: bool = False) -> None:
     """A run that is `comparable` with others may only get longer."""
     run.check_version()
     path = run.path / RECIPE_FILE
     if not path.exists():  # it was stopped while starting
         return
-    # Validated, so that a key which this version added counts with its default.
-    saved = Recipe.model_validate(Document.parse(read_text(path), str(path)).value, context={"check_files": False})
-    free = _LENGTH if comparable else _LENGTH + _MEANS
-    if changes := list(_changes(saved.model_dump(mode="json"), recipe.model_dump(mode="json"), free)):
-        lines = "\n".join(changes[:10])
+    if lines := recipe_changes(path, recipe, _LENGTH if comparable else _LENGTH + _MEANS):
         remedy = "Choose another --out." if comparable else f"Resume with: toolrl train {run.path} --resume"
         raise InputError(f"The recipe differs from that of {run.path}:\n{lines}\n{remedy}")
     if (done := max(run.checkpoints(), default=0)) > recipe.train.steps:

@@ -29,8 +29,8 @@ def _powers(value: Any, place: str = "") -> Iterator[tuple[str, Any]]:
             yield f"runs the Python of {member}", value if key != "advantage" else member
         elif key == "command":
             yield f"runs the command {member}", value
-        elif key in ("url", "servers") or (is_url(text) and key != "path" and key != "database" and type(key) is str):
-            yield f"sends requests to {member}", value if key != "servers" else member
+        elif key in ("url", "urls") or (is_url(text) and key != "path" and key != "database" and type(key) is str):
+            yield f"sends requests to {member}", value if key != "urls" else member
         elif where in ("generation.vllm", "model.trust_remote_code"):
             yield f"sets {where} to {member}", member
         elif names := VARIABLE.findall(text):

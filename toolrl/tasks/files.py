@@ -1,41 +1,58 @@
 """Reads the rows of a data file, whatever its format and encoding."""
 
-import codecs
-import gzip
 import json
 import re
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from toolrl.errors import InputError, describe
 from toolrl.tasks.download import local_copy
-from toolrl.tasks.rows import Row
+from toolrl.tasks.rows import LeftOut, Row
 from toolrl.tasks.tables import delimited_rows, excel_rows
+from toolrl.tasks.text import read_text
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _DELIMITED = (".csv", ".tsv", ".txt")
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_ONE_OBJECT_A_LINE = re.compile(r"\}[ \t]*[\r\n]+\{ ?\"")
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 
 
 def read_rows(
-    location: str, wanted: Sequence[str] = (), *, sheet: str | None = None, encoding: str | None = None
+    location: str,
+    wanted: Sequence[str] = (),
+    *,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    left_out: LeftOut | None = None,
 ) -> Iterator[Row]:
-    """Yield a file's rows. In a table, the header is the first row that has the `wanted` columns."""
-    path = local_copy(location)
+    """Yield a file's rows. In a table, the header is the first row that has the `wanted` columns.
+
+    With `left_out`, a line of JSON Lines that can't be read is counted there and passed over.
+    """
+    try:
+        for row in _rows_in(local_copy(location), wanted, sheet, encoding, left_out):
+            if (excess := row.excess()) is None:
+                yield row
+            elif left_out is None:
+                raise row.error(f"{excess}. Shorten or remove it.")
+            else:
+                left_out.add(excess, row.origin)
+    except MemoryError:
+        raise InputError(f"{location} doesn't fit in memory. Split it, or keep only the columns in use.") from None
+
+
+def _rows_in(
+    path: Path, wanted: Sequence[str], sheet: str | None, encoding: str | None, left_out: LeftOut | None
+) -> Iterator[Row]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in _JSON:
-        return json_rows(read_text(path, encoding), path.name)
+        text = read_text(path, encoding, in_lines=suffix != ".json")
+        if left_out is not None and _ONE_OBJECT_A_LINE.search(text):
+            return _tolerant_rows(text, path.name, left_out)
+        return json_rows(text, path.name)
     if suffix in _DELIMITED:
-        return delimited_rows(read_text(path, encoding), path.name, wanted)
+        return delimited_rows(read_text(path, encoding, in_lines=True), path.name, wanted)
     if suffix in (".xlsx", ".xlsm"):
         return excel_rows(path, wanted, sheet)
     if suffix == ".parquet":
@@ -43,38 +60,6 @@ def read_rows(
     raise InputError(
         f"{path}: can't tell the format. Use .csv, .tsv, .json or .jsonl (gzipped or not), .parquet or .xlsx."
     )
-
-
-def read_text(path: Path, encoding: str | None = None) -> str:
-    try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path}: can't be read: {describe(error)}") from error
-    if data.startswith(b"PK\x03\x04"):
-        raise InputError(f"{path.name} is a zip archive or an Excel workbook. If it is a workbook, name it .xlsx.")
-    encoding = encoding or _detect_encoding(data)
-    try:
-        return data.decode(encoding).removeprefix("\ufeff")
-    except LookupError:
-        raise InputError(f"{path.name}: there is no encoding called `{encoding}`.") from None
-    except UnicodeError as error:
-        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise InputError(
-            f"{path.name}, line {line}: the text is not valid {encoding}. Save the file as UTF-8, or set `encoding`."
-        ) from None
-
-
-def _detect_encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    start = data[:200]
-    if start.count(0) > len(start) / 4:
-        return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    # A file with some valid UTF-8 sequences is damaged UTF-8: as Windows-1252 they would all be garbled.
-    return "utf-8" if data.isascii() or not data.decode("utf-8", "ignore").isascii() else "cp1252"
 
 
 def json_rows(text: str, name: str) -> Iterator[Row]:
@@ -91,6 +76,18 @@ def json_rows(text: str, name: str) -> Iterator[Row]:
         if not isinstance(value, dict):
             raise InputError(f"{name}, {place}: expected an object with columns, got {json.dumps(value)[:40]}")
         yield Row(value, f"{name}, {place}")
+
+
+def _tolerant_rows(text: str, name: str, left_out: LeftOut) -> Iterator[Row]:
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        try:
+            value = json.loads(line.strip("\ufeff\x1a"))
+        except (ValueError, RecursionError):
+            value = None
+        if isinstance(value, dict):
+            yield Row(value, f"{name}, line {number}")
+        elif not _SPACE.fullmatch(line):
+            left_out.add("the line is not a JSON object", f"{name}, line {number}")
 
 
 def _json_values(text: str, name: str) -> list[tuple[str, Any]]:

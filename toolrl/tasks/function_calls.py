@@ -58,8 +58,8 @@ def read_tools(value: Any, row: Row) -> list[ToolSchema]:
             "type": "function",
             "function": {
                 "name": function["name"],
-                "description": function.get("description") or "",
-                "parameters": _parameters(function.get("parameters"), row),
+                "description": str(function.get("description") or ""),
+                "parameters": _parameters(function.get("parameters") or function.get("input_schema"), row),
             },
         }
         for function in _functions(value, row, "the tools")

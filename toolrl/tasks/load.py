@@ -10,9 +10,10 @@ from typing import Any
 from toolrl.episode import Message, Task
 from toolrl.errors import InputError, ToolrlError, describe
 from toolrl.tasks.bfcl import bfcl_tasks
+from toolrl.tasks.conversations import conversation_tasks
 from toolrl.tasks.files import read_rows
 from toolrl.tasks.function_calls import read_expected_calls, read_tools
-from toolrl.tasks.rows import MISSING, Row, placeholders
+from toolrl.tasks.rows import MISSING, LeftOut, Row, placeholders
 from toolrl.tasks.spec import GENERATORS, TasksSpec
 from toolrl.workers.refs import load_ref
 
@@ -20,7 +21,14 @@ _NUMBER_WITH_COMMA = re.compile(r"[-+]?\d[\d. \u00a0\u202f]*,\d+")
 _NUMBER_WITH_DOTS = re.compile(r"[-+]?\d{1,3}(\.\d{3})+")
 
 
-def load_tasks(spec: TasksSpec, needs_answer: bool = False) -> list[Task]:
+def load_tasks(spec: TasksSpec, needs_answer: bool = False, left_out: LeftOut | None = None) -> list[Task]:
+    """A bad row is an error, except in logs, which always have some. Those are counted in `left_out`."""
+    left_out = LeftOut() if left_out is None else left_out
+    if spec.conversations is not None:
+        rows = itertools.islice(_rows(spec, left_out), spec.limit)
+        if tasks_found := list(conversation_tasks(rows, spec, left_out)):
+            return tasks_found
+        raise InputError(f"{spec.path or spec.hub or spec.generator} holds no usable conversation. {left_out or ''}")
     if spec.bfcl is not None:
         tasks = bfcl_tasks(spec.bfcl)
     else:
@@ -31,13 +39,15 @@ def load_tasks(spec: TasksSpec, needs_answer: bool = False) -> list[Task]:
     return loaded
 
 
-def _rows(spec: TasksSpec) -> Iterator[Row]:
+def _rows(spec: TasksSpec, left_out: LeftOut | None = None) -> Iterator[Row]:
     if spec.path is not None:
-        return read_rows(spec.path, _wanted_columns(spec), sheet=spec.sheet, encoding=spec.encoding)
+        return read_rows(spec.path, _wanted_columns(spec), sheet=spec.sheet, encoding=spec.encoding, left_out=left_out)
     return _hub_rows(spec) if spec.hub is not None else _generated_rows(spec)
 
 
 def _wanted_columns(spec: TasksSpec) -> list[str]:
+    if spec.conversations is not None:
+        return [spec.conversations]
     if isinstance(spec.prompt, str):
         in_prompt = placeholders(spec.prompt) or [spec.prompt]
     else:

@@ -7,6 +7,9 @@ from typing import Any
 from toolrl.errors import InputError, suggest
 
 MISSING: Any = object()
+LARGEST_ROW = 10_000_000
+DEEPEST_ROW = 100
+_REASONS_SHOWN = 12
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
 
 
@@ -58,5 +61,37 @@ class Row:
 
         return _PLACEHOLDER.sub(value, template)
 
+    def excess(self) -> str | None:
+        """Which limit it is past, if any."""
+        size, level = 0, list(self.values.values())
+        for _ in range(DEEPEST_ROW):
+            size += sum(len(value) if isinstance(value, str) else 1 for value in level)
+            if size > LARGEST_ROW:
+                return f"the row is over {LARGEST_ROW:,} characters"
+            inner = (
+                each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+            )
+            if not (level := [value for values in inner for value in values]):
+                return None
+        return f"the row is nested more than {DEEPEST_ROW} deep"
+
     def error(self, message: str) -> InputError:
         return InputError(f"{self.origin}: {message}")
+
+
+class LeftOut:
+    """Rows that can't be used, counted by reason."""
+
+    def __init__(self) -> None:
+        self.origins: dict[str, list[str]] = {}
+
+    def add(self, reason: str, origin: str) -> None:
+        self.origins.setdefault(reason, []).append(origin)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.origins.values()))
+
+    def __str__(self) -> str:
+        commonest = sorted(self.origins.items(), key=lambda pair: -len(pair[1]))[:_REASONS_SHOWN]
+        reasons = "".join(f"\n  {len(places):,}: {reason} (first: {places[0]})" for reason, places in commonest)
+        return f"{len(self):,} {'row is' if len(self) == 1 else 'rows are'} unusable and left out:{reasons}"

@@ -43,6 +43,8 @@ class TasksSpec(Section):
     """`arithmetic`, `sql`, `reasoning_gym`, `seeds`, or your own `file.py:name`."""
     bfcl: Files | None = None
     """Question files of the Berkeley Function Calling Leaderboard."""
+    conversations: str | None = None
+    """The column of logged messages, in OpenAI, Anthropic or ShareGPT style. It takes the place of `prompt`."""
     prompt: str | list[MessageTemplate] = "prompt"
     """A column of text or messages, a template such as `Translate {text}`, or a list of messages with templates."""
     answer: str | None = "answer"
@@ -83,4 +85,4 @@ class TasksSpec(Section):
 
     @property
     def expects_calls(self) -> bool:
-        return self.bfcl is not None or self.calls is not None
+        return any(source is not None for source in (self.bfcl, self.calls, self.conversations))

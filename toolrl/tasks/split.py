@@ -10,10 +10,16 @@ from toolrl.episode import Task
 from toolrl.errors import InputError
 
 
+def plain_words(text: str) -> str:
+    """A text without its case, spacing or punctuation. Operators stay: 3+4 is not 3*4."""
+    return "".join(re.findall(r"\w+|[+*/^%<>=]|-(?=\s*\d)|(?<=\d)\.(?=\d)", text.casefold()))
+
+
 def wording(task: Task) -> str:
-    """What a task asks, whatever its case, spacing or punctuation. Operators stay: 3+4 is not 3*4."""
-    said = " ".join(message["content"] for message in task.messages if message["role"] != "system")
-    return "".join(re.findall(r"\w+|[+*/^%<>=]|-(?=\s*\d)|(?<=\d)\.(?=\d)", said.casefold()))
+    """What a task asks. One from a log goes by its conversation."""
+    if task.conversation is not None:
+        return task.conversation
+    return plain_words(" ".join(message["content"] for message in task.messages if message["role"] != "system"))
 
 
 def _columns(task: Task) -> str:

@@ -9,8 +9,9 @@ from pydantic import Field
 from toolrl.episode import Task
 from toolrl.errors import InputError
 from toolrl.settings import FilePath, Section
-from toolrl.tasks.files import read_rows, read_text
+from toolrl.tasks.files import read_rows
 from toolrl.tasks.rows import placeholders
+from toolrl.tasks.text import read_text
 from toolrl.tools.base import Tool, ToolSpec, one_text
 from toolrl.tools.resources import Resources
 

@@ -11,10 +11,13 @@ from toolrl.episode import Episode
 from toolrl.errors import InputError
 from toolrl.evaluation.evaluate import NONE_HELD_OUT
 from toolrl.findings import Finding, Level
+from toolrl.recipe.warm_start import WarmStart
 from toolrl.rollout.guidance import example_problem, guided_transcript
 from toolrl.rollout.script import replay_example
 from toolrl.rollout.setup import Setup
+from toolrl.tasks.rows import LeftOut
 from toolrl.training.advantages import assign_advantages, load_estimator
+from toolrl.training.lessons import logged_episodes
 from toolrl.training.rows import Row, computed_tokens, episode_rows
 from toolrl.training.sizing import Shape, Sizing, estimate_memory, vllm_problem
 
@@ -96,6 +99,10 @@ def _task_findings(env: Environment) -> _Found:
         found.append(("no_eval_tasks", "error", NONE_HELD_OUT))
     elif len(env.eval_tasks) < _FEW_HELD_OUT:
         found.append(("few_eval_tasks", "info", f"Only {len(env.eval_tasks)} tasks are held out: intervals are wide."))
+    if env.left_out:
+        found.append(("unusable_rows", "warning", str(env.left_out)))
+    if (most := max(len(task.logged or ()) for task in env.tasks)) > env.spec.max_turns:
+        found.append(("too_few_turns", "warning", f"A logged exchange takes {most} turns. Raise `env.max_turns`."))
     share = len(env.eval_tasks) / len(env.tasks)
     if not env.spec.eval_tasks and len(env.tasks) >= 100 and not 1 / 3 < share / env.spec.holdout < 3:
         message = f"{share:.0%} of the tasks are held out, because many share a prompt. Give `eval_tasks` instead."
@@ -169,14 +176,20 @@ def check_recipe(setup: Setup) -> DryRun:
     hardware = Hardware.detect(recipe.model.dtype)
     findings = [Finding("tool_format", "info", f"Tool format: {setup.chat.note}.")]
     try:
-        engine = choose_engine(recipe.generation.engine, hardware, setup.source.config)
+        engine = choose_engine(recipe.generation.engine, hardware, setup.source.config, training=True)
         findings.append(Finding("engine", "info", f"Engine: {engine.note}."))
     except InputError as error:  # the recipe may be meant for another machine
         findings.append(Finding("engine", "warning", str(error)))
     if recipe.train.trl:
-        from toolrl.training.trainer import grpo_config
+        from toolrl.training.trl_configs import grpo_config
 
         grpo_config(recipe, hardware, None)
+    if recipe.warm_start:
+        findings += _warm_start_findings(setup, recipe.warm_start)
+        if recipe.warm_start.trl:
+            from toolrl.training.warm_start import sft_config
+
+            sft_config(recipe, recipe.warm_start, hardware, 1, None)
     findings += check_environments(setup)
     previews, lengths = zip(*(_preview(setup, env, findings) for env in setup.envs), strict=True)
     in_flight = recipe.generation.max_batch or default_max_batch(hardware.is_cuda)
@@ -186,11 +199,19 @@ def check_recipe(setup: Setup) -> DryRun:
     )
     memory = estimate_memory(recipe, shape, sizing, hardware.dtype.itemsize, max(lengths), cached)
     findings.append(_memory_finding(memory, hardware.memory))
-    if hardware.is_cuda and recipe.generation.engine != "local":
+    if hardware.is_cuda and recipe.generation.engine in ("auto", "vllm"):
         share = recipe.generation.vllm.get("gpu_memory_utilization", VLLM_SHARE_IN_TRAINING)
         if problem := vllm_problem(shape, memory, share, hardware.memory, setup.context):
             findings.append(Finding("memory", "warning", f"{problem} Set `generation.vllm.gpu_memory_utilization`."))
     return DryRun(findings, list(previews), memory)
+
+
+def _warm_start_findings(setup: Setup, settings: WarmStart) -> list[Finding]:
+    left_out = LeftOut()
+    sources = [f"{count:,} logged exchanges"] if (count := len(logged_episodes(setup, settings, left_out))) else []
+    sources += [f"the teacher at {settings.teacher.url}, which was not asked"] if settings.teacher else []
+    found = [Finding("unusable_rows", "warning", f"Warm start: {left_out}")] if left_out else []
+    return [*found, Finding("warm_start", "info", f"The warm start learns from {' and '.join(sources) or 'nothing'}.")]
 
 
 def _memory_finding(memory: dict[str, float], available: int) -> Finding:

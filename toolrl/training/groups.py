@@ -8,6 +8,7 @@ from toolrl.audit.alarms import agreement_metrics
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, Group, Task
 from toolrl.evaluation.metrics import means
+from toolrl.recipe.schema import Recipe, Train
 from toolrl.rollout.guidance import Fading
 from toolrl.rollout.lanes import Job, seed_of
 from toolrl.rollout.loop import Player
@@ -15,11 +16,10 @@ from toolrl.rollout.setup import Setup
 from toolrl.training.advantages import assign_advantages
 
 
-def sample_groups(player: Player, tasks: list[tuple[Environment, Task]], fading: Fading, key: object) -> list[Group]:
+def group_jobs(recipe: Recipe, tasks: list[tuple[Environment, Task]], fading: Fading, key: object) -> list[Job]:
     """`key` makes the draws differ from another call's."""
-    recipe = player.setup.recipe
     size = recipe.train.group_size
-    jobs = [
+    return [
         Job(
             env,
             task,
@@ -30,22 +30,29 @@ def sample_groups(player: Player, tasks: list[tuple[Environment, Task]], fading:
         for position, (env, task) in enumerate(tasks)
         for sample in range(size)
     ]
-    episodes = player.play(jobs)
+
+
+def sample_groups(player: Player, tasks: list[tuple[Environment, Task]], fading: Fading, key: object) -> list[Group]:
+    size, episodes = player.recipe.train.group_size, player.play(group_jobs(player.recipe, tasks, fading, key))
     groups = [Group(episodes[start : start + size]) for start in range(0, len(episodes), size)]
-    weigh_groups(player.setup, groups)
-    return groups
+    # Once for all processes, as a judge need not say the same twice.
+    return player.team.from_main(lambda: weigh_groups(player.setup, groups))
 
 
-def weigh_groups(setup: Setup, groups: list[Group]) -> None:
+async def weigh_group(env: Environment, group: Group, settings: Train) -> None:
     """Add the rewards that need a whole group, and then the advantages."""
-    rubrics = {env.name: env.rubric for env in setup.envs}
+    await env.rubric.score_group(group.episodes)
+    assign_advantages(group, settings)
 
-    async def compare() -> None:
-        await asyncio.gather(*(rubrics[group.episodes[0].env].score_group(group.episodes) for group in groups))
 
-    setup.envs[0].background.wait_for(compare())
-    for group in groups:
-        assign_advantages(group, setup.recipe.train)
+def weigh_groups(setup: Setup, groups: list[Group]) -> list[Group]:
+    envs = {env.name: env for env in setup.envs}
+
+    async def weigh() -> None:
+        await asyncio.gather(*(weigh_group(envs[each.episodes[0].env], each, setup.recipe.train) for each in groups))
+
+    setup.envs[0].background.wait_for(weigh())
+    return groups
 
 
 def _reward_means(episodes: list[Episode]) -> dict[str, float]:

@@ -14,3 +14,5 @@ class TrainResult:
     seconds: float
     best_step: int | None = None
     """With `eval.every`: the step whose model is in the run's `best/`."""
+    warm_start: Evaluation | None = None
+    """With `warm_start`: the evaluation between the two stages."""

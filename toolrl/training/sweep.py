@@ -102,8 +102,11 @@ def run_sweep(
     untrained: dict[str, Evaluation] = {}
     results: dict[tuple[int, int], Evaluation] = {}
     for number, (place, (loaded, run)) in enumerate(plan.items(), 1):
-        evaluations = {line["step"]: Evaluation.from_json(line) for line in run.metrics("eval")}
-        start = loaded.model_dump_json(exclude={"train"})  # runs that differ only in training share their "before"
+        lines = [line for line in run.metrics("eval") if line["phase"] != "warm_start"]
+        evaluations = {line["step"]: Evaluation.from_json(line) for line in lines}
+        start = loaded.model_dump_json(
+            exclude={"train", "warm_start"}
+        )  # runs that differ only in training share their "before"
         if loaded.train.steps in evaluations:
             untrained[start], results[place] = evaluations[0], evaluations[loaded.train.steps]
         else:

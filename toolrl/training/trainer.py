@@ -2,9 +2,9 @@
 
 import contextlib
 import copy
-import dataclasses
-import importlib.util
+import itertools
 import math
+import statistics
 import time
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -14,20 +14,24 @@ import torch
 from datasets import Dataset
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback
-from transformers.integrations import get_reporting_integration_callbacks
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head, use_adapter
 
 from toolrl.engines.fused import can_fuse
 from toolrl.engines.hardware import Hardware, computing_in
+from toolrl.engines.team import Team
 from toolrl.engines.tree_attention import why_not_tree
-from toolrl.errors import InputError, WorkError, describe, suggest
+from toolrl.engines.whole import save_whole, whole
+from toolrl.errors import WorkError
 from toolrl.recipe.schema import Recipe
-from toolrl.training.rows import Batch, Row, computed_tokens, micro_batches
+from toolrl.training.rows import Batch, Row, computed_tokens
+from toolrl.training.shards import load_optimizer, save_optimizer, shard
+from toolrl.training.sharing import pad_evenly, share_rows
 from toolrl.training.sizing import Sizing
 from toolrl.training.tree_pass import Fused, Targets, add_tree_head, trie_inputs
+from toolrl.training.trl_configs import require_finite
 
-_GAP = "sampling/sampling_logp_difference/mean"
+_Places = tuple[list[int], list[int]]
 _MEANS = {"entropy": "entropy", "kl": "kl", "sampling/frac_modified_importance_sampling_ratio": "truncated_share"}
 
 
@@ -44,47 +48,7 @@ class Course(Protocol):
     def finish(self, step: int, metrics: dict[str, Any]) -> dict[str, Any]:
         """Returns what the trackers should get."""
 
-    def checkpoint(self, step: int) -> AbstractContextManager[Path]: ...
-
-
-def grpo_config(recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPOConfig:
-    train = recipe.train
-    known = [field.name for field in dataclasses.fields(GRPOConfig)]
-    if unknown := next((key for key in train.trl if key not in known), None):
-        raise InputError(f"train.trl.{unknown}: TRL's GRPOConfig has no such setting. {suggest(unknown, known)}")
-    checkpointing = next(name for name in ("activation_checkpointing", "gradient_checkpointing") if name in known)
-    settings = {
-        "output_dir": folder and str(folder),
-        "max_steps": train.steps,
-        "learning_rate": recipe.learning_rate,
-        "lr_scheduler_type": "constant",
-        "optim": "adamw_torch_fused",
-        "loss_type": "dapo",
-        "vllm_importance_sampling_mode": "token_truncate",
-        "temperature": recipe.generation.temperature,
-        "num_generations": train.group_size,
-        "per_device_train_batch_size": train.group_size,
-        checkpointing: Sizing.of(recipe, hardware.is_cuda).gradient_checkpointing,
-        "disable_dropout": True,  # the sampler has none
-        "bf16": False,  # the passes choose their own precision, the same way as the sampler
-        "use_cpu": hardware.device.type == "cpu",
-        "seed": train.seed,
-        "save_steps": train.save_every,
-        "logging_steps": 1,
-        "logging_nan_inf_filter": False,
-        "ignore_data_skip": True,
-        "disable_tqdm": True,
-        "report_to": "none",
-    }
-    try:
-        config = GRPOConfig(**settings | train.trl)
-        get_reporting_integration_callbacks(config.report_to)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"train.trl: {describe(error)}") from error
-    for tracker in {"tensorboard", "wandb", "trackio"} & set(config.report_to):
-        if importlib.util.find_spec(tracker) is None:
-            raise InputError(f"train.trl.report_to: {tracker} is not installed. Run: pip install {tracker}")
-    return config
+    def checkpoint(self, step: int) -> AbstractContextManager[Path | None]: ...
 
 
 class Trainer(GRPOTrainer):
@@ -92,9 +56,15 @@ class Trainer(GRPOTrainer):
     temperature: float
 
     def __init__(
-        self, model: Any, tokenizer: Any, config: GRPOConfig, recipe: Recipe, hardware: Hardware, course: Course
+        self,
+        model: Any,
+        tokenizer: Any,
+        config: GRPOConfig,
+        recipe: Recipe,
+        hardware: Hardware,
+        course: Course,
+        team: Team,
     ) -> None:
-        config._n_gpu = min(config.n_gpu, 1)  # TRL refuses a process that sees several
         # TRL would load the reference by name, without the revision or an adapter that was merged in.
         beta = config.beta
         reference = copy.deepcopy(model).requires_grad_(False) if beta and not hasattr(model, "peft_config") else None
@@ -116,13 +86,25 @@ class Trainer(GRPOTrainer):
             self.aux_loss_enabled = False
             for each in filter(None, (self.model, self.ref_model)):
                 add_tree_head(each.get_base_model() if hasattr(each, "peft_config") else each)
-        self._recipe, self._hardware, self._course = recipe, hardware, course
+        self._recipe, self._hardware, self._course, self._team = recipe, hardware, course, team
         self._sizing = Sizing.of(recipe, hardware.is_cuda)
         self._rows: list[Row] = []
         self._fused: Fused | None = None
         self._gradients: dict[torch.Tensor, torch.Tensor] = {}
+        self._gaps: list[float] = []
         self.measured: dict[str, Any] = {}
         self._backward_ended = 0.0
+
+    def run(self, resumed: Path | None, has_steps_left: bool, sharded: bool) -> None:
+        if resumed:
+            super()._load_from_checkpoint(str(resumed))
+        if has_steps_left:
+            if sharded:
+                shard(self.model, self._hardware, self._team)
+            self.train(resume_from_checkpoint=resumed and str(resumed))
+
+    def _load_from_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
+        """`run` has done so, while the model was still whole."""
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """One empty item a step. The tasks come from the course."""
@@ -140,21 +122,26 @@ class Trainer(GRPOTrainer):
         """Add up a step's gradient. With no rows every gradient stays None, and the optimizer moves nothing."""
         model.train()
         self.current_gradient_accumulation_steps = 1
-        parts = list(micro_batches(batch.rows, self._sizing.micro_batch_tokens, self.shares_prefixes))
-        total = torch.zeros((), device=self.args.device)
-        coefficient = self.entropy_coef
-        if parts and self.shares_prefixes and can_fuse(self.model) and not self._sizing.gradient_checkpointing:
+        shares = share_rows(batch.rows, self._team.size, self._sizing.micro_batch_tokens, self.shares_prefixes)
+        parts, total = pad_evenly(shares, self._team.rank), torch.zeros((), device=self.args.device)
+        # The fused layers write gradients past autograd, where DDP and FSDP would not see them.
+        fuses = self._team.size == 1 and self.shares_prefixes and not self._sizing.gradient_checkpointing
+        if parts and fuses and can_fuse(self.model):
             self._fused = Fused.of(self.model, self._hardware.dtype, self._gradients)
+        coefficient, self._gaps = self.entropy_coef, []
         for rows in parts:
             # TRL's entropy bonus is a mean over the micro-batch, and has to become one over the step.
-            self.entropy_coef = coefficient * sum(len(row.trained) for row in rows) / batch.sampled_tokens
-            with computing_in(self._hardware.dtype, self._hardware.device):
-                loss = self._compute_loss(model, self._inputs(model, rows, batch.sampled_tokens))
-            self.accelerator.backward(loss)
+            share = sum(len(row.trained) for row in rows) / batch.sampled_tokens
+            self.entropy_coef = coefficient * share * self._team.size
+            waits = rows is not parts[-1] and hasattr(model, "no_sync")
+            with model.no_sync() if waits else contextlib.nullcontext():
+                with computing_in(self._hardware.dtype, self._hardware.device):
+                    loss = self._compute_loss(model, self._inputs(model, rows, batch.sampled_tokens))
+                self.accelerator.backward(loss)
             total += loss.detach()
         self.entropy_coef, self._fused = coefficient, None
-        self.measured = self._summary(parts)
-        self._check(total.item())
+        self.measured = self._summary(shares)
+        self._check(sum(self._team.each(total.item)))
         return total
 
     def _inputs(self, model: Any, rows: list[Row], sampled_tokens: int) -> dict[str, torch.Tensor]:
@@ -197,52 +184,66 @@ class Trainer(GRPOTrainer):
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, logits_to_keep: int, **options: Any
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-        if not self.shares_prefixes:
-            return super()._get_per_token_logps_and_entropies(
+        places = _trained_places(self._rows)
+        if self.shares_prefixes:
+            found = (*self._tree_pass(model, places, (len(input_ids), logits_to_keep)), None)
+        else:
+            found = super()._get_per_token_logps_and_entropies(
                 model, input_ids, attention_mask, logits_to_keep, **options
             )
-        inputs, nodes = trie_inputs(self._rows, input_ids.device)
-        tokens = [row.ids[position] for row in self._rows for position in row.trained]
+        if torch.is_grad_enabled():
+            sampled = torch.tensor([value for row in self._rows for value in row.logprobs])
+            gaps = (found[0].detach()[places].cpu() - sampled).abs()
+            self._gaps += gaps[~sampled.isnan()].tolist()
+        return found
+
+    def _tree_pass(self, model: Any, places: _Places, shape: tuple[int, int]) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = self._rows
+        if not places[0]:  # only padding, which must still reach every weight. TRL's mask takes it out again.
+            rows, places = [Row([0, 0], [1])], ([0], [0])
+        inputs, nodes = trie_inputs(rows, self.args.device)
+        tokens = [row.ids[position] for row in rows for position in row.trained]
         fused = None if model is self.ref_model else self._fused
         recompute = self._sizing.gradient_checkpointing
         targets = Targets(nodes, tokens, self.temperature, self._entropy_bonus_enabled, recompute, fused)
         found = model(**inputs, targets=targets)
-        logprobs, entropies = (each.new_zeros(len(input_ids), logits_to_keep) for each in found)
-        places = _trained_places(self._rows)
+        logprobs, entropies = (each.new_zeros(shape) for each in found)
         logprobs[places], entropies[places] = found
-        return logprobs, entropies, None
+        return logprobs, entropies
 
-    def _summary(self, parts: list[list[Row]]) -> dict[str, Any]:
-        """TRL's figures for each micro-batch, weighted into the step's."""
-        found = self._metrics["train"]
-        trained = [sum(len(row.trained) for row in rows) for rows in parts]
-        compared = [sum(not math.isnan(value) for row in rows for value in row.logprobs) for rows in parts]
+    def _summary(self, shares: list[list[list[Row]]]) -> dict[str, Any]:
+        """TRL's figures for each pass, which are of all processes, weighted into the step's."""
+        found, passes = self._metrics["train"], itertools.zip_longest(*shares, fillvalue=[])
+        trained = [sum(len(row.trained) for rows in each for row in rows) for each in passes]
         summary: dict[str, Any] = {
             "tokens_trained": sum(trained),
-            "tokens_computed": sum(computed_tokens(rows, self.shares_prefixes) for rows in parts),
-            "micro_batches": len(parts),
+            "tokens_computed": sum(computed_tokens(rows, self.shares_prefixes) for share in shares for rows in share),
+            "micro_batches": len(trained),
         }
-        for theirs, ours, weights in [*((*pair, trained) for pair in _MEANS.items()), (_GAP, "logprob_gap", compared)]:
-            if found[theirs] and any(weights):
-                summary[ours] = sum(x * w for x, w in zip(found[theirs], weights, strict=True)) / sum(weights)
-        if "logprob_gap" in summary:
-            summary["logprob_gap_max"] = max(found["sampling/sampling_logp_difference/max"])
+        for theirs, ours in _MEANS.items():
+            if found[theirs] and any(trained):
+                summary[ours] = statistics.fmean(found[theirs], trained)
         found.clear()
+        own = len(self._gaps), math.fsum(self._gaps), max(self._gaps, default=0.0)
+        counts, sums, largest = zip(*self._team.each(lambda: own), strict=True)
+        if any(counts):
+            summary |= {"logprob_gap": sum(sums) / sum(counts), "logprob_gap_max": max(largest)}
         return summary
 
     def _check(self, loss: float) -> None:
-        gap, limit = self.measured.get("logprob_gap", 0.0), self._recipe.train.max_logprob_gap
+        gap, limit = self.measured.get("logprob_gap", 0.0), self._recipe.train.gap_limit
         if gap > limit:
             raise WorkError(
                 f"The sampler's and the trainer's log-probabilities differ by {gap:.2f} a token, over the limit of "
                 f"{limit:g} (`train.max_logprob_gap`). The sampler is probably not getting the new weights. "
                 "Try `generation.engine: local` or `model.dtype: float32`."
             )
-        _require_finite(loss, "loss")
+        require_finite(loss, "loss")
 
     def _clip_grad_norm(self, model: Any) -> Any:
         norm = super()._clip_grad_norm(model)
-        _require_finite(float(norm), "gradient")
+        norm = whole(norm)
+        require_finite(float(norm), "gradient")
         return norm
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -256,33 +257,31 @@ class Trainer(GRPOTrainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """A checkpoint would also bring back the settings that a resumed run may change."""
-        super()._load_optimizer_and_scheduler(checkpoint)
         self.state.save_steps, schedule = self.args.save_steps, self.lr_scheduler
-        if checkpoint is not None and (change := self.args.learning_rate / schedule.base_lrs[0]) != 1:
+        if checkpoint is None:
+            return
+        load_optimizer(self.optimizer, Path(checkpoint) / "optimizer.pt")
+        schedule.load_state_dict(torch.load(Path(checkpoint) / "scheduler.pt", weights_only=True))
+        if (change := self.args.learning_rate / schedule.base_lrs[0]) != 1:
             schedule.base_lrs = [self.args.learning_rate] * len(schedule.base_lrs)
             schedule._last_lr = [rate * change for rate in schedule._last_lr]
             for group in self.optimizer.param_groups:
                 group["lr"] *= change
 
-    def load_weights(self, checkpoint: Path | None) -> None:
-        self._load_from_checkpoint(str(checkpoint))
-
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         with self._course.checkpoint(self.state.global_step) as folder:
-            self.model.save_pretrained(folder)
-            self.processing_class.save_pretrained(folder)
-            self._save_optimizer_and_scheduler(str(folder))
-            self._save_rng_state(str(folder))
-            self.state.save_to_json(folder / "trainer_state.json")
+            save_whole(self.model, folder)
+            save_optimizer(self.optimizer, folder and folder / "optimizer.pt")
+            if folder is not None:
+                self.processing_class.save_pretrained(folder)
+                torch.save(self.lr_scheduler.state_dict(), folder / "scheduler.pt")
+                self._save_rng_state(str(folder))
+                self.state.save_to_json(folder / "trainer_state.json")
+        self._team.wait()
 
 
-def _trained_places(rows: list[Row]) -> tuple[list[int], list[int]]:
+def _trained_places(rows: list[Row]) -> _Places:
     return [n for n, row in enumerate(rows) for _ in row.trained], [p - 1 for row in rows for p in row.trained]
-
-
-def _require_finite(value: float, what: str) -> None:
-    if not math.isfinite(value):
-        raise WorkError(f"The {what} is {value}, so no update was made. Lower `train.learning_rate`, and use --resume.")
 
 
 def _scored_elsewhere(**batch: Any) -> list[float]:

@@ -8,7 +8,7 @@ from toolrl.evaluation.evaluate import validate
 from toolrl.findings import Finding
 from toolrl.rollout.loop import Player
 from toolrl.runs.events import Observer
-from toolrl.runs.folder import RunFolder
+from toolrl.runs.folder import RunFolder, best_step
 
 # Alarms read only the first steps and the latest, so memory need not grow with the run.
 _FIRST_KEPT, _LATEST_KEPT = 10, 200
@@ -17,8 +17,10 @@ _FIRST_KEPT, _LATEST_KEPT = 10, 200
 class Watch:
     def __init__(self, player: Player, run: RunFolder, observer: Observer) -> None:
         self._player, self._run, self._observer = player, run, observer
-        self._steps, self._validations = run.metrics("train"), run.metrics("validation")
-        self._raised = {finding["code"] for finding in run.findings() if finding["step"]}
+        self._steps, self._validations, findings = player.team.from_main(
+            lambda: (run.metrics("train"), run.metrics("validation"), run.findings())
+        )
+        self._raised = {finding["code"] for finding in findings if finding["step"]}
         self.stopped_by: Finding | None = None
 
     @property
@@ -50,9 +52,3 @@ class Watch:
             self._observer.found(finding)
             if finding.code in self._player.recipe.train.stop_on:
                 self.stopped_by = finding
-
-
-def best_step(validations: list[dict[str, Any]]) -> int | None:
-    """Of equals, the latest. The untrained model is no checkpoint."""
-    trained = [(line["metrics"]["accuracy"]["mean"], line["step"]) for line in validations if line["step"]]
-    return max(trained)[1] if trained else None

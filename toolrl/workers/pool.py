@@ -79,6 +79,9 @@ class Worker:
 class WorkerPool:
     """Up to `size` workers that have loaded one ref. Time spent waiting for one is not held against a job."""
 
+    starting = 0
+    """How many workers, of all pools, are being started."""
+
     def __init__(self, ref: str, size: int) -> None:
         self.ref = ref
         self._places = asyncio.Semaphore(size)
@@ -101,6 +104,13 @@ class WorkerPool:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_WAIT_BEFORE_GROWING):
                 return await self._idle.get()
+        WorkerPool.starting += 1
+        try:
+            return await self._start()
+        finally:
+            WorkerPool.starting -= 1
+
+    async def _start(self) -> Worker:
         worker = await Worker.start()
         self._started.add(worker)
         try:

@@ -1,0 +1,88 @@
+"""Real vLLM servers, started by `toolrl serve`."""
+
+import contextlib
+import itertools
+import sys
+
+import httpx
+import psutil
+import pytest
+
+import toolrl
+from tests.support.recipes import Listener
+from tests.support.servers import free_port, listening
+from toolrl.engines.server_link import Link
+
+
+def serving(recipe, port):
+    return listening([sys.executable, "-m", "toolrl", "serve", recipe, "--port", port], port)
+
+
+def through(*ports, **server):
+    return {
+        "engine": "server",
+        "max_context": 512,
+        "server": {"urls": [f"http://127.0.0.1:{n}" for n in ports]} | server,
+    }
+
+
+@pytest.mark.vllm
+def test_a_killed_server_loses_no_episode_and_rejoins_with_the_current_weights(sums, monkeypatch):
+    monkeypatch.setenv("SERVER_KEY", "sesame")
+    ports, turns, real_sample, answered = (free_port(), free_port()), itertools.count(), Link.sample, []
+    sums.base["generation"] |= through(*ports, api_key="${SERVER_KEY}")
+    sums.base["train"] |= {"steps": 12, "learning_rate": 4e-4}
+    sums.base["eval"] = {"samples": 6, "temperature": 1.0}
+    with contextlib.ExitStack() as stack:
+        doomed, _ = (stack.enter_context(serving(sums.recipe(), port)) for port in ports)
+        assert httpx.post(f"http://127.0.0.1:{ports[0]}/collective_rpc", json={}).status_code == 401
+
+        class Restarter(Listener):
+            def step(self, metrics, episodes):
+                super().step(metrics, episodes)
+                if metrics["step"] == 4:
+                    stack.enter_context(serving(sums.recipe(), ports[0]))
+
+        async def sample(link, request):
+            if len(listener.episodes) == 1 and next(turns) == 15:  # among the second turns of step 2
+                for process in (*psutil.Process(doomed.pid).children(recursive=True), doomed):
+                    process.kill()
+            found = await real_sample(link, request)
+            answered.append((len(listener.episodes) + 1, link.url, request.episode, request.seed))
+            return found
+
+        monkeypatch.setattr(Link, "sample", sample)
+        result = sums.train(observer=(listener := Restarter()))
+        lines = sums.metrics()
+        assert [line["servers_up"] for line in lines[:5]] == [2, 1, 1, 1, 2] and lines[1]["turns_retried"] > 0
+        assert {len(episodes) for episodes in listener.episodes} == {12} and not any(e["unscored"] for e in lines)
+        second = [each[2:] for each in answered if each[0] == 2]
+        assert len(second) == len(set(second)) == sum(len(episode.turns) for episode in listener.episodes[1])
+        assert len({each[1:3] for each in answered if each[0] == 6}) == 12  # an episode stays on one server
+        assert len({each[1] for each in answered if each[0] == 6}) == 2
+        assert max(line.get("logprob_gap_max", 0) for line in lines) < 1e-3
+        assert result.before.metrics["accuracy"].mean < 0.65 < 0.8 < result.after.metrics["accuracy"].mean
+
+        stale = sums.train("stale", train={"max_staleness": 2})
+        assert stale.before.metrics == result.before.metrics
+        assert stale.after.metrics["accuracy"].mean > 0.7 and any(line["staleness"] for line in sums.metrics("stale"))
+
+
+@pytest.mark.vllm
+def test_an_adapter_goes_alone(sums):
+    port = free_port()
+    sums.base["model"] |= {"lora": True, "dtype": "bfloat16"}
+    sums.base["generation"] |= through(port)
+    with serving(sums.recipe(), port):
+        sums.train(train={"steps": 8})
+    assert max(line.get("logprob_gap", 0) for line in sums.metrics()) < 0.02
+
+
+def test_no_server_gets_a_remedy(sums):
+    with pytest.raises(toolrl.WorkError, match="Start one with `toolrl serve"):
+        sums.train(generation=through(free_port(), patience=0.2))
+
+
+def test_it_listens_on_loopback_and_warns_of_anything_else(sums):
+    assert "--host 127.0.0.1" in sums.run("serve", sums.recipe(), "--print").stdout
+    assert "can load weights" in sums.run("serve", "config.yaml", "--print", "--host", "0.0.0.0").stderr

@@ -1,0 +1,64 @@
+import json
+
+import pytest
+import torch
+
+import toolrl
+from tests.support import logs
+from tests.support.recipes import Listener
+from tests.support.servers import completion, web_server
+from tests.training.test_run import StopAt, weights
+from toolrl.rollout.setup import open_setup
+from toolrl.tasks.rows import LeftOut
+from toolrl.training.lessons import lesson_rows, logged_episodes
+
+
+@pytest.fixture
+def logged(project):
+    tasks = project.tasks([logs.openai(f"Town {n}") for n in range(8)], "logs.jsonl") | {"conversations": "messages"}
+    project.base |= {"env": {"tasks": tasks, "holdout": 0.3}, "generation": {"max_new_tokens": 8}}
+    project.base |= {"warm_start": {"learning_rate": 3e-3}, "train": {"steps": 1, "group_size": 2, "audit": False}}
+    return project
+
+
+def test_loss_is_on_the_assistants_tokens_and_no_held_out_task_is_learned(logged):
+    recipe = toolrl.load_recipe(logged.recipe(warm_start={"logs": logged.base["env"]["tasks"]}))
+    with open_setup(recipe) as setup:
+        for settings in (recipe.warm_start, recipe.warm_start.model_copy(update={"logs": None})):
+            rows = lesson_rows(setup, logged_episodes(setup, settings, LeftOut()), LeftOut())
+            seen = "".join(setup.chat.decode(row.ids) for row in rows)
+            assert not any(task.messages[1]["content"] in seen for task in setup.envs[0].eval_tasks)
+        first, second = (setup.chat.decode([row.ids[n] for n in row.trained]) for row in rows[:2])
+    assert first.startswith("<tool_call>") and first.endswith("</tool_call><|im_end|>Oslo.<|im_end|>")
+    assert "snow" not in first and second == "Welcome.<|im_end|>"
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_one_run_does_both_stages_and_evaluates_after_each(logged, lora):
+    result = logged.train(model={"lora": lora}, warm_start={"epochs": 4})
+    assert [line["phase"] for line in logged.metrics(kind="eval")] == ["before", "warm_start", "after"]
+    losses = [line["loss"] for line in logged.metrics(kind="warm_start")]
+    assert losses[-1] < losses[0] - 0.3
+    assert toolrl.evaluate(result.run / "warm_start").metrics == result.warm_start.metrics
+    assert result.warm_start.provenance["model"] != result.before.provenance["model"]
+
+
+def test_a_teacher_plays_the_real_tools_and_is_asked_once_even_across_a_resume(sums):
+    def teacher(request, number):
+        *_, last = messages = request.body["messages"]
+        if last["role"] == "tool":
+            return completion(last["content"])
+        wrong = int(messages[0]["content"].split()[1]) % 2
+        return completion(None, ("calculator", json.dumps({"expression": "2+3" if wrong else "2+2"})))
+
+    with web_server(teacher) as (url, seen):
+        warm, listener = {"teacher": {"url": url, "model": "m"}, "learning_rate": 2e-4, "epochs": 1}, Listener()
+        whole = sums.train("whole", observer=listener, warm_start=warm)
+        with pytest.raises(KeyboardInterrupt):
+            sums.train("broken", observer=StopAt(1), warm_start=warm)
+        asked, resumed = len(seen), sums.train("broken", resume=True, warm_start=warm)
+        assert len(seen) == asked
+    kept = sums.episodes("teacher-0", "whole")
+    assert 0 < len(kept) < asked / 4 and {each["turns"][0]["calls"][0]["result"] for each in kept} == {"4"}
+    expected = weights(whole.run / "final")
+    assert all(torch.equal(expected[name], value) for name, value in weights(resumed.run / "final").items())

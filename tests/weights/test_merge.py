@@ -1,0 +1,172 @@
+import json
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.utils import merge_utils
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+import toolrl
+from tests.support import tiny
+from tests.support.recipes import Listener
+from toolrl.training.rounds import Rounds
+from toolrl.weights.method import Method
+
+
+@pytest.fixture(autouse=True)
+def _small_blocks(monkeypatch):
+    monkeypatch.setattr("toolrl.weights.tensors.BLOCK", 3000)
+
+
+def loaded(folder):
+    return AutoModelForCausalLM.from_pretrained(folder).state_dict()
+
+
+def moved(folder, seed, shard="1GB", dtype=torch.float32, tokenizer=None, **changes):
+    model = tiny.model(**changes)
+    torch.manual_seed(seed)
+    for weight in model.parameters():
+        weight.data += 0.01 * torch.randn_like(weight)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    (tokenizer or tiny.tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def adapter(folder, base, seed, **settings):
+    torch.manual_seed(seed)
+    config = LoraConfig(**{"target_modules": "all-linear", "init_lora_weights": False} | settings)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    model.save_pretrained(folder)
+    return model.merge_and_unload().state_dict()
+
+
+@pytest.mark.parametrize("method", ["average", "task_arithmetic", "ties"])
+def test_block_by_block_across_shards_equals_whole_tensors(tmp_path, plain_model, method, monkeypatch):
+    monkeypatch.setattr("toolrl.weights.tensors._SHARD_BYTES", 200_000)
+    folders = [moved(tmp_path / name, n, shard) for n, (name, shard) in enumerate({"a": "60KB", "b": "1GB"}.items())]
+    toolrl.merge(folders, tmp_path / "out", method, weights=[3, 1], base=plain_model, density=0.3)
+    base, parents, weights = loaded(plain_model), list(map(loaded, folders)), torch.tensor([3.0, 1.0])
+    for name, found in loaded(tmp_path / "out").items():
+        updates = [each[name] - base[name] for each in parents]
+        change = {
+            "average": merge_utils.task_arithmetic(updates, weights / 4),
+            "task_arithmetic": merge_utils.task_arithmetic(updates, weights),
+            "ties": merge_utils.ties(updates, weights, 0.3),
+        }[method]
+        torch.testing.assert_close(found, base[name] + change, atol=1e-6, rtol=0)
+    assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1
+
+
+def test_dare_drops_a_share_and_scales_up_the_rest(tmp_path, plain_model):
+    one, name = moved(tmp_path / "a", 1), "lm_head.weight"
+    toolrl.merge([one, plain_model], tmp_path / "out", "dare", base=plain_model, density=0.25)
+    update, change = (loaded(each)[name] - loaded(plain_model)[name] for each in (one, tmp_path / "out"))
+    assert (kept := change != 0).float().mean() == pytest.approx(0.25, abs=0.01)
+    torch.testing.assert_close(change[kept], 4 * update[kept])
+
+
+def test_an_average_needs_no_base_and_keeps_the_dtype(project):
+    a, b = (moved(project.folder / name, n, dtype=torch.bfloat16) for n, name in enumerate("ab"))
+    assert project.run("merge", a, b, "--out", "out").returncode == 0
+    for name, found in load_file(project.folder / "out/model.safetensors").items():
+        assert torch.equal(found, ((loaded(a)[name].float() + loaded(b)[name].float()) / 2).bfloat16())
+
+
+def test_adapters_merge_by_their_products(tmp_path, plain_model):
+    a = adapter(tmp_path / "a", plain_model, 1, r=4, use_rslora=True, alpha_pattern={"q_proj": 3})
+    b = adapter(tmp_path / "b", plain_model, 2, r=8, target_modules=["v_proj", "embed_tokens"])
+    assert toolrl.merge([tmp_path / "a", tmp_path / "b"], tmp_path / "out").base == plain_model
+    for name, found in loaded(tmp_path / "out").items():
+        torch.testing.assert_close(found, (a[name] + b[name]) / 2)
+
+
+def test_orthogonality_is_by_layer(tmp_path):
+    layers = {"base": [[0, 0, 0, 0]] * 2, "a": [[1, 1, 0, 0], [1, 2, 0, 0]], "b": [[1, -1, 5, 0], [-2, -4, 0, 0]]}
+    for name, rows in layers.items():
+        (tmp_path / name).mkdir()
+        tensors = {f"layers.{n}.w": torch.tensor(row).float() for n, row in enumerate(rows)}
+        save_file(tensors, tmp_path / name / "model.safetensors")
+    (pair,) = toolrl.merge([tmp_path / "a", tmp_path / "b"], tmp_path / "o", base=str(tmp_path / "base")).orthogonality
+    assert pair["layers"] == {
+        "layers.0": {"cosine": 0, "sign_conflicts": 0.5},
+        "layers.1": {"cosine": -1, "sign_conflicts": 1},
+    }
+    assert (pair["cosine"], pair["sign_conflicts"]) == (pytest.approx(-10 / (7 * 47) ** 0.5), 0.75)
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [
+        (lambda: {"intermediate_size": 32}, "shapes differ: `model.layers.0.mlp"),
+        (lambda: {"num_hidden_layers": 3}, "is missing in"),
+        (lambda: {"hidden_act": "gelu"}, "architectures differ"),
+        (lambda: {"tokenizer": tiny.tokenizer(special=["<other>"])}, "tokenizers"),
+        (lambda: {"tokenizer": tiny.tokenizer(tiny.CHATML + " ")}, "chat templates"),
+    ],
+)
+def test_unlike_models_are_refused_with_the_reason(tmp_path, plain_model, other, reason):
+    with pytest.raises(toolrl.InputError, match=reason):
+        toolrl.merge([plain_model, moved(tmp_path / "b", 1, **other())], tmp_path / "out")
+    assert not list(tmp_path.glob("*out"))
+
+
+def test_bases_must_hold_the_same_weights_wherever_they_lie(tmp_path, plain_model):
+    for name, base in {"a": plain_model, "b": shutil.copytree(plain_model, tmp_path / "copy")}.items():
+        adapter(tmp_path / name, str(base), 1)
+    toolrl.merge([tmp_path / "a", tmp_path / "b"], tmp_path / "fine", "ties")
+    adapter(tmp_path / "c", moved(tmp_path / "other", 1), 1)
+    with pytest.raises(toolrl.InputError, match="no common base"):
+        toolrl.merge([tmp_path / "a", tmp_path / "c"], tmp_path / "out")
+
+
+def test_pickles_damage_and_a_folder_in_use_are_refused(tmp_path, plain_model):
+    both, weights = [plain_model, moved(tmp_path / "b", 1)], tmp_path / "b/model.safetensors"
+    with pytest.raises(toolrl.InputError, match="not an empty folder"):
+        toolrl.merge(both, both[1])
+    with pytest.raises(toolrl.InputError, match="Give --base"):
+        toolrl.merge(both, tmp_path / "out", "ties")
+    weights.write_bytes(weights.read_bytes()[:-9])
+    with pytest.raises(toolrl.InputError, match="damaged"):
+        toolrl.merge(both, tmp_path / "out")
+    weights.rename(weights.with_name("pytorch_model.bin"))
+    with pytest.raises(toolrl.InputError, match="pickles"):
+        toolrl.merge(both, tmp_path / "out")
+
+
+def test_runs_know_their_base_and_are_scored_on_each_others_tasks(sums):
+    sums.train("full")
+    sums.train("lora", model={"lora": True}, env={"holdout": 0.5})
+    ended = sums.run("merge", "full", "lora", "--out", "both", "--method", "ties", "--eval", "--json")
+    assert ended.returncode == 0, ended.stderr
+    scores = json.loads(ended.stdout)["eval"]
+    assert {env: list(each["accuracy"]) for env, each in scores.items()} == dict.fromkeys(
+        ("full", "lora"), ["(base)", "full", "lora", "(merge)"]
+    )
+    own = toolrl.evaluate(sums.folder / "both").envs["env-2"].metrics["accuracy"].mean
+    assert own == scores["lora"]["accuracy"]["(merge)"]["mean"]
+
+
+def test_specialists_go_on_from_the_merge_and_a_late_one_is_folded_in(sums):
+    env, out = sums.base.pop("env"), sums.folder / "out"
+    envs = [env | {"name": "a"}, env | {"name": "b", "holdout": 0.5}]
+    recipe = toolrl.load_recipe(sums.recipe(envs=envs, train={"steps": 1}, eval={"tasks": 1}))
+
+    class Late(Listener):
+        """While `b` trains, another worker finishes two rounds of `a`."""
+
+        def step(self, metrics, episodes):
+            if not (out / "merges").exists():
+                Rounds(recipe, out, Method(), Listener()).work(2, ["a"], patience=0)
+
+    Rounds(recipe, out, Method(), Late()).work(2, ["b"], patience=None)
+    starts = {"round-1/a": recipe.model.name, "round-2/a": out / "merges/1", "round-1/b": recipe.model.name}
+    starts["round-2/b"] = out / "merges/3"
+    assert {run: toolrl.load_recipe(out / run).model.name for run in starts} == {k: str(v) for k, v in starts.items()}
+    name = "model.layers.0.mlp.up_proj.weight"
+    updates = [loaded(out / run / "final")[name] - loaded(start)[name] for run, start in starts.items()]
+    assert all(update.norm() > 0 for update in updates)
+    torch.testing.assert_close(loaded(out / "final")[name], loaded(recipe.model.name)[name] + sum(updates) / 2)
+    assert Rounds(recipe, out, Method(), Listener()).work(2, (), None) == out / "merges/4"
+    assert list(toolrl.evaluate(out / "final").envs) == ["a", "b"]

@@ -1,0 +1,86 @@
+"""Exports in real vLLM and real Ollama, through the official client."""
+
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import openai
+import pytest
+
+import toolrl
+from tests.support import tiny
+from tests.support.servers import free_port, listening
+from toolrl.episode import ToolCall, Turn, tool_message
+from toolrl.rollout.served import for_the_wire
+from toolrl.rollout.setup import open_setup
+
+
+@pytest.mark.vllm
+def test_vllm_builds_the_training_prompt_returns_calls_and_loses_nothing(sums):
+    run, port = sums.train(train={"steps": 6, "learning_rate": 4e-4}), free_port()
+    made, url = toolrl.export(run.run, sums.folder / "export"), f"http://127.0.0.1:{port}"
+    program, *words = shlex.split(made.commands["vllm"])
+    with listening([Path(sys.executable).with_name(program), *words, "--port", port, "--enforce-eager"], port):
+        episode, client = run.after.episodes[0], openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+        messages, tools = list(episode.opening), json.loads((made.path / "tools.json").read_text())
+        for turn in episode.turns:
+            options = {"temperature": 0, "extra_body": {"return_token_ids": True}}
+            reply = client.chat.completions.create(model="export", messages=messages, tools=tools, **options)
+            assert reply.prompt_token_ids == turn.prompt_ids
+            messages.append(said := reply.choices[0].message)
+            assert [json.loads(c.function.arguments) for c in said.tool_calls or ()] == [
+                c.arguments for c in turn.calls
+            ]
+            messages += [
+                {"role": "tool", "tool_call_id": c.id, "content": turn.calls[0].result} for c in said.tool_calls or ()
+            ]
+        assert said.content.strip() == episode.answer == "4"
+
+        parity = toolrl.compare(f"{url}/v1", run.run)
+        assert parity.difference.mean == 0 and parity.result.metrics["call_rate"].mean == 1
+
+        # This model is no judge, but vLLM holds it to the schema.
+        judge = {"type": "judge", "url": f"{url}/v1", "rubric": "Be right."}
+        (scored,) = sums.play(["4"], env={"rewards": {"outcome": [judge]}})
+        assert scored.unscored is None and 0 <= scored.rewards["judge"] <= 1
+
+
+@pytest.mark.skipif(not shutil.which("ollama"), reason="Ollama is not installed")
+def test_ollama_renders_what_training_does(project, monkeypatch):
+    port = free_port()
+    for name, value in {"HOME": project.folder, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    calls = [ToolCall("calculator", {"expression": each}) for each in ('1<2 & "ø"', "3+4")]
+    asked = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Add <b>."}]
+    used = [*asked, Turn("", calls=calls).to_message(), *(tool_message(n, "calculator", "7") for n in (0, 1))]
+    spoke = [*asked, Turn("", content="Well.", calls=calls[:1]).to_message(), used[-2]]
+    with listening(["ollama", "serve"], port):
+        for name, template in {"plain": tiny.CHATML, "qwen": tiny.bundled_template("qwen2_5")}.items():
+            project.base["model"]["name"] = tiny.save(
+                project.folder / name, tiny.model(head_dim=16), tiny.tokenizer(template)
+            )
+            made = toolrl.export(
+                project.base["model"]["name"], project.folder / f"{name}-out", project.recipe(), format="ollama"
+            )
+            subprocess.run(shlex.split(made.commands["ollama"]), check=True, capture_output=True)
+            with open_setup(toolrl.load_recipe(project.recipe())) as setup:
+                tools = setup.envs[0].interface()["tools"]
+                for messages in (
+                    asked,
+                    asked[1:],
+                    used,
+                    spoke,
+                    [*used, {"role": "assistant", "content": "7"}, asked[1]],
+                ):
+                    body = {"model": f"{name}-out", "messages": list(map(for_the_wire, messages)), "tools": tools}
+                    reply = httpx.post(
+                        f"http://127.0.0.1:{port}/v1/chat/completions",
+                        json=body | {"_debug_render_only": True},
+                        timeout=120,
+                    )
+                    assert reply.is_success, reply.text
+                    assert reply.json()["_debug_info"]["rendered_template"] == setup.chat.render(messages, tools)

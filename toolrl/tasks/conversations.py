@@ -1,0 +1,122 @@
+"""Logged conversations as tasks: one for each thing that the user said, which expects the calls that followed."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from toolrl.episode import ExpectedCall, Message, Task, ToolCall, ToolSchema, Turn, tool_message
+from toolrl.errors import InputError
+from toolrl.tasks.function_calls import read_tools
+from toolrl.tasks.log_formats import Unusable, decoded, read_conversation, tagged, text_of
+from toolrl.tasks.rows import MISSING, LeftOut, Row
+from toolrl.tasks.spec import TasksSpec
+from toolrl.tasks.split import plain_words
+
+_JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+_COMMON_OPENING = 0.2
+
+
+@dataclass(frozen=True)
+class _Log:
+    row: Row
+    said: list[Message | Turn]
+    tools: list[ToolSchema] | None
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [call for turn in self.said if isinstance(turn, Turn) for call in turn.calls]
+
+    def opening(self, count: int) -> str:
+        asked = [each["content"] for each in self.said if isinstance(each, dict) and each["role"] == "user"]
+        return "\n".join(map(plain_words, asked[:count]))
+
+
+def _beside(row: Row, column: str, *names: str) -> Any:
+    """The first of these that is there, next to the messages or at the top of the row."""
+    parent = column.rpartition(".")[0]
+    found = (row.find(f"{place}.{name}".lstrip(".")) for name in names for place in (parent, ""))
+    return next((value for value in found if value is not MISSING and value), None)
+
+
+def _read(row: Row, spec: TasksSpec) -> _Log:
+    column = spec.conversations or ""
+    if (messages := row.find(column)) is MISSING:
+        raise Unusable(f"there is no column `{column}`, only {', '.join(sorted(map(str, row.values)))[:80]}")
+    messages = decoded(messages, "the messages are not valid JSON")
+    if isinstance(messages, list):
+        reply = _beside(row, column, "response.choices.0.message")
+        if reply is None and _beside(row, column, "response.role") == "assistant":
+            reply = row.find("response")
+        system = {"role": "system", "content": text_of(_beside(row, column, "system"))}
+        messages = [system, *messages, *filter(None, [reply])]
+    said = read_conversation(messages)
+    tools = _beside(row, column, *([spec.tools] if spec.tools else ["tools", "functions"]))
+    if said and isinstance(first := said[0], dict) and first["role"] == "system" and "<tools>" in first["content"]:
+        # That prompt describes another model's call format, and the template will describe this one's.
+        tools, said = tools or next(filter(None, tagged("tools", first["content"])[1]), None), said[1:]
+    try:
+        log = _Log(row, said, None if tools is None else read_tools(tools, row))
+    except InputError as error:
+        raise Unusable(str(error).removeprefix(f"{row.origin}: ").partition(":")[0].rstrip(".")) from None
+    if log.tools is not None and {call.name for call in log.calls} - {tool["function"]["name"] for tool in log.tools}:
+        raise Unusable("it calls a tool that is not among its tools")
+    return log
+
+
+def _inferred_tools(calls: Iterable[ToolCall]) -> list[ToolSchema]:
+    """For logs that kept no schemas: what the calls show of them."""
+    tools: dict[str, dict[str, Any]] = {}
+    for call in calls:
+        schema = tools.setdefault(call.name, {"type": "object", "properties": {}, "required": list(call.arguments)})
+        schema["required"] = [name for name in schema["required"] if name in call.arguments]
+        for name, value in call.arguments.items():
+            kind = {"type": _JSON_TYPES[type(value)]} if type(value) in _JSON_TYPES else {}
+            schema["properties"][name] = kind if schema["properties"].get(name, kind) == kind else {}
+    return read_tools([{"name": name, "parameters": schema} for name, schema in tools.items()], Row({}, ""))
+
+
+def _exchanges(log: _Log) -> Iterator[tuple[list[Message], list[Turn]]]:
+    """Each run of the assistant's turns that follows the user, with all that came before."""
+    history: list[Message] = []
+    for by_assistant, run in itertools.groupby(log.said, lambda each: isinstance(each, Turn)):
+        turns = [each for each in run if isinstance(each, Turn)] if by_assistant else []
+        if not by_assistant:
+            history += [each for each in run if isinstance(each, dict)]
+        elif any(message["role"] == "user" for message in history):
+            yield list(history), turns
+        for turn in turns:
+            if all(call.result is not None for call in turn.calls):
+                turn.observations = [tool_message(n, call.name, call.result or "") for n, call in enumerate(turn.calls)]
+            history += [turn.to_message(), *turn.observations]
+
+
+def conversation_tasks(rows: Iterable[Row], spec: TasksSpec, left_out: LeftOut) -> Iterator[Task]:
+    logs = []
+    for row in rows:
+        try:
+            logs.append(_read(row, spec))
+        except Unusable as reason:
+            left_out.add(str(reason), row.origin)
+    inferred = _inferred_tools(call for log in logs if log.tools is None for call in log.calls)
+    # Logs often hold one conversation at several lengths, so it is known by how it opens.
+    openings, numbers = Counter(log.opening(1) for log in logs), itertools.count()
+    for log in logs:
+        is_greeting = openings[log.opening(1)] > max(10, _COMMON_OPENING * len(logs))
+        if not (exchanges := list(_exchanges(log))):
+            left_out.add("the assistant never answers a user", log.row.origin)
+        for position, (history, turns) in enumerate(exchanges, 1):
+            calls = [call for turn in turns for call in turn.calls]
+            stated = log.row.find(spec.answer) if spec.answer and position == len(exchanges) else MISSING
+            yield Task(
+                index=next(numbers),
+                messages=history,
+                answer=stated if stated is not MISSING else None if turns[-1].calls else turns[-1].content,
+                columns=log.row.values,
+                origin=log.row.origin + (f", exchange {position}" if len(exchanges) > 1 else ""),
+                tools=inferred if log.tools is None else log.tools,
+                expected_calls=[ExpectedCall.of(call) for call in calls],
+                logged=turns,
+                conversation=log.opening(2 if is_greeting else 1),
+            )

@@ -1,0 +1,124 @@
+"""Specialists in rounds: train one for each environment, merge, and go on from the merge.
+
+Workers share nothing but the folder. `round-N/ENV` is an ordinary run, and `merges/N` adds to the merge before it
+the updates that had come in. A late update is measured from where it started, and added to the newest merge.
+"""
+
+import contextlib
+import fcntl
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from toolrl.engines.team import Team
+from toolrl.envs.spec import EnvSpec
+from toolrl.errors import InputError, suggest
+from toolrl.recipe.load import dump_recipe, load_recipe
+from toolrl.recipe.schema import Recipe
+from toolrl.runs.events import Observer
+from toolrl.runs.folder import RECIPE_FILE, RunFolder
+from toolrl.runs.journal import PARTIAL, write_whole
+from toolrl.runs.resume import recipe_changes
+from toolrl.training.launch import launch
+from toolrl.weights.combine import Parent
+from toolrl.weights.merge import MERGE_FILE, write_merge
+from toolrl.weights.method import Method
+from toolrl.weights.saved import SavedModel, read_json
+
+_POLL_SECONDS = 1.0
+_PLAN_FILE = "rounds.yaml"
+
+
+class Rounds:
+    def __init__(self, recipe: Recipe, folder: Path, method: Method, observer: Observer) -> None:
+        if len(recipe.environments) < 2:
+            raise InputError("Specialists need a recipe with at least two `envs`.")
+        self._recipe, self._folder, self._method, self._observer = recipe, folder.absolute(), method, observer
+        self._envs = {env.name: env for env in recipe.environments}
+
+    def work(self, rounds: int, only: Sequence[str], patience: float | None) -> Path:
+        """Returns the newest merge. `patience` is how long to wait for the others before merging without them."""
+        if unknown := next((name for name in only if name not in self._envs), None):
+            raise InputError(f"There is no environment `{unknown}`. {suggest(unknown, self._envs)}")
+        team = Team.join()
+        team.from_main(self._claim)
+        for number in range(1, rounds + 1):
+            for name in only or self._envs:
+                if recipe := team.from_main(lambda: self._to_train(number, self._envs[name])):  # noqa: B023
+                    self._observer.note(f"Round {number} of {rounds}", name)
+                    run = self._run(number, name)
+                    launch(recipe, run.path, run.exists, self._observer)
+            team.from_main(lambda: self._end_round(number, patience))  # noqa: B023
+        return self._merges()[-1]
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        with (self._folder / ".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _claim(self) -> None:
+        plan = self._folder / _PLAN_FILE
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with self._locked():
+            if not plan.exists():
+                RunFolder(self._folder).check_free()
+                write_whole(plan, dump_recipe(self._recipe))
+            elif changes := recipe_changes(plan, self._recipe):
+                raise InputError(f"The recipe differs from {plan}:\n{changes}\nChoose another --out.")
+
+    def _run(self, number: int, env: str) -> RunFolder:
+        return RunFolder(self._folder / f"round-{number}" / env)
+
+    def _merges(self) -> list[Path]:
+        return sorted(self._folder.glob("merges/[0-9]*"), key=lambda path: int(path.name))
+
+    def _folded(self) -> set[str]:
+        return {name for merge in self._merges() for name in read_json(merge / MERGE_FILE)["models"]}
+
+    def _to_train(self, number: int, env: EnvSpec) -> Recipe | None:
+        run, recipe = self._run(number, env.name), self._recipe
+        if any(line["phase"] == "after" for line in run.metrics("eval")):
+            return None
+        if (run.path / RECIPE_FILE).exists():
+            start = load_recipe(run.path, check_files=False).model.model_dump(include={"name", "revision"})
+        else:
+            start = {"name": str(merges[-1]), "revision": None} if (merges := self._merges()) else {}
+        train = recipe.train.model_copy(update={"seed": (recipe.train.seed + number - 1) % 2**32})  # other tasks
+        changes = {"model": recipe.model.model_copy(update=start), "train": train, "envs": [env]}
+        return recipe.model_copy(update=changes | ({"warm_start": None} if number > 1 else {}))
+
+    def _end_round(self, number: int, patience: float | None) -> None:
+        deadline, told = time.monotonic() + (float("inf") if patience is None else patience), False
+        while missing := [name for name in self._envs if not self._run(number, name).final.exists()]:
+            if time.monotonic() >= deadline or any(name.startswith(f"round-{number}/") for name in self._folded()):
+                self._observer.warn(f"Round {number} goes on without {', '.join(missing)}. They join when they finish.")
+                break
+            if not told:
+                self._observer.note("Waiting for", ", ".join(missing))
+                told = True
+            time.sleep(_POLL_SECONDS)
+        with self._locked():
+            self._fold()
+
+    def _fold(self) -> None:
+        finals = {str(final.parent.relative_to(self._folder)): final for final in self._folder.glob("round-*/*/final")}
+        merges, spec = self._merges(), self._recipe.model
+        # An average of all is the sum of equal shares, which a late one can then add its own to.
+        averaged = self._method.name == "average"
+        total = sum(env.weight for env in self._envs.values()) / (1 if averaged else len(self._envs))
+        parents = {}
+        for name in sorted(finals.keys() - self._folded()):
+            start = load_recipe(finals[name], check_files=False).model
+            weight = self._envs[finals[name].parent.name].weight / total
+            parents[name] = Parent(SavedModel(str(finals[name])), SavedModel(start.name, start.revision), weight)
+        if parents:
+            base = SavedModel(str(merges[-1])) if merges else SavedModel(spec.name, spec.revision)
+            method = Method("task_arithmetic" if averaged else self._method.name, self._method.density, len(merges))
+            merges.append(self._folder / "merges" / str(len(merges) + 1))
+            write_merge(parents, base, method, merges[-1], self._recipe, self._observer)
+            self._observer.note("Merged", f"{', '.join(parents)} into {merges[-1]}")
+        link = self._folder / f"{PARTIAL}final"
+        link.unlink(missing_ok=True)
+        link.symlink_to(merges[-1].relative_to(self._folder))
+        link.replace(self._folder / "final")

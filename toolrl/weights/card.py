@@ -1,0 +1,78 @@
+"""An export's model card."""
+
+import json
+import os
+import re
+from typing import Any
+
+from toolrl.evaluation.metrics import METRICS
+from toolrl.recipe.document import to_yaml
+from toolrl.recipe.schema import Recipe
+
+_PRIVATE = ("api_key", "headers", "query", "body")
+
+
+def _fenced(text: str, language: str = "") -> str:
+    fence = "`" * max(3, max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence}{language}\n{text.strip()}\n{fence}"
+
+
+def _shareable(value: Any, key: str = "", parent: dict[str, Any] | None = None) -> Any:
+    """A card gets published, so it keeps neither this machine's folders nor what may be a password."""
+    on_a_tool = parent is not None and ("url" in parent or "command" in parent)
+    if on_a_tool and key in (*_PRIVATE, "env"):
+        return "(left out)"
+    if isinstance(value, dict):
+        return {name: _shareable(member, name, value) for name, member in value.items()}
+    if isinstance(value, list):
+        return [_shareable(member) for member in value]
+    if isinstance(value, str) and "://" in value:
+        return re.sub(r"(?<=://)[^/@\s]*@|\?\S*", "", value) if " " not in value else value
+    return os.path.basename(value) if isinstance(value, str) and re.fullmatch(r"/[^\n]+/[^\n]+", value) else value
+
+
+def _cell(name: str, result: dict[str, Any]) -> str:
+    if (found := result["metrics"].get(name)) is None:
+        return ""
+    style = ".1%" if METRICS[name].is_share else ".1f"
+    return "{} ({} to {})".format(*(format(found[end], style) for end in ("mean", "low", "high")))
+
+
+def _table(results: list[dict[str, Any]]) -> str:
+    names = {"before": "Base model", "warm_start": "After the warm start"}
+    headings = [f"After {each['step']} steps" if each["step"] else names.get(each["phase"], "") for each in results]
+    rows = [[f"{results[-1]['tasks']} held-out tasks", *headings], ["---"] * (len(results) + 1)]
+    measured = [name for name in METRICS if any(name in each["metrics"] for each in results)]
+    rows += [[METRICS[name].label.strip(), *(_cell(name, each) for each in results)] for name in measured]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def model_card(
+    name: str,
+    recipe: Recipe | None,
+    prompts: dict[str, Any],
+    results: list[dict[str, Any]],
+    step: int | None,
+    commands: dict[str, str],
+) -> str:
+    base = {"base_model": recipe.model.name} if recipe and not os.path.isabs(recipe.model.name) else {}
+    front = to_yaml({"library_name": "transformers", "pipeline_tag": "text-generation", **base, "tags": ["toolrl"]})
+    parts = [f"---\n{front}---", f"# {name}", "Trained to use tools with toolrl. Its base model's licence applies."]
+    parts += ["## Serving", "From this folder:", _fenced("\n".join(commands.values()), "sh")]
+    parts.append("Send the tools in `tools.json` with each request. A small model expects them just as they are there.")
+    for env, prompt in prompts.items():
+        if prompt["system"]:
+            parts += [f"Its system prompt{f' for `{env}`' * (len(prompts) > 1)}:", _fenced(prompt["system"])]
+    parts.append("## Results")
+    if results:
+        parts += ["Measured by toolrl before the export, with 95% intervals.", _table(results)]
+    if not results or results[-1]["step"] != step:
+        parts.append("These weights have not been evaluated. Run `toolrl eval` on them.")
+    elif measured_with := results[-1].get("provenance"):
+        parts.append(_fenced(json.dumps(measured_with), "json"))
+    if recipe is not None:
+        parts += [
+            "## Recipe",
+            _fenced(to_yaml(_shareable(recipe.model_dump(mode="json", exclude_defaults=True))), "yaml"),
+        ]
+    return "\n\n".join(parts) + "\n"

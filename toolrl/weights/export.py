@@ -1,0 +1,112 @@
+"""Writes a model folder that needs neither toolrl nor the run."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolrl.chat.format import ChatFormat
+from toolrl.envs.environment import open_environments
+from toolrl.errors import InputError
+from toolrl.models import ModelSource, weight_files
+from toolrl.recipe.load import load_recipe
+from toolrl.recipe.schema import Recipe
+from toolrl.runs.folder import TOOLS_FILE, RunFolder
+from toolrl.runs.journal import new_folder
+from toolrl.runs.locate import Checkpoint, find_checkpoint
+from toolrl.runs.trust import require_trust
+from toolrl.weights.card import model_card
+from toolrl.weights.ollama import modelfile
+from toolrl.weights.serving import ollama_command, served_name, vllm_command
+
+FORMATS = ("transformers", "ollama")
+
+
+@dataclass(frozen=True)
+class Export:
+    path: Path
+    commands: dict[str, str]
+    """What serves it, by server."""
+
+
+def _prompts(found: Checkpoint, recipe: Recipe | None, named: bool, trust: bool) -> dict[str, Any]:
+    """Each environment's system prompt and tools. A run keeps them, so that its data and code need not be at hand."""
+    if not named and found.run and (saved := found.run.path / TOOLS_FILE).is_file():
+        return json.loads(saved.read_text(encoding="utf-8"))
+    if recipe is None:
+        return {}
+    if not named and found.recipe:
+        require_trust(recipe, found.recipe, trust)
+    with open_environments(recipe.environments) as envs:
+        return {env.name: env.interface() for env in envs}
+
+
+def _write_weights(source: ModelSource, folder: Path, adapter_only: bool, dtype: str | None, stops: list[int]) -> None:
+    import torch
+    from transformers import GenerationConfig
+
+    from toolrl.engines.loading import load_model
+
+    if adapter_only:
+        assert source.adapter is not None
+        for file in (*weight_files(source.adapter), Path(source.adapter) / "adapter_config.json"):
+            shutil.copy(file, folder)
+        return
+    # An adapter is merged in float32, where its small changes are not rounded away one by one.
+    model = load_model(source, torch.device("cpu"), torch.float32 if source.adapter else "auto")
+    model = model.to(getattr(torch, dtype)) if dtype else model
+    model.config.use_cache = True
+    # The base model's top-k or repetition penalty was no part of training or of the measured results.
+    tokens = {f"{kind}_token_id": getattr(source.tokenizer, f"{kind}_token_id") for kind in ("bos", "pad")}
+    model.generation_config = GenerationConfig(eos_token_id=stops, **tokens)
+    model.save_pretrained(folder)
+
+
+def _results(run: RunFolder | None, found: Checkpoint) -> list[dict[str, Any]]:
+    """The evaluations of this model, and of those that it came from."""
+    lines = run.metrics("eval") if run and found.step is not None else []
+    earlier = [line for line in lines if not line["step"] and line.get("phase") in ("before", "warm_start")]
+    return earlier + [line for line in lines if line["step"] == found.step and line not in earlier][-1:]
+
+
+def export_model(
+    checkpoint: str | Path,
+    out: Path,
+    recipe: str | Path | None,
+    format: str,
+    adapter_only: bool,
+    dtype: str | None,
+    trust: bool,
+) -> Export:
+    if format not in FORMATS or dtype not in (None, "float32", "bfloat16", "float16"):
+        raise InputError(f"The format is one of {', '.join(FORMATS)}, and the dtype float32, bfloat16 or float16.")
+    if adapter_only and format == "ollama":
+        raise InputError("Ollama needs the merged model. Leave out --adapter-only.")
+    found = find_checkpoint(checkpoint)
+    written = recipe or found.recipe
+    loaded = load_recipe(written, check_files=False) if written else None
+    with new_folder(out) as folder:
+        source = ModelSource.find(found.model)
+        if adapter_only and source.adapter is None:
+            raise InputError(f"{checkpoint} was trained without LoRA, so it has no adapter.")
+        settings = (loaded.model.tool_format, loaded.model.template_options) if loaded else ()
+        chat = ChatFormat(source.tokenizer, source.stop_ids, *settings)
+        prompts = _prompts(found, loaded, recipe is not None, trust)
+        tools = list({tool["function"]["name"]: tool for each in prompts.values() for tool in each["tools"]}.values())
+        systems = {each["system"] for each in prompts.values()}
+        context = source.context(loaded.generation.max_context if loaded else None)
+
+        def commands(place: Path) -> dict[str, str]:
+            serve = {"vllm": vllm_command(place, served_name(out), source, chat, context, adapter_only)}
+            return serve | ({"ollama": ollama_command(place, served_name(out))} if format == "ollama" else {})
+
+        if format == "ollama":
+            text = modelfile(chat, tools, systems.pop() if len(systems) == 1 else "", context)
+            (folder / "Modelfile").write_text(text, encoding="utf-8")
+        _write_weights(source, folder, adapter_only, dtype, sorted(chat.stop_ids))
+        chat.tokenizer.save_pretrained(folder)
+        (folder / TOOLS_FILE).write_text(json.dumps(tools, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        card = model_card(served_name(out), loaded, prompts, _results(found.run, found), found.step, commands(Path()))
+        (folder / "README.md").write_text(card, encoding="utf-8")
+    return Export(out, commands(out))

@@ -1,0 +1,130 @@
+"""A model on the disk, read without loading it. An adapter stands for its base with the products added."""
+
+import json
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from toolrl.errors import InputError, describe
+from toolrl.models import load_failure
+from toolrl.weights.tensors import Layout, Stored, stored_tensors
+
+ADAPTER_CONFIG = "adapter_config.json"
+TIED_HEAD = "lm_head.weight"
+SMALL_FILES = (
+    *("config.json", "generation_config.json", "*.py"),
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.jinja"),
+)
+_FIRST_FACTOR = re.compile(r"(.+)\.lora_(A\.weight|embedding_A)")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        return {**json.loads(path.read_bytes())} if path.is_file() else {}
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {describe(error)}") from None
+
+
+def _local_folder(name: str, revision: str | None) -> Path:
+    if os.path.isdir(name):
+        return Path(name)
+    if os.path.isabs(name):
+        raise InputError(f"The model folder {name} does not exist.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        wanted = [*SMALL_FILES, ADAPTER_CONFIG, "model*.safetensors*", "adapter_model.safetensors"]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
+    except Exception as error:  # the hub and the network each have their own
+        raise load_failure(name, error) from error
+
+
+def _tensors_in(folder: Path, stem: str) -> dict[str, Stored]:
+    homes = read_json(folder / f"{stem}.safetensors.index.json").get("weight_map")
+    names = sorted({Path(str(name)).name for name in homes.values()}) if isinstance(homes, dict) else []
+    single = [path for path in [folder / f"{stem}.safetensors"] if path.exists()]
+    if found := stored_tensors(single or [folder / name for name in names] or sorted(folder.glob("*.safetensors"))):
+        return found
+    pickled = " Its .bin files are pickles, which are not opened." if any(folder.glob("*model*.bin")) else ""
+    raise InputError(f"{folder} holds no weights as safetensors.{pickled}")
+
+
+@dataclass(frozen=True)
+class _Product:
+    first: Stored
+    second: Stored
+    scale: float
+    transposed: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.second.shape[0], self.first.shape[-1])[:: -1 if self.transposed else 1]
+
+    def read(self, block: range) -> torch.Tensor:
+        right, left = self.first.whole().float(), self.second.whole().float()
+        left, right = (right.T, left.T) if self.transposed else (left, right)
+        width = right.shape[1]
+        return (left[block.start // width : block.stop // width] @ right).mul_(self.scale).flatten()
+
+
+class SavedModel:
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self.revision = name, revision
+        self.folder = self.base_folder = _local_folder(name, revision)
+        if adapter := read_json(self.folder / ADAPTER_CONFIG):
+            self.base_folder = _local_folder(str(adapter.get("base_model_name_or_path")), adapter.get("revision"))
+        self.config = read_json(self.base_folder / "config.json")
+        if "quantization_config" in self.config:
+            raise InputError(f"{name} is quantised. Merge the models before they are quantised.")
+        self._stored = _tensors_in(self.base_folder, "model")
+        self._products: dict[str, _Product] = {}
+        if adapter:
+            self._add_adapter(adapter, _tensors_in(self.folder, "adapter_model"))
+
+    @property
+    def files(self) -> list[Path]:
+        factors = [product.first for product in self._products.values()]
+        return sorted({each.path for each in (*self._stored.values(), *factors)})
+
+    @property
+    def layouts(self) -> dict[str, Layout]:
+        """An adapter's small changes would be rounded away in the base's 16 bits."""
+        return {
+            name: Layout(each.shape, torch.float32 if self._products and each.dtype.is_floating_point else each.dtype)
+            for name, each in self._stored.items()
+        }
+
+    def read(self, name: str, block: range) -> torch.Tensor:
+        values = self._stored[name].read(block)
+        return values.float() + self._products[name].read(block) if name in self._products else values
+
+    def _add_adapter(self, settings: dict[str, Any], tensors: dict[str, Stored]) -> None:
+        from peft.utils.other import get_pattern_key
+
+        if settings.get("peft_type") != "LORA" or settings.get("use_dora"):
+            raise InputError(f"{self.name} is not a plain LoRA adapter. Fold it into its base with PEFT first.")
+        left = {key.removeprefix("base_model.model.").replace(".base_layer", ""): each for key, each in tensors.items()}
+        for found in [found for found in map(_FIRST_FACTOR.fullmatch, left) if found]:
+            module, first = found[1], left.pop(found[0])
+            second = left.pop(f"{module}.lora_{found[2].replace('A', 'B')}", first)
+            alphas, rank, of_embedding = settings.get("alpha_pattern") or {}, first.shape[0], "embed" in found[2]
+            alpha = alphas.get(get_pattern_key(alphas, module), settings.get("lora_alpha", 8))
+            scale = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+            product = _Product(first, second, scale, of_embedding or bool(settings.get("fan_in_fan_out")))
+            self._require_fit(f"{module}.weight", product.shape if second is not first else ())
+            self._products[f"{module}.weight"] = product
+        for name, whole in left.items():  # modules that were trained in full
+            self._require_fit(name, whole.shape)
+        self._stored |= left
+
+    def _require_fit(self, name: str, shape: tuple[int, ...]) -> None:
+        if self.config.get("tie_word_embeddings") and (name == TIED_HEAD or "embed_tokens" in name):
+            raise InputError(f"{self.name} changes `{name}`, and its base ties that to another tensor.")
+        if name not in self._stored or self._stored[name].shape != shape:
+            raise InputError(f"{self.name} changes `{name}` {list(shape)}, and its base has no tensor of that shape.")
