@@ -3,6 +3,7 @@
 They stand in for a large model's logs. The questions and queries come from templates, and the results from the data.
 """
 
+import itertools
 import json
 import sys
 from typing import Any
@@ -26,5 +27,5 @@ def conversation(task: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    for each in generate(count=200, seed=0, database=sys.argv[1]):
+    for each in itertools.islice(generate(count=200, seed=0, database=sys.argv[1]), 200):
         print(json.dumps(conversation(each)))

@@ -63,7 +63,8 @@ def test_dare_drops_a_share_and_scales_up_the_rest(tmp_path, plain_model):
     one, name = moved(tmp_path / "a", 1), "lm_head.weight"
     toolrl.merge([one, plain_model], tmp_path / "out", "dare", base=plain_model, density=0.25)
     update, change = (loaded(each)[name] - loaded(plain_model)[name] for each in (one, tmp_path / "out"))
-    assert (kept := change != 0).float().mean() == pytest.approx(0.25, abs=0.01)
+    kept = change != 0
+    assert kept.float().mean() == pytest.approx(0.25, abs=0.01)
     torch.testing.assert_close(change[kept], 4 * update[kept])
 
 
@@ -141,9 +142,8 @@ def test_runs_know_their_base_and_are_scored_on_each_others_tasks(sums):
     ended = sums.run("merge", "full", "lora", "--out", "both", "--method", "ties", "--eval", "--json")
     assert ended.returncode == 0, ended.stderr
     scores = json.loads(ended.stdout)["eval"]
-    assert {env: list(each["accuracy"]) for env, each in scores.items()} == dict.fromkeys(
-        ("full", "lora"), ["(base)", "full", "lora", "(merge)"]
-    )
+    models = ["(base)", "full", "lora", "(merge)"]
+    assert {env: list(each["accuracy"]) for env, each in scores.items()} == {"full": models, "lora": models}
     own = toolrl.evaluate(sums.folder / "both").envs["env-2"].metrics["accuracy"].mean
     assert own == scores["lora"]["accuracy"]["(merge)"]["mean"]
 
