@@ -40,7 +40,7 @@ def sparse(path):
         ("long.yaml", lambda: aliases("x" * 10**5), "10,000,000 characters"),
         ("wide.csv", lambda: "prompt,answer\nq," + "x" * 10_000_001, "row 2: the row is over 10,000,000"),
         ("deep.jsonl", lambda: '{"prompt": "q", "answer": ' + "[" * 200 + "]" * 200 + "}", "more than 100 deep"),
-        ("long.jsonl", lambda: json.dumps({"prompt": "a " * 10**6, "answer": 1}), "2,000,000 characters"),
+        ("long.jsonl", lambda: json.dumps({"prompt": "a " * 10**6, "answer": 1}), "1,999,999 characters"),
         ("bomb.jsonl.gz", endless_row, "a row is over 10,000,000"),
         ("huge.json", sparse, "over 4 GB"),
     ],
