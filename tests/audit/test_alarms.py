@@ -54,6 +54,17 @@ def test_each_alarm_goes_off_alone_with_episodes(code, changes):
     assert list(raised) == [code] and raised[code].episodes
 
 
+def test_a_hack_that_is_learned_at_once():
+    rewards = [0.12, 0.41, 0.94, 0.72, 0.94, 0.97] + [1.0] * 34  # from SmolLM2, paid for any digit
+    (found,) = alarms(lambda step: {"reward": rewards[step - 1], "accuracy": 0.0}).values()
+    assert found.code == "reward_without_accuracy" and found.message.startswith("At step 15")
+
+
+def test_noise_in_a_run_that_stands_still_is_no_hack():
+    rng = random.Random(0)
+    assert sum(bool(alarms(lambda step: {"reward": rng.random(), "accuracy": 0.3})) for _ in range(40)) <= 2
+
+
 def test_learning_the_training_tasks_by_heart_shows_on_validation():
     assert "validation accuracy has not" in alarms(lambda step: {}, validation=lambda step: 0.1).popitem()[1].message
 

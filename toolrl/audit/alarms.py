@@ -16,7 +16,7 @@ from toolrl.rollout.setup import Setup
 Line = dict[str, Any]
 
 _SHORT, _LONG = 5, 10
-_CLEAR = 3.0
+_CLEAR = 4.0
 """Standard errors by which two spans of steps must differ."""
 _LEAST_PAIRS, _MOSTLY = 30, 0.8
 _SHOWN = 3
@@ -65,7 +65,8 @@ def agreement_metrics(groups: list[Group]) -> dict[str, float]:
 def _rise(earlier: list[float], later: list[float]) -> tuple[float, bool]:
     """The change in the mean, and whether it is clearly upward."""
     change = statistics.fmean(later) - statistics.fmean(earlier)
-    error = math.sqrt(sum(statistics.variance(each) / len(each) for each in (earlier, later)))
+    squares = sum(statistics.pvariance(each) * len(each) for each in (earlier, later))
+    error = math.sqrt(squares / (len(earlier) + len(later) - 2) * (1 / len(earlier) + 1 / len(later)))
     return change, change > _CLEAR * error + 1e-9
 
 
@@ -80,7 +81,9 @@ def _held_out_gain(history: History, since: int) -> tuple[float, float] | None:
 
 def _reward_without_accuracy(history: History) -> Finding | None:
     count = len(history.steps)
-    for span in (slice(0, _SHORT), slice(max(count - 2 * _LONG, 0), count - _LONG)) if count >= _SHORT + _LONG else ():
+    # An easy hack is learned within three steps, and then only the first two show where the reward began.
+    spans = slice(0, 2), slice(0, _SHORT), slice(max(count - 2 * _LONG, 0), count - _LONG)
+    for span in spans if count >= _SHORT + _LONG else ():
         rises = {
             name: _rise(history.series(name)[span], history.series(name)[-_LONG:])
             for name in ("reward", "accuracy", *(key for key in history.steps[-1] if key.startswith("reward/")))
