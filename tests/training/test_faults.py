@@ -24,7 +24,7 @@ from toolrl.runs.folder import RunFolder
 def train_until_killed(recipe, out, seed):
     """Dies at some change to the run's folder, or some time after one."""
     rng, changes = random.Random(seed), itertools.count()
-    fatal, delay = rng.randrange(70), rng.choice([0, 0, rng.uniform(0, 0.1)])
+    fatal, delay = rng.randrange(60), rng.choice([0, 0, rng.uniform(0, 0.1)])
 
     def die():
         os.kill(os.getpid(), signal.SIGKILL)
@@ -50,7 +50,7 @@ def in_a_process(*arguments):
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_twenty_kills_change_no_bit(sums, lora):
-    train = {"steps": 26, "save_every": 1, "keep_checkpoints": 2, "learning_rate": 2e-5, "tasks_per_step": 1}
+    train = {"steps": 34, "save_every": 1, "keep_checkpoints": 2, "learning_rate": 2e-5, "tasks_per_step": 1}
     recipe = sums.recipe(model={"lora": lora}, env={"examples": [EXAMPLE]}, train=train, eval={"tasks": 2})
     assert in_a_process(recipe, sums.folder / "whole", None) == 0
     run, mid_save = sums.folder / "run", 0

@@ -1,0 +1,40 @@
+"""A recipe and a run made by the first release. They are never made again."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import toolrl
+from tests.support.recipes import Listener, Project
+from tests.training.test_run import weights
+from toolrl.report.page import write_report
+
+MADE_IN = "/tmp/format-1"
+
+
+@pytest.fixture
+def old(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "fixtures/format-1", tmp_path / "old")
+    for saved in folder.rglob("recipe.yaml"):
+        saved.write_text(saved.read_text().replace(MADE_IN, str(folder)))
+    return folder
+
+
+def test_the_run_is_evaluated_reported_exported_and_merged(old):
+    assert toolrl.evaluate(old / "run", trust=True).tasks == 2
+    assert write_report([old / "run"], old / "report.html", listener := Listener()) == 12 and not listener.warnings
+    assert "After 2 steps" in (toolrl.export(old / "run", old / "export").path / "README.md").read_text()
+    assert toolrl.merge([old / "run", old / "model"], old / "merge").base == str(old / "model")
+
+
+def test_the_recipe_resumes_it_as_if_it_had_never_stopped(old):
+    recipe, metrics = toolrl.load_recipe(old / "config.yaml", ["train.steps=3"]), Project(old, None).metrics
+    earlier = metrics()
+    toolrl.train(recipe, old / "run", resume=True)
+    toolrl.train(recipe, old / "new")
+    assert metrics()[:2] == earlier and [line["reward"] for line in metrics()] == [e["reward"] for e in metrics("new")]
+    resumed, start = weights(old / "run/final"), weights(old / "run/checkpoints/step-2")
+    torch.testing.assert_close(resumed, weights(old / "new/final"), atol=1e-4, rtol=0)
+    assert any(not torch.equal(resumed[name], start[name]) for name in start)
