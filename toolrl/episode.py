@@ -1,6 +1,6 @@
 """The vocabulary that every other module shares."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -126,6 +126,18 @@ class Turn:
     @property
     def reward(self) -> float:
         return sum(value or 0.0 for value in self.rewards.values())
+
+    def without_thoughts(self) -> "Turn | None":
+        """The turn less its reasoning and scratchpad calls, or None if that was all there was to it."""
+        thoughts = [n for n, call in enumerate(self.calls) if call.is_thought]
+        said = [message for n, message in enumerate(self.observations) if n not in thoughts]
+        if thoughts and not said:
+            return None
+        said = [
+            message | {"tool_call_id": call_id(n)} if message["role"] == "tool" else message
+            for n, message in enumerate(said)
+        ]
+        return replace(self, reasoning="", calls=self.tool_calls, observations=said)
 
     def to_message(self) -> Message:
         message: Message = {"role": "assistant", "content": self.content}

@@ -10,6 +10,7 @@ from typing import Any
 from toolrl.errors import InputError, describe
 
 DEFAULT_CONTEXT = 8192
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def load_failure(name: str, error: Exception) -> InputError:
@@ -61,7 +62,7 @@ class ModelSource:
             raise InputError(f"The model folder {name} does not exist.")
         base, adapter, with_tokenizer, rank = name, None, name, None
         try:
-            if (settings := Path(name) / "adapter_config.json").is_file():
+            if (settings := Path(name) / ADAPTER_CONFIG).is_file():
                 adapter, lora = name, json.loads(settings.read_text(encoding="utf-8"))
                 base, revision, rank = lora["base_model_name_or_path"], lora.get("revision"), lora.get("r")
                 with_tokenizer = name if (Path(name) / "tokenizer_config.json").exists() else base

@@ -10,7 +10,7 @@ import pytest
 
 import toolrl
 from tests.support.recipes import Listener
-from tests.support.servers import free_port, listening
+from tests.support.servers import free_port, listening, web_server
 from toolrl.engines.server_link import Link
 
 
@@ -86,3 +86,8 @@ def test_no_server_gets_a_remedy(sums):
 def test_it_listens_on_loopback_and_warns_of_anything_else(sums):
     assert "--host 127.0.0.1" in sums.run("serve", sums.recipe(), "--print").stdout
     assert "can load weights" in sums.run("serve", "config.yaml", "--print", "--host", "0.0.0.0").stderr
+
+
+def test_something_else_on_the_port_is_named(sums):
+    with web_server(lambda *_: "<html>") as (url, _), pytest.raises(toolrl.WorkError, match="is not vLLM"):
+        sums.train(generation=through(url.rpartition(":")[2]))

@@ -102,3 +102,25 @@ def test_pass_at_k_and_pass_to_the_k_by_hand():
     found = {name: estimate.mean for name, estimate in result.metrics.items() if name.startswith("pass")}
     expected = {"pass@1": 0.75, "pass@2": 11 / 12, "pass@4": 1, "pass^1": 0.75, "pass^2": 7 / 12, "pass^4": 0.5}
     assert found == pytest.approx(expected)
+
+
+def test_a_strict_provider_gets_what_it_asks_for_and_no_other_server_gets_its_key(project, recipe, monkeypatch):
+    def strict(request, number):
+        if "max_tokens" in request.body:
+            return 400, {}, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."
+        ids = [call["id"] for each in request.body["messages"] for call in each.get("tool_calls", ())]
+        assert len(set(ids)) == len(ids) and request.body["max_completion_tokens"]
+        return solver()(request, 0) if len(ids) == 2 else completion(None, ("calculator", '{"expression": "3+4"}'))
+
+    monkeypatch.setenv("KEY", "sesame")
+    with web_server(strict) as (first, _), web_server(solver()) as (second, seen):
+        options = "--recipe", recipe, "--json", "--model", "big", "--api-key-env", "KEY"
+        found = json.loads(project.run("eval", first, "--against", second, *options).stdout)
+    assert found["stop_reasons"] == {"answered": 20} and not any("Authorization" in each.headers for each in seen)
+
+
+def test_a_refusal_is_no_wrong_answer_and_shows_no_part_of_a_key(recipe, monkeypatch):
+    monkeypatch.setenv("KEY", "k" * 100)
+    refusal = 400, {}, f"string too long{' ' * 250}{'k' * 100}"
+    with web_server(lambda *_: refusal) as (url, _), pytest.raises(toolrl.WorkError, match=r"too long +\$\{KEY}"):
+        toolrl.evaluate(toolrl.Endpoint(url=url, model="m", api_key="${KEY}"), recipe)

@@ -4,7 +4,9 @@ import time
 import pytest
 
 import toolrl
+from tests.support.recipes import call
 from tests.support.servers import completion, web_server
+from toolrl.recipe.shareable import shareable_yaml
 
 
 def judged(project, answer, *replies, **settings):
@@ -58,3 +60,13 @@ def test_a_group_is_ranked_in_one_request_even_without_structured_output(project
 def test_a_rank_is_no_check(project):
     with pytest.raises(toolrl.InputError, match="can't be the check"):
         toolrl.load_recipe(project.recipe(env={"check": {"type": "judge", "url": "x", "rubric": "y", "by": "rank"}}))
+
+
+def test_it_sees_no_thought_and_its_key_is_not_passed_on(project):
+    with web_server(lambda *_: completion('{"score": 5}')) as (url, seen):
+        judge = {"type": "judge", "url": url, "model": "m", "rubric": "Be kind.", "api_key": "sk-literal"}
+        replies = [call("think", thought="my plan"), "<think>my plan</think>7"]
+        project.play(replies, env={"tools": ["think"], "rewards": {"outcome": [judge]}})
+    assert "my plan" not in json.dumps(seen[0].body)
+    shown = shareable_yaml(toolrl.load_recipe(project.folder / "config.yaml"))
+    assert "Be kind." in shown and "sk-literal" not in shown and str(project.folder) not in shown

@@ -108,7 +108,7 @@ def test_a_slow_tool_holds_up_only_its_own_episode(sums):
     from toolrl.api import open_player
 
     others_done, finished = threading.Event(), []
-    with open_setup(load_recipe(sums.recipe())) as setup, open_player(setup) as player:
+    with open_setup(load_recipe(sums.recipe())) as setup, open_player(setup, toolrl.Observer()) as player:
         (env,), execute = setup.envs, setup.envs[0].executors["calculator"].execute
 
         async def slow_for_one(made, task):

@@ -47,7 +47,7 @@ def test_a_conversation_stays_on_one_side_at_whatever_length_it_was_logged(proje
     whole = [logs.openai(f"Town {n}") for n in range(60)]
     sides = split_tasks(tasks_of(project, [*whole, *(row | {"messages": row["messages"][:3]} for row in whole)]), 0.3)
     train, held_out = ({task.messages[1]["content"] for task in side} for side in sides)
-    assert held_out and not train & held_out and len(sides[1]) == 3 * len(held_out)
+    assert held_out and not train & held_out and len(sides[1]) == 2 * len(held_out)
 
 
 def test_results_are_replayed_nothing_runs_and_matching_calls_are_correct(project):
@@ -67,3 +67,36 @@ def test_a_dry_run_tells_of_left_out_rows_and_finds_no_fault_with_logs(project):
     findings = toolrl.dry_run(project.recipe(env={"tasks": tasks, "tools": []})).findings
     assert any("1 row is unusable" in each.message for each in findings)
     assert [each.message for each in findings if each.level != "info" and "unusable" not in each.message] == []
+
+
+def test_a_log_of_every_request_gives_each_exchange_once_even_after_a_common_opening(project):
+    whole = [logs.openai() for _ in range(40)]
+    for n, row in enumerate(whole):
+        row["messages"][6]["content"] = f"And town {n}?"
+    tasks = tasks_of(project, [row | {"messages": row["messages"][:end]} for row in whole for end in (3, 6, 8)])
+    assert len(tasks) == 41 and tasks[0].answer == "Oslo."
+
+
+@pytest.mark.parametrize(
+    ("system", "kept"),
+    [
+        ("No refunds. <tools>Use them.</tools>", "No refunds. <tools>Use them.</tools>"),
+        ("No refunds.\n# Tools\nIn <tools></tools>:\n<tools>\nSCHEMA\nSCHEMA\n</tools>", "No refunds."),
+    ],
+)
+def test_a_system_prompt_loses_only_its_call_format(project, system, kept):
+    row = logs.openai()
+    row["messages"][0]["content"] = system.replace("SCHEMA", json.dumps(logs.WEATHER))
+    assert tasks_of(project, [row])[0].messages[0]["content"] == kept
+
+
+def test_reasoning_is_dropped_a_response_as_text_is_read_and_a_foreign_call_is_no_answer(project):
+    said = ["Hm.</think>Paris", [{"type": "reasoning", "text": "Hm."}, "Paris"], '<functioncall> {"name": "f"}']
+    rows = [
+        {
+            "messages": [{"role": "user", "content": f"Q{n}"}],
+            "response": json.dumps({"role": "assistant", "content": each}),
+        }
+        for n, each in enumerate(said)
+    ]
+    assert [task.answer for task in tasks_of(project, rows, LeftOut())] == ["Paris", "Paris"]

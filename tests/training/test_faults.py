@@ -1,11 +1,11 @@
 """What a shared machine does to a run."""
 
-import errno
 import itertools
 import json
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import sys
 import threading
@@ -19,6 +19,7 @@ from tests.training.test_run import EXAMPLE, StopAt, weights
 from toolrl.cli import main
 from toolrl.engines.local import LocalEngine
 from toolrl.runs.folder import RunFolder
+from toolrl.runs.trust import require_trust
 
 
 def train_until_killed(recipe, out, seed):
@@ -99,20 +100,54 @@ def test_a_damaged_checkpoint_is_set_aside_and_changed_data_is_named(sums):
         sums.train(resume=True, train={"steps": 4})
 
 
+def save_on_a_full_disk(value, path, real_save=torch.save):
+    real_save(value, "/dev/full")
+
+
 @pytest.mark.parametrize(
-    ("fault", "remedy"), [(OSError(errno.ENOSPC, "full"), "The disk is full"), (MemoryError(), "Out of memory")]
+    ("fault", "remedy"), [(save_on_a_full_disk, "The disk is full"), (lambda *_: bytes(2**60), "Out of memory")]
 )
 def test_a_fault_while_saving_gets_a_remedy_and_spares_the_last_checkpoint(sums, monkeypatch, capsys, fault, remedy):
     sums.base["train"] |= {"save_every": 1, "keep_checkpoints": 1}
     run = sums.train().run
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="1"):
-        patch.setattr(torch, "save", lambda *_: (_ for _ in ()).throw(fault))
+        patch.setattr(torch, "save", fault)
         patch.setattr(signal, "signal", lambda *_: None)
         patch.setattr(sys, "argv", ["toolrl", "train", str(run), "--resume", "--set", "train.steps=3"])
         main()
     assert remedy in capsys.readouterr().err
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-2"]
     sums.train(resume=True, train={"steps": 3})
+
+
+def test_a_run_whose_checkpoints_were_deleted_is_not_started_again(sums):
+    shutil.rmtree(sums.train().run / "checkpoints")
+    with pytest.raises(toolrl.InputError, match="would replace"):
+        sums.train(resume=True)
+    assert len(sums.metrics()) == 2
+
+
+def test_a_signal_that_arrives_twice_still_saves(sums):
+    class Scheduler(Listener):
+        def step(self, metrics, episodes):
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        sums.train(observer=Scheduler())
+    assert (sums.folder / "run/checkpoints/step-1").is_dir()
+
+
+def test_a_models_own_code_and_a_command_are_trusted_for_one_folder_only(project):
+    for text in ("model: {name: a/b, trust_remote_code: true}", "model: a/b"):
+        tools = "[]" if "true" in text else "[{type: mcp, command: python server.py}]"
+        for name in ("mine", "theirs"):
+            (project.folder / name).mkdir(exist_ok=True)
+            project.write(f"{name}/recipe.yaml", f"{text}\nenv: {{tasks: {{generator: seeds}}, tools: {tools}}}")
+        for granted in (True, False):
+            require_trust(project.folder / "mine/recipe.yaml", granted)
+        with pytest.raises(toolrl.InputError, match="You have not trained with"):
+            require_trust(project.folder / "theirs/recipe.yaml", False)
 
 
 def test_a_run_in_use_is_locked(sums):

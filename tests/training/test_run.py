@@ -177,6 +177,8 @@ def test_a_resumed_run_ends_bit_for_bit_as_an_unbroken_one(sums, lora):
 
 
 def test_an_interrupt_saves_the_step_and_stops(sums):
+    handler = signal.getsignal(signal.SIGINT)
+
     class Interrupter(Listener):
         def step(self, metrics, episodes):
             signal.raise_signal(signal.SIGINT)
@@ -184,7 +186,7 @@ def test_an_interrupt_saves_the_step_and_stops(sums):
     with pytest.raises(KeyboardInterrupt):
         sums.train(observer=Interrupter(), train={"steps": 9})
     assert [path.name for path in (sums.folder / "run/checkpoints").iterdir()] == ["step-1"]
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_run_is_never_overwritten_and_resumes_only_as_the_same_recipe(sums):

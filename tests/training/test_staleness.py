@@ -1,4 +1,5 @@
 from tests.support.recipes import Listener
+from toolrl.rollout.lanes import Lanes
 
 
 def test_it_learns_from_turns_that_are_at_most_so_old(sums):
@@ -36,3 +37,19 @@ def test_a_group_that_a_slow_tool_has_made_too_old_is_dropped_and_counted(sums):
     sums.train(env={"rewards": rewards}, train={"steps": 8, "max_staleness": 1, "learning_rate": 1e-5})
     assert sum(line["dropped"] for line in sums.metrics()) >= 6
     assert {(line["groups"], line["staleness_max"] <= 1) for line in sums.metrics()} == {(2, True)}
+
+
+def test_the_groups_in_flight_share_one_limit(sums, monkeypatch):
+    playing, counts, real_episode = set(), [], Lanes._episode
+
+    async def episode(lanes, number, job):
+        playing.add(number)
+        counts.append(len(playing))
+        try:
+            return await real_episode(lanes, number, job)
+        finally:
+            playing.remove(number)
+
+    monkeypatch.setattr(Lanes, "_episode", episode)
+    sums.train(generation={"max_batch": 8}, train={"max_staleness": 2, "steps": 3})
+    assert max(counts) == 8

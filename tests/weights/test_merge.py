@@ -170,3 +170,8 @@ def test_specialists_go_on_from_the_merge_and_a_late_one_is_folded_in(sums):
     torch.testing.assert_close(loaded(out / "final")[name], loaded(recipe.model.name)[name] + sum(updates) / 2)
     assert Rounds(recipe, out, Method(), Listener()).work(2, (), None) == out / "merges/4"
     assert list(toolrl.evaluate(out / "final").envs) == ["a", "b"]
+
+
+def test_models_whose_names_collide_all_count(tmp_path):
+    models = [moved(tmp_path / place, seed) for seed, place in enumerate(("a/q", "b/q", "q-2"))]
+    assert toolrl.merge(models, tmp_path / "out", weights=[1, 2, 3]).weights == [1, 2, 3]

@@ -76,7 +76,7 @@ def test_ollama_renders_what_training_does(project, monkeypatch):
                     spoke,
                     [*used, {"role": "assistant", "content": "7"}, asked[1]],
                 ):
-                    body = {"model": f"{name}-out", "messages": list(map(for_the_wire, messages)), "tools": tools}
+                    body = {"model": f"{name}-out", "messages": for_the_wire(messages), "tools": tools}
                     reply = httpx.post(
                         f"http://127.0.0.1:{port}/v1/chat/completions",
                         json=body | {"_debug_render_only": True},

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Literal
 
 from toolrl.chat.format import ChatFormat
-from toolrl.episode import Message, ToolSchema, Turn, call_id
+from toolrl.episode import Message, ToolSchema, Turn
 
 History = Literal["template", "keep", "drop"]
 
@@ -12,21 +12,8 @@ SHORTENED = "[result removed]"
 _SENTINEL = "zQ7toolrlQ7z"
 
 
-def _without_thoughts(turn: Turn) -> Turn | None:
-    """The turn less its reasoning and scratchpad calls, or None if that was all there was to it."""
-    thoughts = [n for n, call in enumerate(turn.calls) if call.is_thought]
-    said = [message for n, message in enumerate(turn.observations) if n not in thoughts]
-    if thoughts and not said:
-        return None
-    said = [
-        message | {"tool_call_id": call_id(n)} if message["role"] == "tool" else message
-        for n, message in enumerate(said)
-    ]
-    return replace(turn, reasoning="", calls=turn.tool_calls, observations=said)
-
-
 def _only_thinks(turn: Turn) -> bool:
-    return _without_thoughts(turn) is None
+    return turn.without_thoughts() is None
 
 
 class Transcript:
@@ -65,7 +52,7 @@ class Transcript:
         if self._history == "drop":
             # A turn that only thinks stays until the next one acts, or the thought would be of no use.
             acted = max((n + 1 for n, turn in enumerate(turns) if not _only_thinks(turn)), default=0)
-            return [*filter(None, map(_without_thoughts, turns[:acted])), *turns[acted:]]
+            return [*filter(None, map(Turn.without_thoughts, turns[:acted])), *turns[acted:]]
         if self._history == "keep" or not any(turn.reasoning for turn in turns):
             return turns
         probes = [

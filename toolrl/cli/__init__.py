@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import re
 import signal
 import sys
 from importlib.metadata import version
@@ -34,6 +35,8 @@ _QUIET_LIBRARIES = {
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+# safetensors and torch.save report a full disk only in words.
+_NO_ROOM = re.compile("No space left on device|quota exceeded|unexpected pos|PytorchStreamWriter failed writing")
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
 app.command("train")(train)
@@ -88,7 +91,7 @@ def main() -> None:
     except ToolrlError as error:
         _fail(error, error.exit_status)
     except Exception as error:
-        if getattr(error, "errno", None) == errno.ENOSPC or "No space left on device" in str(error):
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _NO_ROOM.search(str(error)):
             _fail("The disk is full. Free some room, or set `train.keep_checkpoints`, and go on with --resume.", 1)
         if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
             _fail("Out of memory. Lower `train.micro_batch_tokens` or `generation.max_batch`, or set `model.lora`.", 1)

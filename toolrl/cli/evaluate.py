@@ -3,6 +3,7 @@
 from typing import Annotated
 
 import typer
+from rich.console import Group
 
 from toolrl.cli.options import AsJson, Overrides, RecipeOption, Trust, json_output
 from toolrl.display.text import labelled, make_console
@@ -24,6 +25,8 @@ def evaluate(
     maximums: Annotated[list[str] | None, typer.Option("--max", metavar="METRIC=X", help="Exit 1 above this.")] = None,
     model: Annotated[str | None, typer.Option(help="For a URL: the model, if the server has several.")] = None,
     api_key_env: Annotated[str | None, typer.Option(help="For a URL: the variable that holds its key.")] = None,
+    against_model: Annotated[str | None, typer.Option(help="As --model, where both are URLs.")] = None,
+    against_api_key_env: Annotated[str | None, typer.Option(help="As --api-key-env, where both are URLs.")] = None,
     trust: Trust = False,
     overrides: Overrides = None,
     as_json: AsJson = False,
@@ -36,9 +39,12 @@ def evaluate(
     from toolrl.settings import is_url
     from toolrl.tools.completions import Endpoint
 
-    def subject(name: str) -> str | Endpoint:
-        return Endpoint(url=name, model=model, api_key=api_key_env and f"${{{api_key_env}}}") if is_url(name) else name
+    def subject(name: str, model: str | None, variable: str | None) -> str | Endpoint:
+        return Endpoint(url=name, model=model, api_key=variable and f"${{{variable}}}") if is_url(name) else name
 
+    first = subject(checkpoint, model, api_key_env)
+    if not is_url(checkpoint) or against == checkpoint:  # one server's key must never go to another
+        against_model, against_api_key_env = against_model or model, against_api_key_env or api_key_env
     bounds, console = read_bounds(minimums or (), maximums or ()), make_console(stderr=as_json)
     sampling = {"eval.samples": samples, "eval.temperature": temperature}
     changes = [*(overrides or ()), *(f"{key}={value}" for key, value in sampling.items() if value is not None)]
@@ -46,15 +52,15 @@ def evaluate(
         with show_progress(console) as observer:
             if against is None:
                 result = api.evaluate(
-                    subject(checkpoint), recipe, overrides=changes, observer=observer, reliance=reliance, trust=trust
+                    first, recipe, overrides=changes, observer=observer, reliance=reliance, trust=trust
                 )
                 record, view, metrics = result.to_json(), evaluation_view(result), result.metrics
             else:
-                both = subject(checkpoint), subject(against)
+                both = first, subject(against, against_model, against_api_key_env)
                 found = api.compare(*both, recipe, overrides=changes, observer=observer, reliance=reliance, trust=trust)
                 record, view = found.to_json(), comparison_view(found, checkpoint, against)
                 metrics = found.result.metrics | {"difference": found.difference}
-        print_json(record) if as_json else console.print(*view)
+        print_json(record) if as_json else console.print(Group(*view))
     if missed := [problem for bound in bounds if (problem := bound.missed(metrics))]:
         raise WorkError(f"The result falls short: {'; '.join(missed)}.")
     if bounds:

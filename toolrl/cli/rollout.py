@@ -45,7 +45,7 @@ def rollout(
     if recipe is None:
         own = checkpoint and find_checkpoint(checkpoint).recipe
         if own:
-            require_trust(load_recipe(own, check_files=False), own, trust)
+            require_trust(own, trust)
         recipe = str(own or ("config.yaml" if Path("config.yaml").is_file() else "quickstart"))
         console.print(labelled("Recipe", recipe), soft_wrap=True)
     with json_output(as_json) as print_json:

@@ -13,7 +13,7 @@ from rich.text import Text
 from toolrl.display.curves import COLOURS, Curves
 from toolrl.display.episodes import recent_episode
 from toolrl.display.findings import evidence_panel
-from toolrl.display.text import labelled, one_line
+from toolrl.display.text import labelled, one_line, safe
 from toolrl.episode import Episode
 from toolrl.findings import Diagnosis, Finding
 from toolrl.runs.events import Observer
@@ -101,7 +101,7 @@ class LiveProgress(PlainProgress):
 
     def begin(self, phase: str, total: int, done: int = 0) -> None:
         self._bar.remove_task(self._task)
-        self._task, self._total = self._bar.add_task(phase, total=total, completed=done), total
+        self._task, self._total = self._bar.add_task(safe(phase).plain, total=total, completed=done), total
         if phase == "Training":
             self._lines = []
 

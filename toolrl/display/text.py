@@ -27,7 +27,7 @@ def make_console(stderr: bool = False) -> Console:
 
 
 def labelled(label: str, text: object, style: str = "bold") -> Text:
-    return Text.assemble((f"{label}: ", style), safe(text))
+    return Text.assemble(safe(f"{label}: ", style), safe(text))
 
 
 def duration(seconds: float) -> str:

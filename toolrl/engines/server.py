@@ -98,9 +98,19 @@ class ServerEngine(Engine):
             old, weights = weights, Weights(f"{self._name}-{version}", version, folder, is_adapter)
             if old and old.folder and self._team.is_main:
                 shutil.rmtree(old.folder, ignore_errors=True)
-        if weights.folder is None:
-            self._broadcast(model, weights)
-        self._team.from_main(lambda: self._load(weights))
+        deadline = time.monotonic() + self._settings.patience
+
+        def settled() -> bool:
+            """Weights in a folder can be fetched later. By NCCL they can go only now."""
+            self._load(weights)
+            return bool(weights.folder) or any(link.holds for link in self._links) or time.monotonic() > deadline
+
+        while True:
+            if weights.folder is None:
+                self._broadcast(model, weights)
+            if self._team.from_main(settled):
+                break
+            time.sleep(_PROBE_SECONDS)
         if not self._team.is_main:
             self._load(weights)  # which finds them there
         self._weights = weights

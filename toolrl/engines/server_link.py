@@ -15,6 +15,7 @@ from toolrl.errors import WorkError, describe
 
 _WHOLE, _ADAPTER = "toolrl-model-", "toolrl-adapter-"
 _CONNECT_SECONDS = 10.0
+_PROBE_SECONDS = 3.0
 _HOW_TO_START = "Start it with `toolrl serve RECIPE`, which sets the flags that training needs."
 
 
@@ -76,10 +77,25 @@ class Link:
         return reply
 
     async def _label(self) -> str:
-        return str((await self._call("/weight_info", method="GET")).json()["weight_version"])
+        reply = await self._call("/weight_info", method="GET")
+        try:
+            return str(reply.json()["weight_version"])
+        except (ValueError, LookupError, TypeError):
+            raise WorkError(f"What answers at {self.url} is not vLLM. {_HOW_TO_START}") from None
+
+    async def _answers(self) -> bool:
+        """Asked briefly, so that a frozen server doesn't hold up every step."""
+        try:
+            await self._client.get(f"{self.url}/health", timeout=_PROBE_SECONDS)
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            self._down(describe(error))
+            return False
+        return True
 
     async def load(self, weights: Weights) -> None:
         """Afterwards `holds` says whether it worked."""
+        if self.holds is None and not await self._answers():
+            return
         async with self._loading:
             with contextlib.suppress(ServerDown):
                 self.holds, label = None, await self._label()

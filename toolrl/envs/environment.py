@@ -42,6 +42,8 @@ class Environment:
     rubric: Rubric
     resources: Resources
     background: Background
+    eval_tasks_as_read: list[Task] = field(default_factory=list)
+    """With the logs that this model's context or template can't take, which a served model may."""
     validation_tasks: list[Task] = field(default_factory=list)
     examples: list[Episode] = field(default_factory=list)
     left_out: LeftOut = field(default_factory=LeftOut)
@@ -133,7 +135,18 @@ async def _open(spec: EnvSpec, resources: Resources, background: Background, val
     rubric = await Rubric.open(spec.rewards.turn, outcome, check, resources)
     user = await spec.user.open(resources) if spec.user else None
     env = Environment(
-        spec, tasks, train, held_out, executors, world, user, rubric, resources, background, left_out=left_out
+        spec,
+        tasks,
+        train,
+        held_out,
+        executors,
+        world,
+        user,
+        rubric,
+        resources,
+        background,
+        [*held_out],
+        left_out=left_out,
     )
     if validation_tasks:
         env.train_tasks, env.validation_tasks = set_aside(train, validation_tasks)

@@ -63,5 +63,6 @@ def compare_results(result: Evaluation, against: Evaluation) -> Comparison:
         difference_interval([each.accuracy - each.against for each in both]),
         [each for each in both if each.accuracy > each.against],
         [each for each in both if each.accuracy < each.against],
-        [key for key in _SHOULD_MATCH if ours.get(key) != theirs.get(key)],
+        [key for key in _SHOULD_MATCH if ours.get(key) != theirs.get(key)]
+        + ["number of tasks"] * (result.tasks != against.tasks),
     )

@@ -49,7 +49,10 @@ class Evaluation:
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Evaluation":
-        metrics = {name: Estimate(**estimate) for name, estimate in record["metrics"].items()}
+        metrics = {
+            name: Estimate(*(float(estimate[end]) for end in ("mean", "low", "high")))
+            for name, estimate in record["metrics"].items()
+        }
         envs = {name: cls.from_json(part) for name, part in record.get("envs", {}).items()}
         by_task = {task: float(value) for task, value in record.get("by_task", {}).items()}
         return cls(
@@ -96,6 +99,9 @@ def evaluate_with(
     if player.recipe.eval.samples > 1 and not player.recipe.eval.temperature:
         observer.warn("At `eval.temperature` 0 a task's samples are all the same. Raise it for pass@k.")
     result = replace(_measure(player, player.envs, observer, phase), provenance=provenance)
+    if reliance and any(env.rubric.check.spec.type == "call_match" for env in player.envs):
+        observer.warn("Reliance is not measured: `call_match` looks only at the calls, and never at their results.")
+        reliance = False
     for handicap, metric in HANDICAPS.items() if reliance else ():
         envs = [replace(env, handicap=handicap) for env in player.envs]
         other = _measure(player, envs, observer, f"Evaluating with {handicap.replace('_', ' ')}")

@@ -55,7 +55,7 @@ def _check(env: Environment) -> Any:
 
 def provenance(recipe: Recipe, envs: list[Environment], model: str, template: str | None) -> dict[str, Any]:
     """A served model's template can't be seen, so it has none."""
-    held_out = {env.name: env.eval_tasks[: recipe.eval.tasks] for env in envs}
+    held_out = {env.name: env.eval_tasks_as_read[: recipe.eval.tasks] for env in envs}
     return {
         "model": model,
         "tasks": digest({name: tasks_digest(tasks) for name, tasks in held_out.items()}),

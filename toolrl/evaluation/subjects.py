@@ -41,7 +41,7 @@ class Subject:
     def find(cls, name: str | Path | Endpoint) -> "Subject":
         if isinstance(name, Endpoint) or is_url(str(name)):
             return cls(endpoint=name if isinstance(name, Endpoint) else Endpoint(url=str(name)))
-        if Path(name).suffix == ".json" and Path(name).is_file():
+        if Path(name).suffix.lower() == ".json" and Path(name).is_file():
             try:
                 saved = Evaluation.from_json(json.loads(read_text(Path(name))))
                 assert "accuracy" in saved.metrics
@@ -62,7 +62,7 @@ def choose_recipe(own: Path | None, given: RecipeLike | None, overrides: Sequenc
         return load_recipe(given, overrides)
     if own is None:
         raise InputError("That is not a run, so it has no recipe of its own. Name one with --recipe.")
-    require_trust(load_recipe(own, check_files=False), own, trust)
+    require_trust(own, trust)
     return load_recipe(own, overrides)
 
 

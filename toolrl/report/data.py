@@ -1,4 +1,4 @@
-"""Reads run folders into what the page shows. Nothing in a folder is run, and its recipe is only text."""
+"""Reads run folders into what the page shows. Nothing in a folder is run."""
 
 import base64
 import gzip
@@ -11,8 +11,9 @@ from typing import Any
 from toolrl.audit.diagnosis import FATES, fate
 from toolrl.errors import InputError, describe
 from toolrl.evaluation.metrics import METRICS
+from toolrl.recipe.load import load_recipe
+from toolrl.recipe.shareable import shareable_yaml
 from toolrl.runs.folder import RECIPE_FILE, RunFolder
-from toolrl.tasks.text import read_text
 
 CHUNK = 500
 """Episodes that are packed together. The page unpacks only those chunks that it is asked to show."""
@@ -42,14 +43,21 @@ def _names(paths: list[Path]) -> list[str]:
     return ["/".join(each[-depth:]) for each in parts]
 
 
+def _recipe(run: RunFolder) -> str:
+    try:
+        return shareable_yaml(load_recipe(run.path / RECIPE_FILE, check_files=False))
+    except InputError:
+        return "# Its recipe is missing, or needs a plugin that is not installed."
+
+
 def _summary(run: RunFolder, name: str) -> dict[str, Any]:
-    lines, recipe = run.metrics(), run.path / RECIPE_FILE
+    lines = run.metrics()
     steps = [line for line in lines if line.get("kind") == "train"]
     keys = dict.fromkeys(key for line in steps for key, value in line.items() if isinstance(value, int | float))
     results = [{key: value for key, value in line.items() if key != "by_task"} for line in lines]
     return {
         "name": name,
-        "recipe": read_text(recipe) if recipe.is_file() and not recipe.is_symlink() else "",
+        "recipe": _recipe(run),
         "curves": {key: [line.get(key) for line in steps] for key in keys},
         "evaluations": [line for line in results if line.get("kind") == "eval"],
         "validations": [line for line in results if line.get("kind") == "validation"],

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field
@@ -73,7 +74,9 @@ class Judge(RewardSpec, Endpoint):
 
     def _record(self, episode: Episode) -> dict[str, Any]:
         """Reasoning is left out: a reward on it would teach the model to write it for the judge."""
-        messages = [{k: v for k, v in each.items() if k != "reasoning_content"} for each in episode.messages]
+        messages = replace(
+            episode, turns=[said for turn in episode.turns if (said := turn.without_thoughts())]
+        ).messages
         record = {"messages": messages, "final_answer": episode.answer, "ended": episode.stop_reason.value}
         known = self.show_expected and episode.task.answer is not None
         return record | ({"expected_answer": episode.task.answer} if known else {})

@@ -40,6 +40,9 @@ class Lanes(ABC):
         self.recipe, self.envs = recipe, envs
         self._in_flight = recipe.generation.max_batch or in_flight
         self._numbers = itertools.count()
+        # An asynchronous run has many calls of `playing` at once, and they share the limits.
+        self._places = asyncio.Semaphore(self._in_flight)
+        self._instances = {env.name: asyncio.Semaphore(env.world.capacity) for env in envs if env.world}
 
     @abstractmethod
     async def _turns(self, number: int, job: Job, session: Session) -> StopReason: ...
@@ -69,8 +72,9 @@ class Lanes(ABC):
             while (number := next((n for n, job in waiting.items() if has_room(job.env)), None)) is not None:
                 job = waiting.pop(number)
                 running[job.env.name] += 1
-                with self._holding(number):
-                    episodes[number] = await self._episode(number, job)
+                async with self._instances.get(job.env.name, contextlib.nullcontext()), self._places:
+                    with self._holding(number):
+                        episodes[number] = await self._episode(number, job)
                 running[job.env.name] -= 1
                 on_episode(episodes[number])
 

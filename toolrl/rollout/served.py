@@ -1,5 +1,6 @@
 """Plays episodes with a model at an OpenAI-compatible URL, through that server's own template and call parser."""
 
+import itertools
 import json
 import math
 import re
@@ -9,27 +10,36 @@ from typing import Any
 from toolrl.chat.calls import JSON_IN_TAGS, BrokenCall, checked_call
 from toolrl.envs.environment import Environment
 from toolrl.envs.session import Session
-from toolrl.episode import Message, StopReason, Turn
+from toolrl.episode import Message, StopReason, Turn, call_id
 from toolrl.errors import WorkError
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.lanes import Job, Lanes, limit_reached, seed_of
 from toolrl.tools.base import ToolError
 from toolrl.tools.completions import Completions, Endpoint, Refused
 
-_TOO_LONG = re.compile(r"context (length|window)|maximum context|too (long|many tokens)", re.IGNORECASE)
+_TOO_LONG = re.compile(r"context (length|window)|maximum context|(prompt|input) is too long", re.IGNORECASE)
 _UNREAD_CALL = re.compile(r"</?tool_call>|<function=|<\|python_tag\|>")
 
 
-def for_the_wire(message: Message) -> Message:
-    calls = [
-        call
-        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
-        for call in message.get("tool_calls", ())
-    ]
-    if message["role"] == "tool" and message.get("name") == "error":  # it answers no call, which servers refuse
-        return {"role": "user", "content": message["content"]}
-    kept = {key: value for key, value in message.items() if key != "reasoning_content"}
-    return kept | ({"tool_calls": calls} if calls else {})
+def for_the_wire(messages: list[Message]) -> list[Message]:
+    """Each turn numbers its calls from 0, and some servers want ids that never repeat."""
+    sent, numbers, ids = [], itertools.count(), {}
+
+    def renamed(call: dict[str, Any]) -> dict[str, Any]:
+        ids[call.get("id")] = call_id(next(numbers))
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"id": ids[call.get("id")], "function": call["function"] | {"arguments": arguments}}
+
+    for message in messages:
+        message = {key: value for key, value in message.items() if key != "reasoning_content"}
+        if message.get("tool_calls"):
+            message["tool_calls"] = list(map(renamed, message["tool_calls"]))
+        elif message["role"] == "tool" and message.get("name") == "error":  # it answers no call, which servers refuse
+            message = {"role": "user", "content": message["content"]}
+        elif message["role"] == "tool" and message.get("tool_call_id") in ids:
+            message["tool_call_id"] = ids[message.get("tool_call_id")]
+        sent.append(message)
+    return sent
 
 
 def read_turn(reply: dict[str, Any]) -> Turn:
@@ -74,7 +84,7 @@ class ServedPlayer(Lanes):
         tools = env.schemas(job.task)
         while True:
             body = {
-                "messages": [for_the_wire(message) for message in episode.messages],
+                "messages": for_the_wire(episode.messages),
                 "temperature": job.temperature,
                 "top_p": 1.0,
                 "max_tokens": self._max_tokens,

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from toolrl.errors import WorkError, describe
+from toolrl.errors import InputError, WorkError, describe
 from toolrl.runs.events import Observer
 from toolrl.runs.folder import PROGRESS_FILE, RunFolder
 
@@ -57,6 +57,11 @@ def last_whole_checkpoint(run: RunFolder, observer: Observer) -> tuple[int, Path
             return step, folder
         damaged[folder] = problem
     for path, why in damaged.items():
-        remedy = f"Restore it, or move {path.parent} away to start again from step 1."
+        remedy = "Restore it, or start again with another --out."
         raise WorkError(f"{path} is damaged: {why}. No earlier checkpoint is whole. {remedy}")
+    if kept := next(filter(Path.exists, (run.final, run.best)), None):
+        raise InputError(
+            f"{run.path} has no checkpoint to go on from, and starting again would replace {kept}. "
+            f"To train on from those weights, choose another --out and add: --set model={kept}"
+        )
     return 0, None

@@ -25,6 +25,7 @@ RECIPE_FILE = "recipe.yaml"
 TOOLS_FILE = "tools.json"
 INPUTS_FILE = "inputs.json"
 PROGRESS_FILE = "progress.json"
+LOCK_FILE = ".lock"
 _LIBRARIES = ("toolrl", "torch", "transformers", "trl", "peft", "vllm")
 _ONLY_FOR_RESUMING = ("*.pt", "*.pth", "training_args.bin", "trainer_state.json", PROGRESS_FILE)
 
@@ -86,14 +87,17 @@ class RunFolder:
         if self.path.exists() and (not self.path.is_dir() or any(p.name[0] != "." for p in self.path.iterdir())):
             raise InputError(f"{self.path} is not an empty folder. Choose another --out.")
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def make(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("w")
+            (self.path / LOCK_FILE).touch()
         except OSError as error:
             raise InputError(f"Can't write to {self.path}: {error.strerror}.") from error
-        with lock:
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        self.make()
+        with (self.path / LOCK_FILE).open("w") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

@@ -8,9 +8,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from toolrl.errors import InputError
+from toolrl.errors import InputError, describe
 
 PARTIAL = ".partial-"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        return {**json.loads(path.read_bytes())} if path.is_file() else {}
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {describe(error)}") from None
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -9,16 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from toolrl.errors import InputError
+from toolrl.recipe.load import load_recipe
 from toolrl.recipe.schema import Recipe
+from toolrl.runs.folder import RunFolder
 from toolrl.settings import is_url
 from toolrl.tools.secrets import VARIABLE
 
 # Sections that hold only data for the model, whatever their keys are called.
 _ONLY_DATA = ("examples", "template_options")
+# These run whatever Python lies beside the weights, so they are trusted for one folder at a time.
+_OF_THE_FOLDER = ("generation.vllm", "model.trust_remote_code")
 _SHOWN = 8
 
 
-def _powers(value: Any, place: str = "") -> Iterator[tuple[str, Any]]:
+def _powers(value: Any, folder: Path, place: str = "") -> Iterator[tuple[str, Any]]:
     """Each thing that a recipe does beyond reading data, with the section that holds it."""
     members = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
     for key, member in members:
@@ -31,31 +35,34 @@ def _powers(value: Any, place: str = "") -> Iterator[tuple[str, Any]]:
             yield f"runs the command {member}", value
         elif key in ("url", "urls") or (is_url(text) and key != "path" and key != "database" and type(key) is str):
             yield f"sends requests to {member}", value if key != "urls" else member
-        elif where in ("generation.vllm", "model.trust_remote_code"):
-            yield f"sets {where} to {member}", member
+        elif where in _OF_THE_FOLDER:
+            yield f"sets {where} to {member}", str(folder.resolve())
         elif names := VARIABLE.findall(text):
             yield f"fills in ${{{names[0]}}}", value
         else:
-            yield from _powers(member, where)
+            yield from _powers(member, folder, where)
 
 
-def _marks(recipe: Recipe) -> dict[Path, str]:
+def _marks(recipe: Recipe, folder: Path) -> dict[Path, str]:
     home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "toolrl" / "trusted"
-    powers = _powers(recipe.model_dump(mode="json", exclude_defaults=True))
+    powers = _powers(recipe.model_dump(mode="json", exclude_defaults=True), folder)
     return {home / hashlib.sha256(json.dumps(each, sort_keys=True).encode()).hexdigest(): each[0] for each in powers}
 
 
-def remember(recipe: Recipe) -> None:
+def remember(recipe: Recipe, folder: Path) -> None:
     with contextlib.suppress(OSError):  # with no home to write to, --trust is needed each time
-        for mark in _marks(recipe):
+        for mark in _marks(recipe, folder):
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
 
 
-def require_trust(recipe: Recipe, where: Path, granted: bool) -> None:
+def require_trust(where: Path, granted: bool) -> None:
+    """`where` is the recipe that came with a model."""
+    recipe = load_recipe(where, check_files=False)
+    folder = next((each for each in where.parents[:3] if RunFolder(each).exists), where.parent)
     if granted:
-        remember(recipe)
-    elif unknown := list(dict.fromkeys(what for mark, what in _marks(recipe).items() if not mark.exists())):
+        remember(recipe, folder)
+    elif unknown := list(dict.fromkeys(what for mark, what in _marks(recipe, folder).items() if not mark.exists())):
         lines = "".join(f"\n  {what[:200]}" for what in unknown[:_SHOWN])
         more = f"\n  and {len(unknown) - _SHOWN} more" if unknown[_SHOWN:] else ""
         raise InputError(

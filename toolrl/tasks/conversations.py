@@ -1,15 +1,17 @@
 """Logged conversations as tasks: one for each thing that the user said, which expects the calls that followed."""
 
+import contextlib
 import itertools
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from toolrl.episode import ExpectedCall, Message, Task, ToolCall, ToolSchema, Turn, tool_message
 from toolrl.errors import InputError
 from toolrl.tasks.function_calls import read_tools
-from toolrl.tasks.log_formats import Unusable, decoded, read_conversation, tagged, text_of
+from toolrl.tasks.log_formats import Unusable, decoded, listed, read_conversation, tagged, text_of
 from toolrl.tasks.rows import MISSING, LeftOut, Row
 from toolrl.tasks.spec import TasksSpec
 from toolrl.tasks.split import plain_words
@@ -40,22 +42,43 @@ def _beside(row: Row, column: str, *names: str) -> Any:
     return next((value for value in found if value is not MISSING and value), None)
 
 
+def _reply(response: Any) -> Any:
+    """The assistant's message in a response that was logged beside its request."""
+    if isinstance(response, str) and response.lstrip().startswith("{"):
+        response = decoded(response, "the response is not valid JSON")
+    if not isinstance(response, dict):
+        return None
+    choice = Row(response, "").find("choices.0.message")
+    return choice if choice is not MISSING else response if response.get("role") == "assistant" else None
+
+
+def _schemas_in(system: str) -> list[Any]:
+    """Between `<tools>` tags: a list, or one on each line."""
+    for block in tagged("tools", system)[1]:
+        for parts in ([block], block.splitlines()):
+            with contextlib.suppress(Unusable):
+                found = [each for part in parts if part.strip() for each in listed(decoded(part, ""))]
+                if found and all(isinstance(each, dict) for each in found):
+                    return found
+    return []
+
+
 def _read(row: Row, spec: TasksSpec) -> _Log:
     column = spec.conversations or ""
     if (messages := row.find(column)) is MISSING:
         raise Unusable(f"there is no column `{column}`, only {', '.join(sorted(map(str, row.values)))[:80]}")
     messages = decoded(messages, "the messages are not valid JSON")
     if isinstance(messages, list):
-        reply = _beside(row, column, "response.choices.0.message")
-        if reply is None and _beside(row, column, "response.role") == "assistant":
-            reply = row.find("response")
+        reply = _reply(_beside(row, column, "response"))
         system = {"role": "system", "content": text_of(_beside(row, column, "system"))}
         messages = [system, *messages, *filter(None, [reply])]
     said = read_conversation(messages)
     tools = _beside(row, column, *([spec.tools] if spec.tools else ["tools", "functions"]))
-    if said and isinstance(first := said[0], dict) and first["role"] == "system" and "<tools>" in first["content"]:
+    prompt = first["content"] if said and isinstance(first := said[0], dict) and first["role"] == "system" else ""
+    if described := _schemas_in(prompt):
         # That prompt describes another model's call format, and the template will describe this one's.
-        tools, said = tools or next(filter(None, tagged("tools", first["content"])[1]), None), said[1:]
+        own = prompt.partition("# Tools")[0].strip() if "# Tools" in prompt else ""
+        tools, said[:1] = tools or described, [{"role": "system", "content": own}] * bool(own)
     try:
         log = _Log(row, said, None if tools is None else read_tools(tools, row))
     except InputError as error:
@@ -101,7 +124,8 @@ def conversation_tasks(rows: Iterable[Row], spec: TasksSpec, left_out: LeftOut) 
             left_out.add(str(reason), row.origin)
     inferred = _inferred_tools(call for log in logs if log.tools is None for call in log.calls)
     # Logs often hold one conversation at several lengths, so it is known by how it opens.
-    openings, numbers = Counter(log.opening(1) for log in logs), itertools.count()
+    openings = Counter(log.opening(1) for log in logs)
+    fullest: dict[str, tuple[tuple[int, int], Task]] = {}
     for log in logs:
         is_greeting = openings[log.opening(1)] > max(10, _COMMON_OPENING * len(logs))
         if not (exchanges := list(_exchanges(log))):
@@ -109,8 +133,8 @@ def conversation_tasks(rows: Iterable[Row], spec: TasksSpec, left_out: LeftOut) 
         for position, (history, turns) in enumerate(exchanges, 1):
             calls = [call for turn in turns for call in turn.calls]
             stated = log.row.find(spec.answer) if spec.answer and position == len(exchanges) else MISSING
-            yield Task(
-                index=next(numbers),
+            task = Task(
+                index=0,
                 messages=history,
                 answer=stated if stated is not MISSING else None if turns[-1].calls else turns[-1].content,
                 columns=log.row.values,
@@ -120,3 +144,8 @@ def conversation_tasks(rows: Iterable[Row], spec: TasksSpec, left_out: LeftOut) 
                 logged=turns,
                 conversation=log.opening(2 if is_greeting else 1),
             )
+            # A client that logs every request repeats each exchange, at first unfinished.
+            asked, extent = json.dumps([history, log.tools], default=str), (len(turns), len(log.said))
+            if asked not in fullest or extent > fullest[asked][0]:
+                fullest[asked] = extent, task
+    return (replace(task, index=number) for number, (_, task) in enumerate(fullest.values()))

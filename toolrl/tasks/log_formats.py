@@ -11,6 +11,7 @@ from toolrl.workers.text import as_text
 _ROLES = {"developer": "system", "human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _ROLES |= dict.fromkeys(("function", "observation", "function_response", "tool_response"), "tool")
 _CALL_ROLES = ("function_call", "tool_call")
+_OTHER_CALL = re.compile(r"<functioncall>|<function=|\[TOOL_CALLS]|<\|python_tag\|>")
 _NOT_SAID = ("thinking", "redacted_thinking", "reasoning", "tool_use", "tool_result")
 
 
@@ -63,11 +64,13 @@ def text_of(content: Any) -> str:
         return "" if content is None else as_text(content)
     texts = []
     for part in content:
+        if isinstance(part, dict) and part.get("type") in _NOT_SAID:
+            continue
         if isinstance(text := part.get("text", part.get("refusal")) if isinstance(part, dict) else part, str):
             texts.append(text)
         elif not isinstance(part, dict) or "type" not in part:
             return as_text(content)  # a result that is a list
-        elif part["type"] not in _NOT_SAID:
+        else:
             raise Unusable("a message holds an image or something else that is not text")
     return "\n".join(texts)
 
@@ -90,15 +93,17 @@ def tagged(tag: str, text: str) -> tuple[str, list[str]]:
     return outside + "".join(after for _, _, after in parts), [inside.strip() for inside, _, _ in parts]
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _read_assistant(reader: _Reader, message: dict[str, Any], content: Any) -> None:
     problem = "a call is not valid JSON"
-    text, written = tagged("tool_call", re.sub(r"(?s)\A\s*<think>.*?</think>", "", text_of(content)))
-    blocks = [part for part in _listed(content) if isinstance(part, dict) and part.get("type") == "tool_use"]
-    stated = _listed(decoded(message.get("tool_calls") or message.get("function_call") or None, problem))
+    text, written = tagged("tool_call", text_of(content).split("</think>", 1)[-1])
+    if _OTHER_CALL.search(text):
+        raise Unusable("a call is written in a format that can't be read")
+    blocks = [part for part in listed(content) if isinstance(part, dict) and part.get("type") == "tool_use"]
+    stated = listed(decoded(message.get("tool_calls") or message.get("function_call") or None, problem))
     reader.act(text, [_call(each) for each in (*stated, *blocks, *(decoded(each, problem) for each in written))])
 
 
@@ -109,13 +114,13 @@ def _read_message(reader: _Reader, message: Any) -> None:
     if role == "assistant":
         _read_assistant(reader, message, content)
     elif role in _CALL_ROLES:
-        reader.act("", [_call(each) for each in _listed(decoded(content, "a call is not valid JSON"))])
+        reader.act("", [_call(each) for each in listed(decoded(content, "a call is not valid JSON"))])
     elif role == "tool":
         text = text_of(content)
         for each in tagged("tool_response", text)[1] if text.lstrip().startswith("<tool_response>") else [text]:
             reader.answer(message.get("tool_call_id"), message.get("name"), each)
     elif role in ("system", "user"):
-        results = [part for part in _listed(content) if isinstance(part, dict) and part.get("type") == "tool_result"]
+        results = [part for part in listed(content) if isinstance(part, dict) and part.get("type") == "tool_result"]
         for result in results:
             reader.answer(result.get("tool_use_id"), None, text_of(result.get("content")))
         if (text := text_of(content)).strip() or not results:

@@ -15,6 +15,8 @@ from toolrl.tools.web import WORTH_RETRYING, WebClient
 
 T = TypeVar("T")
 _FIRST_BACKOFF = 0.25
+# What to send instead, or nothing, to a server that says it doesn't support one of these.
+_OTHER_NAMES = {"max_tokens": "max_completion_tokens", "top_p": None, "seed": None}
 _JUNK = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 
 
@@ -45,6 +47,7 @@ class Completions:
     def __init__(self, endpoint: Endpoint, web: WebClient, url: str, headers: dict[str, str]) -> None:
         self._endpoint, self._web, self._url, self._headers = endpoint, web, url, headers
         self._model = endpoint.model
+        self._names: dict[str, str | None] = {}
         self._places, self._asking_name = asyncio.Semaphore(endpoint.concurrency), asyncio.Lock()
 
     @classmethod
@@ -65,7 +68,15 @@ class Completions:
 
     async def ask(self, body: dict[str, Any], read: Callable[[dict[str, Any]], T]) -> T:
         """`read` takes the server's reply. If it raises, the reply is junk and another is asked for."""
-        return await self._request("chat/completions", {"model": await self.model(), **body}, read)
+        while True:
+            sent = {name: value for key, value in body.items() if (name := self._names.get(key, key))}
+            try:
+                return await self._request("chat/completions", {"model": await self.model(), **sent}, read)
+            except Refused as error:
+                named = [key for key in _OTHER_NAMES if key in sent and key in str(error)]
+                if not (named and "support" in str(error).lower()):
+                    raise
+                self._names[named[0]] = _OTHER_NAMES[named[0]]
 
     async def _request(self, route: str, body: Any, read: Callable[[dict[str, Any]], T]) -> T:
         method = "GET" if body is None else "POST"
@@ -77,7 +88,7 @@ class Completions:
                 except ToolError as error:
                     problem = str(error)
                     continue
-                problem = f"HTTP {reply.status}: {reply.text[:300]}"
+                problem = self._web.summary(reply)
                 if reply.status < 300:
                     try:
                         return read(json.loads(reply.text))

@@ -14,6 +14,7 @@ import httpx
 from toolrl.errors import InputError, describe
 from toolrl.tools.base import ToolError
 from toolrl.tools.resources import Resources
+from toolrl.tools.secrets import Secrets
 
 _LARGEST_BODY = 2_000_000
 _MOST_REDIRECTS = 5
@@ -41,9 +42,11 @@ def _retry_after(header: str) -> float | None:
 
 
 class WebClient:
-    def __init__(self, client: httpx.AsyncClient, home: httpx.URL, timeout: float, retries: int, gap: float) -> None:
+    def __init__(
+        self, client: httpx.AsyncClient, home: httpx.URL, timeout: float, retries: int, gap: float, secrets: Secrets
+    ) -> None:
         self._client, self._home, self._timeout, self._retries, self._gap = client, home, timeout, retries, gap
-        self._turn = asyncio.Lock()
+        self._secrets, self._turn = secrets, asyncio.Lock()
         self._not_before = 0.0
 
     @classmethod
@@ -58,7 +61,7 @@ class WebClient:
             raise InputError(f"{resources.secrets.hide(url)} is not an http:// or https:// URL.")
         no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))  # or one episode's would reach the next
         client = await resources.stack.enter_async_context(httpx.AsyncClient(timeout=None, cookies=no_cookies))
-        return cls(client, home, timeout, retries, 1 / per_second if per_second else 0.0)
+        return cls(client, home, timeout, retries, 1 / per_second if per_second else 0.0, resources.secrets)
 
     async def send(self, method: str, url: str, headers: dict[str, str], body: Any, repeatable: bool) -> Reply:
         """`timeout` is for each attempt. Waiting for the rate limit is not held against it."""
@@ -88,8 +91,12 @@ class WebClient:
         """A request that does no harm if it is repeated, such as one for a completion."""
         reply = await self.send("GET" if body is None else "POST", url, headers, body, repeatable=True)
         if reply.status >= 300:
-            raise ToolError(f"HTTP {reply.status}: {reply.text[:300]}")
+            raise ToolError(self.summary(reply))
         return json.loads(reply.text)
+
+    def summary(self, reply: Reply) -> str:
+        """Secrets go before it is cut, as half of one would not be known."""
+        return f"HTTP {reply.status}: {self._secrets.hide(reply.text)[:300]}"
 
     async def _wait_for_turn(self) -> None:
         async with self._turn:

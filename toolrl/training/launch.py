@@ -54,7 +54,7 @@ def launch(
             stack.enter_context(run.locked())
             # Another run may have taken the folder meanwhile.
             check_inputs(run, inputs, observer) if resume else run.check_free()
-            remember(recipe)
+            remember(recipe, run.path)
 
         team.from_main(claim)
         observer.note("Tool format", setup.chat.note)

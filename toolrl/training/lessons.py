@@ -32,6 +32,8 @@ def logged_episodes(setup: Setup, settings: WarmStart, left_out: LeftOut) -> lis
             continue
         called = {call.name for call in task.expected_calls or ()}
         env = max(setup.envs, key=lambda env: len(called & env.executors.keys()))
+        if env.spec.system:  # RL and serving will see that one alone
+            task = replace(task, messages=[each for each in task.messages if each["role"] != "system"])
         episodes.append(logged_episode(env, task))
     return episodes
 

@@ -16,14 +16,14 @@ from toolrl.errors import InputError, suggest
 from toolrl.recipe.load import dump_recipe, load_recipe
 from toolrl.recipe.schema import Recipe
 from toolrl.runs.events import Observer
-from toolrl.runs.folder import RECIPE_FILE, RunFolder
-from toolrl.runs.journal import PARTIAL, write_whole
+from toolrl.runs.folder import LOCK_FILE, RECIPE_FILE, RunFolder
+from toolrl.runs.journal import PARTIAL, read_json, write_whole
 from toolrl.runs.resume import recipe_changes
 from toolrl.training.launch import launch
 from toolrl.weights.combine import Parent
 from toolrl.weights.merge import MERGE_FILE, write_merge
 from toolrl.weights.method import Method
-from toolrl.weights.saved import SavedModel, read_json
+from toolrl.weights.saved import SavedModel
 
 _POLL_SECONDS = 1.0
 _PLAN_FILE = "rounds.yaml"
@@ -53,13 +53,13 @@ class Rounds:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        with (self._folder / ".lock").open("w") as lock:
+        with (self._folder / LOCK_FILE).open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
     def _claim(self) -> None:
         plan = self._folder / _PLAN_FILE
-        self._folder.mkdir(parents=True, exist_ok=True)
+        RunFolder(self._folder).make()
         with self._locked():
             if not plan.exists():
                 RunFolder(self._folder).check_free()
@@ -86,7 +86,9 @@ class Rounds:
             start = {"name": str(merges[-1]), "revision": None} if (merges := self._merges()) else {}
         train = recipe.train.model_copy(update={"seed": (recipe.train.seed + number - 1) % 2**32})  # other tasks
         changes = {"model": recipe.model.model_copy(update=start), "train": train, "envs": [env]}
-        return recipe.model_copy(update=changes | ({"warm_start": None} if number > 1 else {}))
+        warm = recipe.warm_start
+        warms_up = number == 1 and warm and (warm.logs or warm.teacher or env.tasks.expects_calls)
+        return recipe.model_copy(update=changes | ({} if warms_up else {"warm_start": None}))
 
     def _end_round(self, number: int, patience: float | None) -> None:
         deadline, told = time.monotonic() + (float("inf") if patience is None else patience), False

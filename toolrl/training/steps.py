@@ -20,6 +20,8 @@ from toolrl.training.supply import Supply, SupplyAhead
 from toolrl.training.watch import Watch
 
 _UNSCORED_STEPS_TO_STOP = 3
+# Slurm signals every process, and their launcher then passes its own signal on.
+_ECHO_SECONDS = 1.0
 
 
 class Steps:
@@ -41,11 +43,15 @@ class Steps:
     @contextlib.contextmanager
     def saving_on_interrupt(self) -> Iterator[None]:
         """A first Ctrl-C lets the step finish and be saved. A second stops at once."""
+        first = 0.0
 
         def on_interrupt(*_: object) -> None:
+            nonlocal first
             if self._interrupted:
-                raise KeyboardInterrupt
-            self._interrupted = True
+                if time.monotonic() > first + _ECHO_SECONDS:
+                    raise KeyboardInterrupt
+                return
+            self._interrupted, first = True, time.monotonic()
             self._observer.note("Stopping", "after this step is saved. Ctrl-C again stops at once.")
 
         with contextlib.ExitStack() as stack:

@@ -8,27 +8,12 @@ from typing import Any
 from toolrl.evaluation.metrics import METRICS
 from toolrl.recipe.document import to_yaml
 from toolrl.recipe.schema import Recipe
-
-_PRIVATE = ("api_key", "headers", "query", "body")
+from toolrl.recipe.shareable import shareable_yaml
 
 
 def _fenced(text: str, language: str = "") -> str:
     fence = "`" * max(3, max(map(len, re.findall("`+", text)), default=0) + 1)
     return f"{fence}{language}\n{text.strip()}\n{fence}"
-
-
-def _shareable(value: Any, key: str = "", parent: dict[str, Any] | None = None) -> Any:
-    """A card gets published, so it keeps neither this machine's folders nor what may be a password."""
-    on_a_tool = parent is not None and ("url" in parent or "command" in parent)
-    if on_a_tool and key in (*_PRIVATE, "env"):
-        return "(left out)"
-    if isinstance(value, dict):
-        return {name: _shareable(member, name, value) for name, member in value.items()}
-    if isinstance(value, list):
-        return [_shareable(member) for member in value]
-    if isinstance(value, str) and "://" in value:
-        return re.sub(r"(?<=://)[^/@\s]*@|\?\S*", "", value) if " " not in value else value
-    return os.path.basename(value) if isinstance(value, str) and re.fullmatch(r"/[^\n]+/[^\n]+", value) else value
 
 
 def _cell(name: str, result: dict[str, Any]) -> str:
@@ -71,8 +56,5 @@ def model_card(
     elif measured_with := results[-1].get("provenance"):
         parts.append(_fenced(json.dumps(measured_with), "json"))
     if recipe is not None:
-        parts += [
-            "## Recipe",
-            _fenced(to_yaml(_shareable(recipe.model_dump(mode="json", exclude_defaults=True))), "yaml"),
-        ]
+        parts += ["## Recipe", _fenced(shareable_yaml(recipe), "yaml")]
     return "\n\n".join(parts) + "\n"

@@ -9,11 +9,11 @@ from typing import Any
 from toolrl.chat.format import ChatFormat
 from toolrl.envs.environment import open_environments
 from toolrl.errors import InputError
-from toolrl.models import ModelSource, weight_files
+from toolrl.models import ADAPTER_CONFIG, ModelSource, weight_files
 from toolrl.recipe.load import load_recipe
 from toolrl.recipe.schema import Recipe
 from toolrl.runs.folder import TOOLS_FILE, RunFolder
-from toolrl.runs.journal import new_folder
+from toolrl.runs.journal import new_folder, read_json
 from toolrl.runs.locate import Checkpoint, find_checkpoint
 from toolrl.runs.trust import require_trust
 from toolrl.weights.card import model_card
@@ -33,11 +33,11 @@ class Export:
 def _prompts(found: Checkpoint, recipe: Recipe | None, named: bool, trust: bool) -> dict[str, Any]:
     """Each environment's system prompt and tools. A run keeps them, so that its data and code need not be at hand."""
     if not named and found.run and (saved := found.run.path / TOOLS_FILE).is_file():
-        return json.loads(saved.read_text(encoding="utf-8"))
+        return read_json(saved)
     if recipe is None:
         return {}
     if not named and found.recipe:
-        require_trust(recipe, found.recipe, trust)
+        require_trust(found.recipe, trust)
     with open_environments(recipe.environments) as envs:
         return {env.name: env.interface() for env in envs}
 
@@ -50,7 +50,7 @@ def _write_weights(source: ModelSource, folder: Path, adapter_only: bool, dtype:
 
     if adapter_only:
         assert source.adapter is not None
-        for file in (*weight_files(source.adapter), Path(source.adapter) / "adapter_config.json"):
+        for file in (*weight_files(source.adapter), Path(source.adapter) / ADAPTER_CONFIG):
             shutil.copy(file, folder)
         return
     # An adapter is merged in float32, where its small changes are not rounded away one by one.
@@ -87,7 +87,10 @@ def export_model(
     written = recipe or found.recipe
     loaded = load_recipe(written, check_files=False) if written else None
     with new_folder(out) as folder:
-        source = ModelSource.find(found.model)
+        own_code = loaded is not None and loaded.model.trust_remote_code
+        if own_code and recipe is None and found.recipe:
+            require_trust(found.recipe, trust)
+        source = ModelSource.find(found.model, trust_remote_code=own_code)
         if adapter_only and source.adapter is None:
             raise InputError(f"{checkpoint} was trained without LoRA, so it has no adapter.")
         settings = (loaded.model.tool_format, loaded.model.template_options) if loaded else ()

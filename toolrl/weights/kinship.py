@@ -1,7 +1,6 @@
 """Whether models can be merged, and which base they share."""
 
 import functools
-import os
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +8,11 @@ import torch
 
 from toolrl.errors import InputError
 from toolrl.evaluation.provenance import files_digest
-from toolrl.models import load_failure
+from toolrl.models import ADAPTER_CONFIG, load_failure
 from toolrl.recipe.load import load_recipe
 from toolrl.runs.folder import RECIPE_FILE
-from toolrl.weights.saved import ADAPTER_CONFIG, TIED_HEAD, SavedModel, read_json
+from toolrl.runs.journal import read_json
+from toolrl.weights.saved import TIED_HEAD, SavedModel
 from toolrl.weights.tensors import Layout
 
 Named = tuple[str, str | None]
@@ -20,17 +20,17 @@ Named = tuple[str, str | None]
 _ARCHITECTURE = ("model_type", "num_attention_heads", "num_key_value_heads", "hidden_act")
 
 
-def lineage(name: str, revision: str | None = None) -> list[Named]:
+def lineage(model: SavedModel) -> list[Named]:
     """A model, what it was trained from, and so on, as far as their folders tell."""
     line: list[Named] = []
+    name, revision = model.name, model.revision
     while (name, revision) not in line:
+        folder = Path(name) if line else model.folder
         line.append((name, revision))
-        if not os.path.isdir(name):
-            break
-        if (recipe := Path(name) / RECIPE_FILE).is_file():
+        if (recipe := folder / RECIPE_FILE).is_file():
             spec = load_recipe(recipe, check_files=False).model
             name, revision = spec.name, spec.revision
-        elif adapter := read_json(Path(name) / ADAPTER_CONFIG):
+        elif adapter := read_json(folder / ADAPTER_CONFIG):
             name, revision = str(adapter.get("base_model_name_or_path")), adapter.get("revision")
     return line
 
@@ -45,7 +45,7 @@ def shared_base(models: list[SavedModel], given: Named | None) -> Named | None:
         except InputError:
             return named
 
-    lines = [line for model in models if (line := lineage(model.name, model.revision))[1:]]
+    lines = [line for model in models if (line := lineage(model))[1:]]
     if not lines:
         return given
     candidates = [given] if given else [*lines[0][len(lines) == 1 :]]

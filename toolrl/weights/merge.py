@@ -66,9 +66,11 @@ def write_merge(
     return merge
 
 
-def _short_names(found: list[Checkpoint]) -> list[str]:
-    names = [(each.run.path if each.run else Path(each.model)).name for each in found]
-    return [name if names.count(name) == 1 else f"{name}-{n}" for n, name in enumerate(names, 1)]
+def _distinct(names: list[str]) -> list[str]:
+    """A repeated name gets its place as a number, and again if that makes it another's."""
+    while len(set(names)) < len(names):
+        names = [name if names.count(name) == 1 else f"{name}-{n}" for n, name in enumerate(names, 1)]
+    return names
 
 
 def _joint_recipe(found: list[Checkpoint], base: SavedModel | None) -> Recipe | None:
@@ -77,11 +79,8 @@ def _joint_recipe(found: list[Checkpoint], base: SavedModel | None) -> Recipe | 
     if not recipes:
         return None
     envs = list({repr(env): env for recipe in recipes for env in recipe.environments}.values())
-    names = [env.name for env in envs]
-    envs = [
-        env.model_copy(update={"name": f"{env.name}-{n}"} if names.count(env.name) > 1 else {})
-        for n, env in enumerate(envs, 1)
-    ]
+    names = _distinct([env.name for env in envs])
+    envs = [env.model_copy(update={"name": name}) for env, name in zip(envs, names, strict=True)]
     roomiest = max(recipes, key=lambda recipe: recipe.generation.max_new_tokens)
     model = roomiest.model.model_copy(update={"name": base.name, "revision": base.revision} if base else {})
     return roomiest.model_copy(update={"model": model, "env": None, "envs": envs})
@@ -123,5 +122,6 @@ def merge_models(
     models = [SavedModel(each.model) for each in found]
     base = _open_base(models, base_name, method, observer)
     parents = [Parent(model, base, weight) for model, weight in zip(models, weights, strict=True)]
-    named = dict(zip(_short_names(found), parents, strict=True))
+    short = _distinct([(each.run.path if each.run else Path(each.model)).name for each in found])
+    named = dict(zip(short, parents, strict=True))
     return write_merge(named, base, method, out, _joint_recipe(found, base), observer)

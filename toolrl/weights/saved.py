@@ -1,6 +1,5 @@
 """A model on the disk, read without loading it. An adapter stands for its base with the products added."""
 
-import json
 import math
 import os
 import re
@@ -10,25 +9,17 @@ from typing import Any
 
 import torch
 
-from toolrl.errors import InputError, describe
-from toolrl.models import load_failure
+from toolrl.errors import InputError
+from toolrl.models import ADAPTER_CONFIG, load_failure
+from toolrl.runs.journal import read_json
 from toolrl.weights.tensors import Layout, Stored, stored_tensors
 
-ADAPTER_CONFIG = "adapter_config.json"
 TIED_HEAD = "lm_head.weight"
 SMALL_FILES = (
     *("config.json", "generation_config.json", "*.py"),
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.jinja"),
 )
 _FIRST_FACTOR = re.compile(r"(.+)\.lora_(A\.weight|embedding_A)")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    try:
-        return {**json.loads(path.read_bytes())} if path.is_file() else {}
-    except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} is damaged: {describe(error)}") from None
 
 
 def _local_folder(name: str, revision: str | None) -> Path:
