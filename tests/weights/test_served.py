@@ -10,6 +10,8 @@ from pathlib import Path
 import httpx
 import openai
 import pytest
+import torch
+from transformers import AutoModelForCausalLM, Qwen2Tokenizer
 
 import toolrl
 from tests.support import tiny
@@ -49,38 +51,45 @@ def test_vllm_builds_the_training_prompt_returns_calls_and_loses_nothing(sums):
         assert scored.unscored is None and 0 <= scored.rewards["judge"] <= 1
 
 
+def like_qwen(tokenizer):
+    """Ollama knows this way of splitting text, so it converts the weights itself."""
+    tokenizer.backend_tokenizer.pre_tokenizer = Qwen2Tokenizer().backend_tokenizer.pre_tokenizer
+    return tokenizer
+
+
 @pytest.mark.skipif(not shutil.which("ollama"), reason="Ollama is not installed")
-def test_ollama_renders_what_training_does(project, monkeypatch):
-    port = free_port()
+@pytest.mark.parametrize("family", ["smol", "qwen"])
+def test_ollama_renders_splits_and_computes_what_training_does(project, monkeypatch, family):
+    port, rope = free_port(), {"rope_type": "default", "rope_theta": 50.0}
     for name, value in {"HOME": project.folder, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": 1}.items():
         monkeypatch.setenv(name, str(value))
+    model = tiny.model(head_dim=16, rope_parameters=rope)
+    tokenizer = tiny.tokenizer() if family == "smol" else like_qwen(tiny.tokenizer(tiny.bundled_template("qwen2_5")))
+    project.base["model"]["name"] = folder = tiny.save(project.folder / "model", model, tokenizer)
+    made = toolrl.export(folder, project.folder / "out", project.recipe(), format="ollama")
+    assert (made.path / "model.gguf").exists() == (family == "smol")
+
     calls = [ToolCall("calculator", {"expression": each}) for each in ('1<2 & "ø"', "3+4")]
     asked = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Add <b>."}]
     used = [*asked, Turn("", calls=calls).to_message(), *(tool_message(n, "calculator", "7") for n in (0, 1))]
     spoke = [*asked, Turn("", content="Well.", calls=calls[:1]).to_message(), used[-2]]
-    with listening(["ollama", "serve"], port):
-        for name, template in {"plain": tiny.CHATML, "qwen": tiny.bundled_template("qwen2_5")}.items():
-            project.base["model"]["name"] = tiny.save(
-                project.folder / name, tiny.model(head_dim=16), tiny.tokenizer(template)
-            )
-            made = toolrl.export(
-                project.base["model"]["name"], project.folder / f"{name}-out", project.recipe(), format="ollama"
-            )
-            subprocess.run(shlex.split(made.commands["ollama"]), check=True, capture_output=True)
-            with open_setup(toolrl.load_recipe(project.recipe())) as setup:
-                tools = setup.envs[0].interface()["tools"]
-                for messages in (
-                    asked,
-                    asked[1:],
-                    used,
-                    spoke,
-                    [*used, {"role": "assistant", "content": "7"}, asked[1]],
-                ):
-                    body = {"model": f"{name}-out", "messages": for_the_wire(messages), "tools": tools}
-                    reply = httpx.post(
-                        f"http://127.0.0.1:{port}/v1/chat/completions",
-                        json=body | {"_debug_render_only": True},
-                        timeout=120,
-                    )
-                    assert reply.is_success, reply.text
-                    assert reply.json()["_debug_info"]["rendered_template"] == setup.chat.render(messages, tools)
+    with listening(["ollama", "serve"], port), open_setup(toolrl.load_recipe(project.recipe())) as setup:
+        subprocess.run(shlex.split(made.commands["ollama"]), check=True, capture_output=True)
+        tools = setup.envs[0].interface()["tools"]
+
+        def ask(messages, **options):
+            body = {"model": "out", "messages": for_the_wire(messages), "tools": tools, **options}
+            reply = httpx.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=body, timeout=120)
+            assert reply.is_success, reply.text
+            return reply.json()
+
+        for messages in (asked, asked[1:], used, spoke, [*used, {"role": "assistant", "content": "7"}, asked[1]]):
+            rendered = ask(messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
+            assert rendered == setup.chat.render(messages, tools)
+        ids = setup.chat.encode(setup.chat.render(asked, tools))
+        assert ask(asked, max_tokens=1)["usage"]["prompt_tokens"] == len(ids)
+        body = {"model": "out", "prompt": setup.chat.decode(ids), "raw": True, "stream": False, "logprobs": True}
+        body |= {"top_logprobs": 5, "options": {"num_predict": 8}}
+        first = httpx.post(f"http://127.0.0.1:{port}/api/generate", json=body, timeout=120).json()["logprobs"][0]
+    expected = AutoModelForCausalLM.from_pretrained(made.path)(torch.tensor([ids])).logits[0, -1].log_softmax(0).topk(5)
+    assert [each["logprob"] for each in first["top_logprobs"]] == pytest.approx(expected.values.tolist(), abs=0.02)

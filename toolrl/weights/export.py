@@ -17,6 +17,7 @@ from toolrl.runs.journal import new_folder, read_json
 from toolrl.runs.locate import Checkpoint, find_checkpoint
 from toolrl.runs.trust import require_trust
 from toolrl.weights.card import model_card
+from toolrl.weights.gguf_file import GGUF_FILE, needs_gguf, write_gguf
 from toolrl.weights.ollama import modelfile
 from toolrl.weights.serving import ollama_command, served_name, vllm_command
 
@@ -42,17 +43,27 @@ def _prompts(found: Checkpoint, recipe: Recipe | None, named: bool, trust: bool)
         return {env.name: env.interface() for env in envs}
 
 
-def _write_weights(source: ModelSource, folder: Path, adapter_only: bool, dtype: str | None, stops: list[int]) -> None:
+def _copy_adapter(adapter: str, folder: Path) -> None:
+    for file in (*weight_files(adapter), Path(adapter) / ADAPTER_CONFIG):
+        shutil.copy(file, folder)
+
+
+def _add_older_keys(path: Path) -> None:
+    """Ollama and transformers 4 don't read `rope_parameters`, and would silently take their defaults."""
+    config = read_json(path)
+    if "rope_theta" in (rope := config.get("rope_parameters") or {}):
+        config["rope_theta"] = rope["rope_theta"]
+        if rope.get("rope_type", "default") != "default":
+            config["rope_scaling"] = rope | {"type": rope["rope_type"]}
+        path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _write_model(source: ModelSource, folder: Path, dtype: str | None, stops: list[int], with_gguf: bool) -> None:
     import torch
     from transformers import GenerationConfig
 
     from toolrl.engines.loading import load_model
 
-    if adapter_only:
-        assert source.adapter is not None
-        for file in (*weight_files(source.adapter), Path(source.adapter) / ADAPTER_CONFIG):
-            shutil.copy(file, folder)
-        return
     # An adapter is merged in float32, where its small changes are not rounded away one by one.
     model = load_model(source, torch.device("cpu"), torch.float32 if source.adapter else "auto")
     model = model.to(getattr(torch, dtype)) if dtype else model
@@ -61,6 +72,9 @@ def _write_weights(source: ModelSource, folder: Path, adapter_only: bool, dtype:
     tokens = {f"{kind}_token_id": getattr(source.tokenizer, f"{kind}_token_id") for kind in ("bos", "pad")}
     model.generation_config = GenerationConfig(eos_token_id=stops, **tokens)
     model.save_pretrained(folder)
+    _add_older_keys(folder / "config.json")
+    if with_gguf:
+        write_gguf(model, source.tokenizer, folder / GGUF_FILE)
 
 
 def _results(run: RunFolder | None, found: Checkpoint) -> list[dict[str, Any]]:
@@ -104,10 +118,16 @@ def export_model(
             serve = {"vllm": vllm_command(place, served_name(out), source, chat, context, adapter_only)}
             return serve | ({"ollama": ollama_command(place, served_name(out))} if format == "ollama" else {})
 
+        with_gguf = format == "ollama" and needs_gguf(source.config, source.tokenizer)
         if format == "ollama":
-            text = modelfile(chat, tools, systems.pop() if len(systems) == 1 else "", context)
+            text = modelfile(
+                f"./{GGUF_FILE}" if with_gguf else ".", chat, tools, systems.pop() if len(systems) == 1 else "", context
+            )
             (folder / "Modelfile").write_text(text, encoding="utf-8")
-        _write_weights(source, folder, adapter_only, dtype, sorted(chat.stop_ids))
+        if adapter_only and source.adapter:
+            _copy_adapter(source.adapter, folder)
+        else:
+            _write_model(source, folder, dtype, sorted(chat.stop_ids), with_gguf)
         chat.tokenizer.save_pretrained(folder)
         (folder / TOOLS_FILE).write_text(json.dumps(tools, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
         card = model_card(served_name(out), loaded, prompts, _results(found.run, found), found.step, commands(Path()))

@@ -179,7 +179,7 @@ def go_template(chat: ChatFormat, tools: list[ToolSchema]) -> str:
     )
 
 
-def modelfile(chat: ChatFormat, tools: list[ToolSchema], system: str, context: int) -> str:
+def modelfile(weights: str, chat: ChatFormat, tools: list[ToolSchema], system: str, context: int) -> str:
     if chat.syntax is not JSON_IN_TAGS:
         raise InputError(
             f"An Ollama template can be written only for calls as JSON in tags, and this model's are "
@@ -191,7 +191,7 @@ def modelfile(chat: ChatFormat, tools: list[ToolSchema], system: str, context: i
         raise InputError("This model's chat template has no equivalent that toolrl can write for Ollama.") from None
     # Ollama's defaults would penalise repeats, and a call repeats the numbers in its prompt.
     settings = {"temperature": 0, "top_k": 0, "top_p": 1, "repeat_penalty": 1, "num_ctx": context}
-    lines = ["FROM .", f'TEMPLATE """{template}"""']
+    lines = [f"FROM {weights}", f'TEMPLATE """{template}"""']
     if system and '"""' not in system and not system.endswith('"'):  # a Modelfile has no escapes
         lines.append(f'SYSTEM """{system}"""')
     lines += [f"PARAMETER {name} {value}" for name, value in settings.items()]
