@@ -82,6 +82,6 @@ function episodesSection(data) {
     [newer.disabled, older.disabled] = [page === 0, (page + 1) * PAGE >= matches.length];
   }
 
-  const controls = el("div.controls", filters.map(([, select]) => select), step, search, count, newer, older);
+  const controls = el("div.controls", filters.map(([, select]) => select), step, search, el("div.pager", count, newer, older));
   return [el("section", el("h2", "Episodes"), controls, list), filter];
 }
