@@ -25,6 +25,7 @@ _SHARES = {
     "guided_share": "guided",
     "guided_accuracy": "guided correct",
 }
+_UNITS = {"Training": "steps", "Warm start": "steps", "Merging": "tensors"}
 _PHASES = ("generate", "tools", "backward", "optimizer", "sync")
 
 
@@ -62,7 +63,7 @@ class PlainProgress(Observer):
 
     def begin(self, phase: str, total: int, done: int = 0) -> None:
         self._total = total
-        self.note(phase, f"{total} {'steps' if phase in ('Training', 'Warm start') else 'episodes'}")
+        self.note(phase, f"{total} {_UNITS.get(phase, 'episodes')}")
 
     def step(self, metrics: dict[str, Any], episodes: list[Episode]) -> None:
         shares = [f"{label} {metrics[name]:.0%}" for name, label in _SHARES.items() if name in metrics]
