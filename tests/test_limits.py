@@ -14,6 +14,11 @@ def test_damaged_input_is_read_or_refused(target, tmp_path):
     assert sum(fuzz.accepted(target, seed, tmp_path) for seed in range(150)) > 5
 
 
+@pytest.mark.parametrize("seed", [1012668, 1021063], ids=["no sheet", "Parquet that is not UTF-8"])
+def test_what_fuzzing_has_found_is_refused(seed, tmp_path):
+    assert not fuzz.accepted("tasks", seed, tmp_path)
+
+
 def capped():
     resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9,) * 2)
 

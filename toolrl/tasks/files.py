@@ -114,7 +114,7 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
 
     try:
         rows = pyarrow.parquet.read_table(path).to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{path.name}: not a readable Parquet file: {error}") from error
     for number, values in enumerate(rows, 1):
         yield Row(values, f"{path.name}, row {number}")

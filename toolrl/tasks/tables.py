@@ -116,6 +116,8 @@ def excel_rows(path: Path, wanted: Sequence[str], sheet: str | None) -> Iterator
     if sheet is not None and sheet not in sheets:
         raise InputError(f"{path.name}: there is no sheet `{sheet}`. {suggest(sheet, sheets)}")
     headers = {title: _find_header(records, wanted) for title, records in sheets.items() if sheet in (None, title)}
+    if not headers:
+        raise InputError(f"{path.name} has no visible sheet. Name a hidden one with `sheet`.")
     title = max(headers, key=lambda name: headers[name][0])
     most = headers[title][0][0]
     if most and len(rivals := [name for name, (fit, _) in headers.items() if fit[0] == most]) > 1:
