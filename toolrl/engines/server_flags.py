@@ -31,6 +31,8 @@ def sampler_options(source: ModelSource, context: int, dtype: str, on_gpu: bool)
         "enable_prefix_caching": True,
         "enforce_eager": not on_gpu,
         "trust_remote_code": source.trust_remote_code,
+        # On a CPU, vLLM dies if it reads a prompt in two parts for a request that has a seed.
+        **({} if on_gpu else {"enable_chunked_prefill": False}),
     }
 
 

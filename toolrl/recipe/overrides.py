@@ -29,7 +29,7 @@ def _key(container: Any, part: str, override: str) -> str | int:
         return part
     if not isinstance(container, list):
         raise InputError(f"--set {override}: what comes before `{part}` is a single value, with no keys inside it.")
-    if not part.isdecimal() or int(part) >= len(container):
+    if not part.isdecimal() or len(part) > 9 or int(part) >= len(container):
         raise InputError(f"--set {override}: `{part}` must be a position in a list of {len(container)}, from 0.")
     return int(part)
 
