@@ -26,6 +26,8 @@ def test_vllm_builds_the_training_prompt_returns_calls_and_loses_nothing(sums):
     run, port = sums.train(train={"steps": 6, "learning_rate": 4e-4}), free_port()
     made, url = toolrl.export(run.run, sums.folder / "export"), f"http://127.0.0.1:{port}"
     program, *words = shlex.split(made.commands["vllm"])
+    # Or this model, as a judge, may write spaces until its cap.
+    words += ["--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}']
     with listening([Path(sys.executable).with_name(program), *words, "--port", port, "--enforce-eager"], port):
         episode, client = run.after.episodes[0], openai.OpenAI(base_url=f"{url}/v1", api_key="none")
         messages, tools = list(episode.opening), json.loads((made.path / "tools.json").read_text())
