@@ -12,17 +12,17 @@ from benchmarks.trial import run_trial
 
 
 def load_tasks(folder: str, count: int) -> dict[str, Any]:
+    from toolrl.launch import describe_inputs
     from toolrl.recipe.load import load_recipe
-    from toolrl.rollout.setup import open_setup
-    from toolrl.training.inputs import describe_inputs
+    from toolrl.rollout.context import open_context
 
     path = Path(folder) / "tasks.jsonl"
     with path.open("w") as file:
         file.writelines(json.dumps({"prompt": f"What is {n} plus 4?", "answer": n + 4}) + "\n" for n in range(count))
-    with open_setup(load_recipe("quickstart")):  # for the imports
+    with open_context(load_recipe("quickstart")):  # for the imports
         started = time.process_time()
-    with open_setup(load_recipe("quickstart", [f"env.tasks={path}"])) as setup:
-        describe_inputs(setup)
+    with open_context(load_recipe("quickstart", [f"env.tasks={path}"])) as context:
+        describe_inputs(context)
         return {"tasks": count, "cpu_seconds": time.process_time() - started}
 
 
@@ -66,7 +66,7 @@ def merge_two(folder: str, method: str) -> dict[str, Any]:
 def write_models(folder: str) -> dict[str, Any]:
     import torch
 
-    from toolrl.weights.tensors import Layout, write_tensors
+    from toolrl.weights.merge.tensors import Layout, write_tensors
 
     layouts = {f"layers.{n}.weight": Layout((8192, 4096), torch.bfloat16) for n in range(15)}
     layouts["embed_tokens.weight"] = Layout((128_000, 4096), torch.bfloat16)

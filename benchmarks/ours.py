@@ -8,9 +8,9 @@ from typing import Any
 from benchmarks.trial import summarise
 from toolrl.episode import Episode
 from toolrl.evaluation.evaluate import Evaluation
+from toolrl.launch import launch
 from toolrl.recipe.load import load_recipe
-from toolrl.runs.events import Observer
-from toolrl.training.launch import launch
+from toolrl.runs.observer import Observer
 
 _KEPT = (
     "accuracy",

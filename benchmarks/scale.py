@@ -60,16 +60,16 @@ def _by_turns(model: list[str], folder: Path) -> list[dict[str, Any]]:
 def wait_for_tools(folder: str, turns: int) -> dict[str, Any]:
     """32 episodes that all call a tool on every turn, with written replies so that waiting is all there is."""
     from toolrl.recipe.load import load_recipe
+    from toolrl.rollout.context import open_context
     from toolrl.rollout.script import ScriptLine, play_script
-    from toolrl.rollout.setup import open_setup
 
     (Path(folder) / "tools.py").write_text(_SLEEPY_TOOL)
     overrides = [f"env.tools=['{folder}/tools.py:calculator']", "env.examples=[]", f"env.max_turns={turns}"]
-    with open_setup(load_recipe("quickstart", overrides)) as setup:
-        (env,), times = setup.envs, []
+    with open_context(load_recipe("quickstart", overrides)) as context:
+        (env,), times = context.envs, []
         for _ in range(3):
             started = time.perf_counter()
-            episodes = play_script(setup, [ScriptLine(env, task, [_CALL] * turns) for task in env.tasks[:32]])
+            episodes = play_script(context, [ScriptLine(env, task, [_CALL] * turns) for task in env.tasks[:32]])
             times.append((time.perf_counter() - started) / turns)
             if not all(call.result == "2" for episode in episodes for call in episode.tool_calls):
                 raise AssertionError("a call failed")

@@ -19,8 +19,8 @@ from benchmarks.trial import summarise
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, Message, Task, ToolCall, Turn
 from toolrl.recipe.load import load_recipe
-from toolrl.rollout.schedule import Schedule
-from toolrl.rollout.setup import open_setup
+from toolrl.rollout.context import open_context
+from toolrl.rollout.task_sampler import TaskSampler
 
 _EPISODE_TOKENS = 1024
 
@@ -35,7 +35,7 @@ def _as_function(env: Environment) -> Callable[..., str]:
             arguments: The call's.
         """
         call = ToolCall(name, arguments)
-        env.background.wait_for(executor.execute(call, env.tasks[0]))
+        env.event_loop.wait_for(executor.execute(call, env.tasks[0]))
         return call.result if call.result is not None else f"Error: {call.error}"
 
     tool.__name__ = name
@@ -51,7 +51,7 @@ def _scored(env: Environment, task: Task, completion: list[Message]) -> Episode:
             episode.answer = None if calls else (message.get("content") or "").strip()
         elif waiting := [call for call in episode.turns[-1].calls if call.result is None]:
             waiting[0].result = str(message["content"])
-    env.background.wait_for(env.rubric.score(episode))
+    env.event_loop.wait_for(env.rubric.score(episode))
     return episode
 
 
@@ -90,15 +90,15 @@ def time_steps(
     """`precision` is `float32`, `autocast` (float32 weights, bfloat16 products) or `bfloat16` (the weights too)."""
     loaded, timer = load_recipe(recipe, overrides), _Timer()
     train = loaded.train
-    with open_setup(loaded) as setup, tempfile.TemporaryDirectory() as folder:
-        (env,) = setup.envs
-        schedule = Schedule(setup.envs, train.seed)
+    with open_context(loaded) as context, tempfile.TemporaryDirectory() as folder:
+        (env,) = context.envs
+        schedule = TaskSampler(context.envs, train.seed)
         tasks = [schedule.take()[1] for _ in range((warm_up + steps) * train.tasks_per_step)]
-        tokenizer, tool = setup.chat.tokenizer, _as_function(env)
-        expected = setup.prompt_ids(env, tasks[0])
+        tokenizer, tool = context.chat.tokenizer, _as_function(env)
+        expected = context.prompt_ids(env, tasks[0])
         # TRL would write its own schema from the docstring, and the two sides' prompts would differ.
         fixed = f"{{%- set tools = {json.dumps(env.schemas(tasks[0]))} if tools else none -%}}"
-        tokenizer.chat_template, tokenizer.response_template = fixed + setup.chat.template, qwen3_template
+        tokenizer.chat_template, tokenizer.response_template = fixed + context.chat.template, qwen3_template
         tokenizer.padding_side = "left"
         found = tokenizer.apply_chat_template(env.opening(tasks[0]), tools=[tool], add_generation_prompt=True)
         if found["input_ids"] != expected:
@@ -138,7 +138,7 @@ def time_steps(
             use_cpu=not torch.cuda.is_available(),
             use_vllm=vllm,
             vllm_mode="colocate",
-            vllm_max_model_length=min(setup.context, 2048),
+            vllm_max_model_length=min(context.max_context, 2048),
             save_strategy="no",
             logging_steps=1,
             report_to="none",
@@ -146,7 +146,7 @@ def time_steps(
         )
         dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
         GRPOTrainer(
-            AutoModelForCausalLM.from_pretrained(setup.source.base, dtype=dtype),
+            AutoModelForCausalLM.from_pretrained(context.source.base, dtype=dtype),
             reward_funcs=reward,
             args=config,
             train_dataset=Dataset.from_list([{"prompt": env.opening(task), "task": task.index} for task in tasks]),

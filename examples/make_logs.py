@@ -8,7 +8,7 @@ import json
 import sys
 from typing import Any
 
-from toolrl.tasks.sql_questions import generate
+from toolrl.tasks.generators.sql_questions import generate
 
 _PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 _TOOL = {"type": "function", "function": {"name": "sql", "description": "Run a query.", "parameters": _PARAMETERS}}

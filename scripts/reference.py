@@ -9,8 +9,7 @@ from pydantic_core import PydanticUndefined
 from toolrl.envs.spec import EnvSpec, Example, Rewards
 from toolrl.envs.users import UserSpec
 from toolrl.envs.worlds import WORLDS
-from toolrl.recipe.schema import Eval, Generation, Guidance, Lora, ModelSpec, Servers, Train
-from toolrl.recipe.warm_start import Teacher, WarmStart
+from toolrl.recipe.schema import Eval, Generation, Guidance, Lora, ModelSpec, Servers, Teacher, Train, WarmStart
 from toolrl.rewards import REWARDS
 from toolrl.rewards.base import RewardSpec
 from toolrl.settings import Registry, Section

@@ -2,7 +2,7 @@
 
     python -m tests.fingerprint OTHER_CHECKOUT FOLDER
 
-The other checkout's runs are kept in FOLDER, and made only once. Rounding differs between machines, so no test stores them.
+The other checkout's runs are made once, and kept in FOLDER. Rounding differs between machines, so no test stores them.
 """
 
 import json

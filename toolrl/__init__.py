@@ -4,25 +4,25 @@ import importlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from toolrl.algorithms.advantages import Scored
     from toolrl.api import compare, dry_run, evaluate, export, merge, play, sample, train
+    from toolrl.checks.dry_run import DryRun
     from toolrl.envs.worlds import Instance, World, WorldSpec
     from toolrl.episode import Episode, Group, StopReason, Task, ToolCall, Turn
-    from toolrl.errors import InputError, ToolrlError, WorkError
+    from toolrl.errors import InputError, ToolError, ToolrlError, WorkError
     from toolrl.evaluation.compare import Comparison
     from toolrl.evaluation.evaluate import Evaluation
     from toolrl.findings import Diagnosis, Finding
     from toolrl.recipe.load import load_recipe
     from toolrl.recipe.schema import Recipe
     from toolrl.rewards.base import OutcomeReward, RewardSpec, TurnReward
-    from toolrl.runs.events import Observer
-    from toolrl.tools.base import Tool, ToolError, ToolSpec
-    from toolrl.tools.completions import Endpoint
-    from toolrl.tools.resources import Resources
-    from toolrl.training.advantages import Scored
-    from toolrl.training.dry_run import DryRun
+    from toolrl.runs.observer import Observer
+    from toolrl.runtime.openai_client import Endpoint
+    from toolrl.runtime.resources import Resources
+    from toolrl.tools.base import Tool, ToolSpec
     from toolrl.training.result import TrainResult
-    from toolrl.weights.export import Export
-    from toolrl.weights.method import Merge
+    from toolrl.weights.export.export import Export
+    from toolrl.weights.merge.method import Merge
 
 __all__ = [
     "Comparison", "Diagnosis", "DryRun", "Endpoint", "Episode", "Evaluation", "Export", "Finding", "Group",
@@ -32,7 +32,7 @@ __all__ = [
     "compare", "dry_run", "evaluate", "export", "load_recipe", "merge", "play", "sample", "train",
 ]  # fmt: skip
 
-_HOMES = ("errors", "episode", "findings", "tools.base", "rewards.base", "envs.worlds", "training.advantages", "api")
+_HOMES = ("errors", "episode", "findings", "tools.base", "rewards.base", "envs.worlds", "algorithms.advantages", "api")
 
 
 def __getattr__(name: str) -> object:

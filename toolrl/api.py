@@ -4,26 +4,25 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from toolrl.audit.diagnosis import diagnose
+from toolrl.checks.dry_run import DryRun, check_recipe
 from toolrl.episode import Episode, Group
 from toolrl.evaluation.compare import Comparison, compare_results
+from toolrl.evaluation.diagnosis import diagnose
 from toolrl.evaluation.evaluate import Evaluation
-from toolrl.evaluation.subjects import RecipeLike, Subject, choose_recipe, measure, open_player
+from toolrl.evaluation.subjects import RecipeLike, Subject, choose_recipe, measure, open_sampler
+from toolrl.launch import launch
 from toolrl.recipe.load import load_recipe
 from toolrl.recipe.schema import Recipe
-from toolrl.rollout.guidance import Fading
-from toolrl.rollout.schedule import Schedule
+from toolrl.rollout.context import open_context
+from toolrl.rollout.runner import RolloutRunner
 from toolrl.rollout.script import play_script, read_script
-from toolrl.rollout.setup import open_setup
-from toolrl.runs.events import Observer
-from toolrl.runs.locate import default_run_folder, find_checkpoint
-from toolrl.tools.completions import Endpoint
-from toolrl.training.dry_run import DryRun, check_recipe
-from toolrl.training.groups import sample_groups, weigh_groups
-from toolrl.training.launch import launch
+from toolrl.runs.folder import default_run_folder, find_checkpoint
+from toolrl.runs.observer import Observer
+from toolrl.runtime.openai_client import Endpoint
 from toolrl.training.result import TrainResult
-from toolrl.weights.export import Export, export_model
-from toolrl.weights.method import Merge, Method
+from toolrl.training.rollouts import SyncRollouts, score_groups
+from toolrl.weights.export.export import Export, export_model
+from toolrl.weights.merge.method import Merge, Method
 
 _SILENT = Observer()
 
@@ -87,31 +86,30 @@ def sample(
     observer: Observer = _SILENT,
 ) -> list[Group]:
     """Roll out a group for each of the first training tasks, as the first step of training would."""
-    with open_setup(_loaded(recipe), find_checkpoint(checkpoint).model if checkpoint else None) as setup:
-        schedule = Schedule(setup.envs, setup.recipe.train.seed)
-        fading = Fading(setup.recipe.train.guidance if guided else None)
-        with open_player(setup, observer) as player:
-            groups = sample_groups(player, [schedule.take() for _ in range(tasks)], fading, (1, 0))
-        observer.diagnosed(diagnose(groups, setup))
+    with open_context(_loaded(recipe), find_checkpoint(checkpoint).model if checkpoint else None) as context:
+        with open_sampler(context, observer) as sampler:
+            rollouts = SyncRollouts(RolloutRunner(sampler, context.envs), sampler.engine, {}, guided)
+            groups = rollouts.sample_groups(tasks, step=1)
+        observer.diagnosed(diagnose(groups, context))
         return groups
 
 
 def play(recipe: RecipeLike, script: str | Path, *, observer: Observer = _SILENT) -> list[Episode]:
     """Play a script's written replies through the real tools, rewards and advantages, without weights."""
-    with open_setup(_loaded(recipe)) as setup:
-        episodes = play_script(setup, read_script(Path(script), setup.envs))
+    with open_context(_loaded(recipe)) as context:
+        episodes = play_script(context, read_script(Path(script), context.envs))
         groups: dict[str, Group] = {}
         for episode in episodes:
             groups.setdefault(episode.key, Group([])).episodes.append(episode)
-        weigh_groups(setup, list(groups.values()))
-        observer.diagnosed(diagnose(list(groups.values()), setup))
+        context.envs[0].event_loop.wait_for(score_groups(context.envs, list(groups.values()), context.recipe.train))
+        observer.diagnosed(diagnose(list(groups.values()), context))
         return episodes
 
 
 def dry_run(recipe: RecipeLike) -> DryRun:
     """Check a recipe, its data and its examples, without weights."""
-    with open_setup(_loaded(recipe)) as setup:
-        return check_recipe(setup)
+    with open_context(_loaded(recipe)) as context:
+        return check_recipe(context)
 
 
 def export(
@@ -139,6 +137,6 @@ def merge(
     observer: Observer = _SILENT,
 ) -> Merge:
     """Merge runs, model folders and adapters, by `average`, `task_arithmetic`, `ties` or `dare`."""
-    from toolrl.weights.merge import merge_models
+    from toolrl.weights.merge.merge import merge_models
 
     return merge_models(models, Path(out), Method(method, density), weights, base, observer)

@@ -14,6 +14,8 @@ THINK_TOOL = "think"
 
 
 class StopReason(StrEnum):
+    """Why an episode ended."""
+
     ANSWERED = "answered"
     CALLED = "called"
     """A function-calling task got its calls, which nothing runs."""
@@ -28,6 +30,8 @@ class StopReason(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class ExpectedCall:
+    """A call that a function-calling task counts as right."""
+
     name: str
     accepted: dict[str, list[Any]]
     """Every value that is right for each argument."""
@@ -45,6 +49,8 @@ class ExpectedCall:
 
 @dataclass(frozen=True, slots=True)
 class Task:
+    """One problem: a prompt, and what is known of its answer."""
+
     index: int
     """The 0-based row of its source, before any split."""
     messages: list[Message]
@@ -72,6 +78,8 @@ class Task:
 
 @dataclass(slots=True)
 class ToolCall:
+    """A call that the model made, and what came of it."""
+
     name: str
     arguments: dict[str, Any]
     result: str | None = None
@@ -89,6 +97,8 @@ class ToolCall:
 
 @dataclass(slots=True)
 class Turn:
+    """What the model wrote at one go, and what it was told in return."""
+
     text: str
     """Everything the model wrote, less the stop token."""
     content: str = ""
@@ -177,6 +187,8 @@ def tool_message(position: int, name: str, content: str) -> Message:
 
 @dataclass(slots=True)
 class Episode:
+    """One attempt at a task, from its prompt to its score. Others call it a rollout or a trajectory."""
+
     task: Task
     env: str = ""
     opening: list[Message] = field(default_factory=list)
@@ -251,6 +263,8 @@ class Group:
     """Episodes of one task, which are each other's baseline."""
 
     episodes: list[Episode]
+    replaced: bool = False
+    """It was flat, and dynamic sampling has put another in its place. It counts in the metrics only."""
 
     @property
     def flat(self) -> bool:

@@ -22,6 +22,10 @@ class WorkError(ToolrlError):
     """The input was fine, but the work could not be finished."""
 
 
+class ToolError(Exception):
+    """A failed call. The model reads the message, and the episode goes on."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or lists them all."""
     choices = list(known)

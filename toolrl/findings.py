@@ -8,6 +8,8 @@ Level = Literal["info", "warning", "error"]
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem or note, with its evidence."""
+
     code: str
     level: Level
     message: str
@@ -24,6 +26,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """Where sampled episodes fell out on their way to a right answer."""
+
     fates: dict[str, dict[str, int]]
     """For `unguided` episodes and for any `guided` ones: how many fell out at each stage."""
     flat_share: float

@@ -6,8 +6,8 @@ import pytest
 import toolrl
 from tests.support.recipes import Listener
 from toolrl import Episode, Group, Task, Turn
-from toolrl.audit.alarms import History, agreement_metrics, new_alarms
 from toolrl.recipe.schema import Train
+from toolrl.training.alarms import History, agreement_metrics, new_alarms
 
 SETUP = SimpleNamespace(recipe=SimpleNamespace(train=Train()), envs=[])
 

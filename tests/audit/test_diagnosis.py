@@ -1,7 +1,7 @@
 import json
 
 from tests.support.recipes import call
-from toolrl.audit.diagnosis import fate
+from toolrl.evaluation.diagnosis import fate
 
 RIGHT, OTHER = call("calculator", expression="3+4"), call("calculator", expression="3*4")
 FATES = {

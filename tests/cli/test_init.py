@@ -3,8 +3,8 @@ import pytest
 import toolrl
 from tests.support import tiny
 from tests.support.recipes import public_data
+from toolrl.checks.memory import Shape, vllm_problem
 from toolrl.recipe.shipped import shipped_recipes
-from toolrl.training.sizing import Shape, vllm_problem
 
 NQ, CHINOOK = "nq-open-oracle/nq-open-oracle.jsonl.gz", "chinook/Chinook_Sqlite.sqlite"
 BFCL = [f"bfcl/BFCL_v4_{name}.json" for name in ("simple_python", "multiple", "parallel", "irrelevance")]
@@ -58,7 +58,7 @@ def test_columns_that_cannot_be_guessed_are_asked_for(project):
 
 
 def test_the_dry_run_warns_of_a_leak_and_of_too_little_memory(project, monkeypatch):
-    monkeypatch.setattr("toolrl.engines.hardware._container_limit", lambda: 10**8)
+    monkeypatch.setattr("toolrl.modeling.hardware._container_limit", lambda: 10**8)
     held_out = project.tasks([{"prompt": "what is 3 PLUS 4", "answer": 7}], "test.jsonl")
     report = toolrl.dry_run(project.recipe(env={"eval_tasks": held_out}))
     assert [finding.code for finding in report.findings if finding.level == "warning"] == ["eval_leak", "memory"]

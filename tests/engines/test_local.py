@@ -7,12 +7,12 @@ import torch
 from tests.support import tiny
 from tests.support.engines import generate
 from toolrl.engines import cache, local
-from toolrl.engines.hardware import Hardware
-from toolrl.engines.loading import choose_engine
-from toolrl.engines.local import LocalEngine
-from toolrl.engines.plain import PlainEngine
-from toolrl.engines.sampling import draw
+from toolrl.engines.batching import draw
+from toolrl.engines.factory import choose_engine
+from toolrl.engines.hf_generate import HFGenerateEngine
+from toolrl.engines.local.engine import LocalEngine
 from toolrl.errors import InputError
+from toolrl.modeling.hardware import Hardware
 
 FAST = {
     "llama": {},
@@ -45,7 +45,7 @@ def test_logprobs_equal_a_plain_pass_across_turns(kind):
     first = generate(engine, prompts(), temperature=0.7)
     later = [prompt + sample.ids + [1, 2, 3] for prompt, sample in zip(prompts(), first, strict=True)]
     second = generate(engine, later, temperature=0.7)
-    engine.rest()
+    engine.sleep()
     assert_plain_pass_agrees(model, prompts() + later, first + second, 0.7)
 
 
@@ -63,7 +63,7 @@ def test_long_prompts_and_a_cache_that_is_swept_and_grown(monkeypatch):
 def test_other_architectures_take_the_plain_path_and_say_so(kind):
     model = tiny.model(kind, **PLAIN[kind])
     assert "plain path" in choose_engine("local", Hardware.detect(), model.config).note
-    assert_plain_pass_agrees(model, prompts(), generate(PlainEngine(model, torch.float32), prompts()))
+    assert_plain_pass_agrees(model, prompts(), generate(HFGenerateEngine(model, torch.float32), prompts()))
 
 
 def test_a_shared_prompt_is_computed_once_and_kept_for_the_next_turn():
@@ -85,7 +85,7 @@ def test_a_seed_fixes_the_sample_whatever_the_batch_or_the_hints():
     assert generate(LocalEngine(model, torch.float32), [prompt], seeds=[10])[0].ids != alone.ids
 
 
-@pytest.mark.parametrize("kind", [LocalEngine, PlainEngine])
+@pytest.mark.parametrize("kind", [LocalEngine, HFGenerateEngine])
 def test_any_stop_id_finishes_and_keeps_its_logprob(kind):
     model = tiny.model()
     (free,) = generate(kind(model, torch.float32), [[1, 2]], max_tokens=6)
@@ -100,7 +100,7 @@ def test_no_stale_cache_after_a_weight_update():
     engine = LocalEngine(model, torch.float32)
     before = generate(engine, asked)
     model.load_state_dict(tiny.model(seed=1).state_dict())
-    engine.sync(model, 1)
+    engine.load_weights(model, 1)
     after = generate(engine, asked)
     assert after[0].policy_version == 1
     assert after[0].ids != before[0].ids

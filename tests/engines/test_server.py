@@ -13,9 +13,8 @@ import toolrl
 from tests.support import tiny
 from tests.support.recipes import Listener
 from tests.support.servers import free_port, listening, web_server
-from toolrl.engines.server import ServerEngine
-from toolrl.engines.server_link import Link
-from toolrl.engines.team import Team
+from toolrl.distributed.process_group import ProcessGroup
+from toolrl.engines.vllm.server import ServerEngine, VllmClient
 from toolrl.recipe.schema import Servers
 
 
@@ -34,7 +33,7 @@ def through(*ports, **server):
 @pytest.mark.vllm
 def test_a_killed_server_loses_no_episode_and_rejoins_with_the_current_weights(sums, monkeypatch):
     monkeypatch.setenv("SERVER_KEY", "sesame")
-    ports, turns, real_sample, answered = (free_port(), free_port()), itertools.count(), Link.sample, []
+    ports, turns, real_sample, answered = (free_port(), free_port()), itertools.count(), VllmClient.sample, []
     sums.base["generation"] |= through(*ports, api_key="${SERVER_KEY}")
     sums.base["train"] |= {"steps": 12, "learning_rate": 4e-4}
     sums.base["eval"] = {"samples": 6, "temperature": 1.0}
@@ -56,7 +55,7 @@ def test_a_killed_server_loses_no_episode_and_rejoins_with_the_current_weights(s
             answered.append((len(listener.episodes) + 1, link.url, request.episode, request.seed))
             return found
 
-        monkeypatch.setattr(Link, "sample", sample)
+        monkeypatch.setattr(VllmClient, "sample", sample)
         result = sums.train(observer=(listener := Restarter()))
         lines = sums.metrics()
         assert [line["servers_up"] for line in lines[:5]] == [2, 1, 1, 1, 2] and lines[1]["turns_retried"] > 0
@@ -106,12 +105,14 @@ def test_weights_go_by_nccl_again_until_a_server_has_them_or_patience_ends(tmp_p
     async def load(link, weights):
         link.holds = weights if len(sent) >= 3 else None
 
-    monkeypatch.setattr(Link, "broadcast", lambda link, weights, shapes, tensors, port: sent.append(dict(tensors)))
-    monkeypatch.setattr(Link, "load", load)
-    monkeypatch.setattr("toolrl.engines.server._PROBE_SECONDS", 0.01)
+    monkeypatch.setattr(
+        VllmClient, "broadcast", lambda link, weights, shapes, tensors, port: sent.append(dict(tensors))
+    )
+    monkeypatch.setattr(VllmClient, "load", load)
+    monkeypatch.setattr("toolrl.engines.vllm.server._PROBE_SECONDS", 0.01)
     settings = Servers(urls=[f"http://127.0.0.1:{free_port()}"], sync="nccl", patience=patience)
-    with contextlib.closing(ServerEngine(settings, tmp_path, torch.float32, Team())) as engine:
-        engine.sync(model, 1)
+    with contextlib.closing(ServerEngine(settings, tmp_path, torch.float32, ProcessGroup())) as engine:
+        engine.load_weights(model, 1)
         assert (len(sent), engine.metrics()["servers_up"]) == (sends, up)
         assert sent[-1].keys() == dict(model.named_parameters()).keys()
         assert not list(tmp_path.iterdir())

@@ -17,9 +17,9 @@ def follows_the_trainer(folder, lora):
 
     from tests.engines.test_local import assert_plain_pass_agrees, prompts
     from tests.support.engines import generate
-    from toolrl.engines.hardware import Hardware
-    from toolrl.engines.vllm import VllmEngine
-    from toolrl.models import ModelSource
+    from toolrl.engines.vllm.colocated import VllmEngine
+    from toolrl.modeling.hardware import Hardware
+    from toolrl.modeling.source import ModelSource
 
     dtype = torch.bfloat16 if lora else torch.float32  # vLLM's LoRA needs 16 bits
     model = tiny.model(tie_word_embeddings=True)
@@ -42,7 +42,7 @@ def follows_the_trainer(folder, lora):
         for weight in (each for each in model.parameters() if each.requires_grad):
             weight.data += 0.05 * torch.randn_like(weight)
         assert gap(generate(engine, asked, temperature=0.7)) > 0.2  # not yet synced
-        engine.sync(model, version)
+        engine.load_weights(model, version)
         samples = generate(engine, asked, temperature=0.7)
         assert gap(samples) < 0.05 and samples[0].policy_version == version
         if not lora:
@@ -50,7 +50,7 @@ def follows_the_trainer(folder, lora):
     (stopped,) = generate(engine, asked[:1], temperature=0.7, stops=(samples[0].ids[2],))
     assert (stopped.finished, stopped.ids) == (True, samples[0].ids[:3])
     for version in range(3, 203) if lora else ():
-        engine.sync(model, version)
+        engine.load_weights(model, version)
         generate(engine, [[1]], max_tokens=1)
     assert torch.equal(base, base_weights()) == lora
     engine.close()

@@ -53,12 +53,12 @@ def test_a_call_that_the_server_garbles_is_malformed_and_no_answer(recipe, reply
     assert (result.metrics["malformed_rate"].mean, result.stop_reasons) == (1, {"max_turns": 20})
 
 
-@pytest.mark.parametrize(("by_heart", "handicapped"), [(False, 0), (True, 1)])
-def test_reliance_tells_using_a_tool_from_only_calling_it(recipe, by_heart, handicapped):
+@pytest.mark.parametrize(("by_heart", "ablated"), [(False, 0), (True, 1)])
+def test_reliance_tells_using_a_tool_from_only_calling_it(recipe, by_heart, ablated):
     with web_server(solver(by_heart=by_heart)) as (url, seen):
         metrics = toolrl.evaluate(url, recipe, reliance=True).metrics
     names = ("accuracy", "accuracy_without_tools", "accuracy_with_corrupted_results")
-    assert [metrics[name].mean for name in names] == [1, handicapped, handicapped]
+    assert [metrics[name].mean for name in names] == [1, ablated, ablated]
     assert sum("tools" not in request.body for request in seen[1:]) == 40
 
 

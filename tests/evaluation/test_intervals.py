@@ -5,8 +5,7 @@ import pytest
 
 from toolrl.episode import Episode, Task, ToolCall, Turn
 from toolrl.evaluation.evaluate import Evaluation
-from toolrl.evaluation.intervals import difference_interval, mean_interval, share_interval
-from toolrl.evaluation.metrics import _passes
+from toolrl.evaluation.metrics import _passes, difference_interval, mean_interval, share_interval
 
 
 @pytest.mark.parametrize("samples", [1, 4])

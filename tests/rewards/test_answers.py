@@ -4,7 +4,7 @@ from tests.support.recipes import call
 from toolrl.episode import Episode, ExpectedCall, Task, ToolCall
 from toolrl.errors import InputError
 from toolrl.rewards import REWARDS
-from toolrl.rewards.call_match import match_calls
+from toolrl.rewards.calls import match_calls
 
 
 def score(kind, reply, expected, **settings):
@@ -78,7 +78,7 @@ def test_math_verify(project):
 
 
 def test_reasoning_gym_gives_no_credit_for_junk(project):
-    from toolrl.tasks.reasoning_gym import generate
+    from toolrl.tasks.generators.reasoning_gym import generate
 
     answer = next(generate(5, 0, "chain_sum"))["answer"]
     env = {"tasks": {"generator": "reasoning_gym", "count": 5, "options": {"name": "chain_sum"}}}

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from tests.support.recipes import call
 from toolrl import Episode, Group, Task, Turn
+from toolrl.algorithms.advantages import assign_advantages
 from toolrl.recipe.schema import ESTIMATORS, Train
-from toolrl.training.advantages import assign_advantages
 
 GOOD, BAD = call("calculator", expression="3+4"), call("calculator", expression="?")
 reward = st.floats(-5, 5)

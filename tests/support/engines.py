@@ -1,6 +1,6 @@
 import asyncio
 
-from toolrl.engines.base import Request
+from toolrl.engines.base import GenerationRequest
 
 
 def generate(engine, prompts, max_tokens=12, stops=(600,), temperature=1.0, seeds=None, hints=()):
@@ -8,7 +8,7 @@ def generate(engine, prompts, max_tokens=12, stops=(600,), temperature=1.0, seed
         seed = seeds[number] if seeds else number
         with engine.episode(number):
             return await engine.generate(
-                Request(number, prompt, max_tokens, frozenset(stops), temperature, seed, hints)
+                GenerationRequest(number, prompt, max_tokens, frozenset(stops), temperature, seed, hints)
             )
 
     async def together():

@@ -36,7 +36,7 @@ def die() -> str:
 
 
 @server.tool()
-def freeze() -> str:
+def for_inference() -> str:
     ctypes.PyDLL(None).sleep(600)  # holds the interpreter, so the whole server stops
 
 

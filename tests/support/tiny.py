@@ -13,8 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from toolrl.chat.format import ChatFormat
 from toolrl.chat.transcript import Transcript
-from toolrl.engines.tree_attention import ATTENTION_NAME, why_not_tree
 from toolrl.episode import ToolCall, Turn
+from toolrl.modeling.tree_attention import ATTENTION_NAME, why_not_tree
 from toolrl.tools.base import Tool, one_text
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,7 +6,7 @@ import toolrl
 from tests.support import logs
 from tests.support.recipes import call
 from toolrl.tasks.load import load_tasks
-from toolrl.tasks.rows import LeftOut
+from toolrl.tasks.records import LeftOut
 from toolrl.tasks.spec import TasksSpec
 from toolrl.tasks.split import split_tasks
 

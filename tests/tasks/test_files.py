@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.servers import web_server
 from toolrl.errors import InputError
-from toolrl.tasks.arithmetic import WORDINGS
+from toolrl.tasks.generators.arithmetic import WORDINGS
 from toolrl.tasks.load import load_tasks
 from toolrl.tasks.spec import TasksSpec
 from toolrl.tasks.split import split_tasks

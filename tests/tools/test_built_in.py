@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.recipes import call
 from tests.support.servers import running_children
-from toolrl.tools.base import ToolError
+from toolrl.errors import ToolError
 from toolrl.tools.calculator import calculate
 
 

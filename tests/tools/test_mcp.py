@@ -45,14 +45,14 @@ def test_a_destructive_tool_needs_a_mode_and_the_dry_run_lists_what_is_live(proj
         project.calls(STDIO | {"modes": {}}, "7")
     report = toolrl.dry_run(project.recipe(env={"tools": [STDIO]}))
     assert next(each.message for each in report.findings if each.code == "live_tools").endswith(
-        "add, fail, die, freeze, key."
+        "add, fail, die, for_inference, key."
     )
 
 
 def test_a_stdio_server_that_dies_or_freezes_is_started_again(project, monkeypatch):
     monkeypatch.setenv("MY_KEY", "hunter2")
     tool = STDIO | {"timeout": 2, "env": {"KEY": "${MY_KEY}"}}
-    calls = project.calls(tool, call("die"), ADD, call("freeze"), call("key"))
+    calls = project.calls(tool, call("die"), ADD, call("for_inference"), call("key"))
     assert [each.result or each.error for each in calls] == [
         "the server went away",
         "7",
@@ -67,7 +67,7 @@ def test_an_http_server_that_restarts_is_found_again(project):
 
     def add(env):
         made = ToolCall("add", {"a": 1, "b": 2})
-        env.background.wait_for(env.executors["add"].execute(made, env.tasks[0]))
+        env.event_loop.wait_for(env.executors["add"].execute(made, env.tasks[0]))
         return made.result
 
     recipe = toolrl.load_recipe(project.recipe(env={"tools": [over_http(port)]}))

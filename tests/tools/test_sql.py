@@ -6,9 +6,9 @@ import pytest
 
 from tests.support.recipes import call, public_data
 from toolrl.errors import InputError
+from toolrl.runtime.workers.sqlite import cell_text, connect
 from toolrl.tasks.load import load_tasks
 from toolrl.tasks.spec import TasksSpec
-from toolrl.workers.sqlite import cell_text, connect
 
 
 @pytest.fixture(params=["small", "chinook"])

@@ -3,9 +3,9 @@ import math
 
 import pytest
 
+from toolrl.algorithms.advantages import Scored
 from toolrl.errors import InputError, WorkError
 from toolrl.training import advantages
-from toolrl.training.advantages import Scored
 
 # Three episodes of two, one and three turns. Their totals are 3, 0 and 3.
 GROUP = [Scored([1, 0], 2, ["q", "a"]), Scored([0], 0, ["q"]), Scored([0, 1, 1], 1, ["q", "a", "b"])]

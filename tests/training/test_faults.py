@@ -17,7 +17,7 @@ import toolrl
 from tests.support.recipes import Listener
 from tests.training.test_run import EXAMPLE, StopAt, weights
 from toolrl.cli import main
-from toolrl.engines.local import LocalEngine
+from toolrl.engines.local.engine import LocalEngine
 from toolrl.runs.folder import RunFolder
 from toolrl.runs.trust import require_trust
 

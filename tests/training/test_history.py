@@ -7,11 +7,11 @@ from transformers import AutoTokenizer
 import toolrl
 from tests.support import tiny
 from tests.support.recipes import call
-from tests.support.training import make_trainer
+from tests.support.training import make_learner
 from toolrl.chat.transcript import SHORTENED
-from toolrl.engines.loading import load_model
-from toolrl.models import ModelSource
-from toolrl.training.rows import Batch, episode_rows
+from toolrl.modeling.loading import load_model
+from toolrl.modeling.source import ModelSource
+from toolrl.training.batch import TrainingBatch, episode_samples
 
 POLICIES = {
     "keep": {"history": "keep"},
@@ -41,12 +41,12 @@ def sampled_with(sums, policy):
 def test_the_trainers_logprobs_equal_the_samplers(sums, caller, policy):
     episodes = sampled_with(sums, policy)
     model = load_model(ModelSource.find(caller), torch.device("cpu"), torch.float32)
-    trainer = make_trainer(model, AutoTokenizer.from_pretrained(caller), sums.folder)
-    rows = [row for episode in episodes for row in episode_rows(episode)]
+    learner = make_learner(model, AutoTokenizer.from_pretrained(caller), sums.folder)
+    rows = [row for episode in episodes for row in episode_samples(episode)]
     sampled = sum(turn.sampled_tokens for episode in episodes for turn in episode.turns)
-    trainer.backward(model, Batch(rows, sampled))
-    assert trainer.measured["tokens_trained"] == sampled  # discarded thinking too, and nothing twice
-    assert trainer.measured["logprob_gap_max"] < 1e-4
+    metrics = learner.backward(TrainingBatch(rows, sampled))
+    assert metrics["tokens_trained"] == sampled  # discarded thinking too, and nothing twice
+    assert metrics["logprob_gap_max"] < 1e-4
     assert (len(rows) == len(episodes)) == (policy == "keep")
 
     # The usual way: one sequence, in which every turn follows all that came before it.
@@ -70,7 +70,7 @@ def trained_text(tokenizer, row):
 def test_reasoning_that_the_template_drops_is_still_trained(sums, caller):
     tokenizer = AutoTokenizer.from_pretrained(caller)
     (episode,) = sums.play(["<think>a</think>b", "c"], env={"user": {"script": ["more"]}})
-    first, second = episode_rows(episode)
+    first, second = episode_samples(episode)
     assert trained_text(tokenizer, first) == "<think>a</think>b<|im_end|>"
     assert second.ids == episode.turns[1].prompt_ids + episode.turns[1].output_ids
     rendered = tokenizer.apply_chat_template(episode.messages[:-1], [tiny.CALCULATOR], add_generation_prompt=True)
@@ -84,7 +84,7 @@ def test_what_each_policy_keeps_between_calls(sums, caller, history, kept):
         ["<think>zebra</think>" + call("calculator", expression="2+2"), "4"], generation={"history": history}
     )
     assert ("zebra" in AutoTokenizer.from_pretrained(caller).decode(episode.turns[1].prompt_ids)) == kept
-    assert len(episode_rows(episode)) == (1 if kept else 2)
+    assert len(episode_samples(episode)) == (1 if kept else 2)
 
 
 def test_a_thought_is_dropped_only_once_it_has_been_acted_on(project, plain_model):

@@ -11,36 +11,35 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import tiny
 from tests.support.servers import free_port
-from tests.support.training import make_trainer
-from tests.training.test_trainer import by_hand, make_batch
-from toolrl.engines.hardware import Hardware
-from toolrl.engines.team import Team
-from toolrl.engines.whole import whole
-from toolrl.training import trainer as trainer_module
-from toolrl.training.rows import Batch, micro_batches
-from toolrl.training.shards import shard
+from tests.support.training import make_learner
+from tests.training.test_learner import by_hand, make_batch
+from toolrl.distributed.fsdp import full_tensor, shard
+from toolrl.distributed.process_group import ProcessGroup
+from toolrl.training import learner as learner_module
+from toolrl.training.batch import TrainingBatch, micro_batches
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
 def same_gradient(folder):
     """What each of the two processes runs."""
-    team, real_share = Team.join(), trainer_module.share_rows
+    ranks, real_share = ProcessGroup.join(), learner_module.split_across_ranks
     for sharded, changes in [(False, {}), (False, {"kind": "mistral", "sliding_window": 8}), (True, {})]:
         for first, count in [(None, 9), (4, 5), (4, 4), (0, 4)]:
             model = tiny.model(**changes)
             rows = make_batch(model, gap=0.01).rows[:count]
-            _, expected = by_hand(model, batch := Batch(rows, 100))
+            _, expected = by_hand(model, batch := TrainingBatch(rows, 100))
 
             def by_force(rows, processes, budget, shared, first=first):
                 return [list(micro_batches(own, budget, shared)) for own in (rows[:first], rows[first:])]
 
-            trainer_module.share_rows = real_share if first is None else by_force
-            trainer = make_trainer(model, tiny.tokenizer(), folder, team=team, micro_batch_tokens=64)
+            learner_module.split_across_ranks = real_share if first is None else by_force
+            learner = make_learner(model, tiny.tokenizer(), folder, ranks=ranks, micro_batch_tokens=64)
             if sharded:
-                shard(model, Hardware(torch.device("cpu"), torch.float32), team)
-            trainer.backward(model if sharded else trainer.accelerator.prepare(model), batch)
-            found = torch.cat([whole(each.grad).flatten() for each in model.parameters()])
+                shard(model, "cpu", ranks.size)
+            learner.model_wrapped = model if sharded else learner.accelerator.prepare(model)
+            learner.backward(batch)
+            found = torch.cat([full_tensor(each.grad).flatten() for each in model.parameters()])
             assert expected.norm() > 0.01
             torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-3)
 

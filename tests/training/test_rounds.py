@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 
 import toolrl
 from tests.support.recipes import Listener
-from toolrl.training.rounds import Rounds
-from toolrl.weights.method import Method
+from toolrl.experiments.rounds import Rounds
+from toolrl.weights.merge.method import Method
 
 
 @pytest.fixture

@@ -15,9 +15,8 @@ import toolrl
 from tests.support import tiny
 from tests.support.engines import generate
 from tests.support.recipes import Listener
-from toolrl.engines.local import LocalEngine
+from toolrl.engines.local.engine import LocalEngine
 from toolrl.errors import InputError, WorkError
-from toolrl.training.steps import Steps
 
 EXAMPLE = {"prompt": "Question 7", "calls": [{"name": "calculator", "arguments": {"expression": "2+2"}}], "answer": "4"}
 
@@ -56,19 +55,19 @@ def test_flat_groups_make_no_update_and_training_says_why(project):
 def test_training_stops_when_weights_never_reach_the_sampler(sums, monkeypatch):
     stale = tiny.model("qwen3")
     stale.load_state_dict(weights(sums.folder / sums.base["model"]["name"]))
-    real_sync = LocalEngine.sync
-    monkeypatch.setattr(LocalEngine, "sync", lambda self, model, version: real_sync(self, stale, version))
+    real_sync = LocalEngine.load_weights
+    monkeypatch.setattr(LocalEngine, "load_weights", lambda self, model, version: real_sync(self, stale, version))
     with pytest.raises(WorkError, match="not getting the new weights"):
         sums.train(train={"steps": 20, "learning_rate": 0.02})
 
 
 def test_lora_never_touches_the_base_weights_in_bfloat16(sums, monkeypatch):
-    seen, real_sync = [], Steps.sync
-    monkeypatch.setattr(Steps, "sync", lambda self: (seen.append(self), real_sync(self)))
+    seen, real_load = [], LocalEngine.load_weights
+    monkeypatch.setattr(LocalEngine, "load_weights", lambda *given: (seen.append(given), real_load(*given)))
     sums.train(model={"lora": True, "dtype": "bfloat16"})
-    model, engine = seen[0]._model, seen[0]._player.engine
+    engine, model, _ = seen[-1]
     for version in range(200):
-        engine.sync(model, version + 10)
+        engine.load_weights(model, version + 10)
         generate(engine, [[1]], max_tokens=1)
     original = weights(sums.folder / sums.base["model"]["name"])
     base = {name.replace(".base_layer", ""): value for name, value in model.get_base_model().state_dict().items()}

@@ -1,5 +1,5 @@
 from tests.support.recipes import Listener
-from toolrl.rollout.lanes import Lanes
+from toolrl.rollout.runner import run_episode
 
 
 def test_it_learns_from_turns_that_are_at_most_so_old(sums):
@@ -40,16 +40,16 @@ def test_a_group_that_a_slow_tool_has_made_too_old_is_dropped_and_counted(sums):
 
 
 def test_the_groups_in_flight_share_one_limit(sums, monkeypatch):
-    playing, counts, real_episode = set(), [], Lanes._episode
+    playing, counts = set(), []
 
-    async def episode(lanes, number, job):
-        playing.add(number)
+    async def counted(policy, session, rewards):
+        playing.add(session)
         counts.append(len(playing))
         try:
-            return await real_episode(lanes, number, job)
+            return await run_episode(policy, session, rewards)
         finally:
-            playing.remove(number)
+            playing.remove(session)
 
-    monkeypatch.setattr(Lanes, "_episode", episode)
+    monkeypatch.setattr("toolrl.rollout.runner.run_episode", counted)
     sums.train(generation={"max_batch": 8}, train={"max_staleness": 2, "steps": 3})
     assert max(counts) == 8

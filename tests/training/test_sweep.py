@@ -6,10 +6,9 @@ import toolrl
 from tests.support.recipes import Listener
 from tests.training.test_run import StopAt
 from toolrl.errors import InputError
-from toolrl.evaluation.variants import steps_to
+from toolrl.experiments.sweep import run_sweep, steps_to
 from toolrl.findings import Finding
 from toolrl.runs.folder import RunFolder
-from toolrl.training.sweep import run_sweep
 
 VARY = ["train.advantage=mt_grpo,rloo"]
 

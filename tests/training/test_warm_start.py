@@ -8,9 +8,9 @@ from tests.support import logs
 from tests.support.recipes import Listener
 from tests.support.servers import completion, web_server
 from tests.training.test_run import StopAt, weights
-from toolrl.rollout.setup import open_setup
-from toolrl.tasks.rows import LeftOut
-from toolrl.training.lessons import lesson_rows, logged_episodes
+from toolrl.rollout.context import open_context
+from toolrl.tasks.records import LeftOut
+from toolrl.training.sft_data import logged_episodes, tokenized_rows
 
 
 @pytest.fixture
@@ -23,12 +23,12 @@ def logged(project):
 
 def test_loss_is_on_the_assistants_tokens_and_no_held_out_task_is_learned(logged):
     recipe = toolrl.load_recipe(logged.recipe(warm_start={"logs": logged.base["env"]["tasks"]}))
-    with open_setup(recipe) as setup:
+    with open_context(recipe) as context:
         for settings in (recipe.warm_start, recipe.warm_start.model_copy(update={"logs": None})):
-            rows = lesson_rows(setup, logged_episodes(setup, settings, LeftOut()), LeftOut())
-            seen = "".join(setup.chat.decode(row.ids) for row in rows)
-            assert not any(task.messages[1]["content"] in seen for task in setup.envs[0].eval_tasks)
-        first, second = (setup.chat.decode([row.ids[n] for n in row.trained]) for row in rows[:2])
+            rows = tokenized_rows(context, logged_episodes(context, settings, LeftOut()), LeftOut())
+            seen = "".join(context.chat.decode(row.ids) for row in rows)
+            assert not any(task.messages[1]["content"] in seen for task in context.envs[0].eval_tasks)
+        first, second = (context.chat.decode([row.ids[n] for n in row.trained]) for row in rows[:2])
     assert first.startswith("<tool_call>") and first.endswith("</tool_call><|im_end|>Oslo.<|im_end|>")
     assert "snow" not in first and second == "Welcome.<|im_end|>"
 
@@ -40,8 +40,8 @@ def test_a_long_exchange_is_learned_if_old_results_may_be_shortened(project, whe
     env = {"tools": ["tools.py:look"], "max_turns": 3, "examples": [{"prompt": "Read", "calls": calls, "answer": "3"}]}
     (whole,) = toolrl.dry_run(project.recipe(env=env)).envs[0].examples
     generation = {"when_full": when_full, "max_context": len(whole.turns[-1].prompt_ids) - 1, "max_new_tokens": 8}
-    with open_setup(toolrl.load_recipe(project.recipe(env=env, generation=generation))) as setup:
-        rows = lesson_rows(setup, setup.envs[0].examples, left_out := LeftOut())
+    with open_context(toolrl.load_recipe(project.recipe(env=env, generation=generation))) as context:
+        rows = tokenized_rows(context, context.envs[0].examples, left_out := LeftOut())
     assert len(rows) == row_count and bool(left_out) == (not rows)
 
 

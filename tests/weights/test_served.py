@@ -17,8 +17,8 @@ import toolrl
 from tests.support import tiny
 from tests.support.servers import free_port, listening
 from toolrl.episode import ToolCall, Turn, tool_message
+from toolrl.rollout.context import open_context
 from toolrl.rollout.served import for_the_wire
-from toolrl.rollout.setup import open_setup
 
 
 @pytest.mark.vllm
@@ -75,9 +75,9 @@ def test_ollama_renders_splits_and_computes_what_training_does(project, monkeypa
     asked = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Add <b>."}]
     used = [*asked, Turn("", calls=calls).to_message(), *(tool_message(n, "calculator", "7") for n in (0, 1))]
     spoke = [*asked, Turn("", content="Well.", calls=calls[:1]).to_message(), used[-2]]
-    with listening(["ollama", "serve"], port), open_setup(toolrl.load_recipe(project.recipe())) as setup:
+    with listening(["ollama", "serve"], port), open_context(toolrl.load_recipe(project.recipe())) as context:
         subprocess.run(shlex.split(made.commands["ollama"]), check=True, capture_output=True)
-        tools = setup.envs[0].interface()["tools"]
+        tools = context.envs[0].interface()["tools"]
 
         def ask(messages, **options):
             body = {"model": "out", "messages": for_the_wire(messages), "tools": tools, **options}
@@ -87,10 +87,10 @@ def test_ollama_renders_splits_and_computes_what_training_does(project, monkeypa
 
         for messages in (asked, asked[1:], used, spoke, [*used, {"role": "assistant", "content": "7"}, asked[1]]):
             rendered = ask(messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
-            assert rendered == setup.chat.render(messages, tools)
-        ids = setup.chat.encode(setup.chat.render(asked, tools))
+            assert rendered == context.chat.render(messages, tools)
+        ids = context.chat.encode(context.chat.render(asked, tools))
         assert ask(asked, max_tokens=1)["usage"]["prompt_tokens"] == len(ids)
-        body = {"model": "out", "prompt": setup.chat.decode(ids), "raw": True, "stream": False, "logprobs": True}
+        body = {"model": "out", "prompt": context.chat.decode(ids), "raw": True, "stream": False, "logprobs": True}
         body |= {"top_logprobs": 5, "options": {"num_predict": 8}}
         first = httpx.post(f"http://127.0.0.1:{port}/api/generate", json=body, timeout=120).json()["logprobs"][0]
     expected = AutoModelForCausalLM.from_pretrained(made.path)(torch.tensor([ids])).logits[0, -1].log_softmax(0).topk(5)

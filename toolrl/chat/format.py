@@ -1,13 +1,14 @@
 """How one model reads a conversation and writes a call."""
 
 import functools
+import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from toolrl.chat import templates
 from toolrl.chat.calls import CLOSE_THINK, JSON_IN_TAGS, OPEN_THINK, Syntax
-from toolrl.chat.dialect import Dialect, with_thinking_field
-from toolrl.chat.shield import Shield
+from toolrl.chat.templates import TemplateQuirks, with_thinking_field
 from toolrl.episode import Message, ToolSchema, Turn
 from toolrl.errors import InputError, describe
 
@@ -24,16 +25,16 @@ class ChatFormat:
     ) -> None:
         self.tokenizer = tokenizer
         self.options = options or {}
-        self._shield = Shield(tokenizer)
+        self._escaper = SpecialTokenEscaper(tokenizer)
         own = tokenizer.chat_template = templates.own_template(tokenizer)
         self.template = own or templates.with_toolrl_format(None, self._renderer)
-        self._dialect = Dialect()
+        self._quirks = TemplateQuirks()
         self.end_of_turn = self._find_end_of_turn(stop_ids := frozenset(stop_ids))
         self.stop_ids = frozenset({*stop_ids, self.end_of_turn, tokenizer.eos_token_id} - {None})
         self._stop_texts = [self.decode([stop]) for stop in sorted(self.stop_ids)]
         self.syntax, self.note = self._choose_syntax(own, tool_format)
         tokenizer.chat_template = templates.with_defaults(self.template, self.options)
-        self._dialect = Dialect.of(self._renderer(self.template))
+        self._quirks = TemplateQuirks.of(self._renderer(self.template))
         self._end_of_call = self._find_end_of_call()
         prompt = self.render(templates.SAMPLE_QUESTION, []).rstrip()
         self._thinking_is_open = prompt.endswith(OPEN_THINK)
@@ -61,8 +62,8 @@ class ChatFormat:
     def _renderer(self, template: str) -> templates.Render:
         def render(messages: list[Message], tools: list[ToolSchema], prompt: bool = True) -> str:
             return self.tokenizer.apply_chat_template(
-                self._shield.cover([with_thinking_field(message) for message in messages]),
-                tools=self._shield.cover(tools) or None,
+                self._escaper.escape([with_thinking_field(message) for message in messages]),
+                tools=self._escaper.escape(tools) or None,
                 chat_template=template,
                 add_generation_prompt=prompt,
                 tokenize=False,
@@ -74,7 +75,7 @@ class ChatFormat:
     def _find_end_of_turn(self, stop_ids: frozenset[int]) -> int:
         def after_answer(*then: Message) -> int | None:
             text = self.render([*templates.SAMPLE_QUESTION, templates.SAMPLE_ANSWER, *then], [], prompt=False)
-            token = self._shield.control_token.match(text.partition(templates.SAMPLE_ANSWER["content"])[2].lstrip())
+            token = self._escaper.control_token.match(text.partition(templates.SAMPLE_ANSWER["content"])[2].lstrip())
             return self.tokenizer.convert_tokens_to_ids(token[0]) if token else None
 
         found = after_answer()
@@ -97,12 +98,12 @@ class ChatFormat:
     def render(self, messages: list[Message], tools: list[ToolSchema], prompt: bool = True) -> str:
         """Text for `encode`. Control tokens spelled out in the messages are marked as ordinary text."""
         try:
-            return self._renderer(self.template)(self._dialect.translate(messages), tools, prompt)
+            return self._renderer(self.template)(self._quirks.translate(messages), tools, prompt)
         except Exception as error:  # a template can raise anything
             raise InputError(f"The model's chat template refuses this conversation: {describe(error)}") from error
 
     def encode(self, text: str) -> list[int]:
-        return self._shield.encode(text)
+        return self._escaper.encode(text)
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
@@ -139,3 +140,45 @@ class ChatFormat:
     @functools.cached_property
     def close_thinking(self) -> list[int]:
         return self.encode("\n</think>\n\n")
+
+
+# A Unicode noncharacter. Put inside a control token's spelling, it carries "only text" through the template.
+MARK = "\ufdd0"
+
+
+class SpecialTokenEscaper:
+    """Keeps text from tasks and tools from being encoded as control tokens."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.get_added_vocab()
+        # Some vocabularies add runs of whitespace, which are ordinary text.
+        self._ids = {text: id_ for text, id_ in added.items() if len(text) > 1 and not text.isspace()}
+        any_token = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
+        self._starts = re.compile(f"(?=(?:{any_token})).", re.DOTALL)
+        self.control_token = re.compile(f"({any_token})")
+
+    def escape(self, value: Any) -> Any:
+        """Mark every control token's spelling in a text, or in the texts of a message or schema."""
+        if isinstance(value, str):
+            return self._starts.sub(rf"\g<0>{MARK}", value.encode(errors="replace").decode())
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(member) for key, member in value.items()}
+        return [self.escape(member) for member in value] if isinstance(value, list) else value
+
+    def encode(self, text: str) -> list[int]:
+        if MARK not in text:
+            return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids: list[int] = []
+        for piece in self.control_token.split(text):
+            if piece in self._ids:
+                ids.append(self._ids[piece])
+            else:
+                ids += self._plain.encode(piece.replace(MARK, ""), add_special_tokens=False).ids
+        return ids
+
+    @functools.cached_property
+    def _plain(self) -> Any:
+        """The same tokenizer without its added tokens."""
+        backend = self._tokenizer.backend_tokenizer
+        return type(backend).from_str(json.dumps(json.loads(backend.to_str()) | {"added_tokens": []}))

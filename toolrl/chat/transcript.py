@@ -17,6 +17,8 @@ def _only_thinks(turn: Turn) -> bool:
 
 
 class Transcript:
+    """The token ids of the next turn's prompt, kept up to date as turns are added."""
+
     def __init__(
         self,
         chat: ChatFormat,

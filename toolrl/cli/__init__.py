@@ -1,4 +1,4 @@
-"""The `toolrl` command. Each file here parses, calls and prints, and imports what is slow only when it runs."""
+"""The `toolrl` command. Each command parses, calls and prints, and imports what is slow only when it runs."""
 
 import errno
 import io
@@ -11,22 +11,16 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from toolrl.cli.catalogue import list_things, schema
-from toolrl.cli.chat import chat
-from toolrl.cli.doctor import doctor
-from toolrl.cli.evaluate import evaluate
-from toolrl.cli.export import export
-from toolrl.cli.init import init
-from toolrl.cli.merge import merge, rounds
-from toolrl.cli.report import report
-from toolrl.cli.rollout import rollout
-from toolrl.cli.serve import serve
-from toolrl.cli.sweep import sweep
+from toolrl.cli.evaluate import evaluate, report
+from toolrl.cli.experiments import merge, rounds, sweep
+from toolrl.cli.rollout import chat, rollout
+from toolrl.cli.serve import export, serve
+from toolrl.cli.setup import doctor, init, list_things, schema
 from toolrl.cli.train import train
 from toolrl.display.text import labelled, make_console
-from toolrl.engines.team import own_rank
+from toolrl.distributed.process_group import own_rank
 from toolrl.errors import ToolrlError
-from toolrl.workers.process import die_with
+from toolrl.runtime.workers.process import die_with
 
 _QUIET_LIBRARIES = {
     "TRANSFORMERS_VERBOSITY": "error",

@@ -1,5 +1,6 @@
-"""`toolrl eval`."""
+"""`toolrl eval` and `report`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -35,9 +36,9 @@ def evaluate(
     from toolrl import api
     from toolrl.display.progress import show_progress
     from toolrl.display.results import comparison_view, evaluation_view
-    from toolrl.evaluation.bounds import read_bounds
+    from toolrl.evaluation.compare import read_bounds
+    from toolrl.runtime.openai_client import Endpoint
     from toolrl.settings import is_url
-    from toolrl.tools.completions import Endpoint
 
     def subject(name: str, model: str | None, variable: str | None) -> str | Endpoint:
         return Endpoint(url=name, model=model, api_key=variable and f"${{{variable}}}") if is_url(name) else name
@@ -65,3 +66,16 @@ def evaluate(
         raise WorkError(f"The result falls short: {'; '.join(missed)}.")
     if bounds:
         console.print(labelled("Passed", ", ".join([*(minimums or ()), *(maximums or ())]), "bold green"))
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Run folders, finished or not.", show_default=False)],
+    out: Annotated[Path, typer.Option(help="The HTML file.")] = Path("report.html"),
+) -> None:
+    """Write one offline HTML file with results, curves, findings and episodes."""
+    from toolrl.display.progress import PlainProgress
+    from toolrl.report.page import write_report
+
+    console = make_console()
+    count = write_report(runs, out, PlainProgress(console))
+    console.print(labelled("Report", f"{out} ({count:,} episodes, {out.stat().st_size / 1e6:.1f} MB)"), soft_wrap=True)

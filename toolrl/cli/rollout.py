@@ -1,13 +1,24 @@
-"""`toolrl rollout`."""
+"""`toolrl rollout` and `chat`: the commands that show episodes."""
 
+import contextlib
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from toolrl.cli.options import RECIPE_HELP, AsJson, Overrides, Trust, complete_recipe, json_output
-from toolrl.display.text import labelled, make_console
+from toolrl.cli.options import (
+    RECIPE_HELP,
+    AsJson,
+    CheckpointArgument,
+    Overrides,
+    RecipeOption,
+    Trust,
+    complete_recipe,
+    json_output,
+)
+from toolrl.display.text import labelled, make_console, safe
 from toolrl.errors import InputError
 
 _RECIPE = typer.Argument(
@@ -34,7 +45,7 @@ def rollout(
     from toolrl.display.findings import diagnosis_view
     from toolrl.display.progress import show_progress
     from toolrl.recipe.load import load_recipe
-    from toolrl.runs.locate import find_checkpoint
+    from toolrl.runs.folder import find_checkpoint
     from toolrl.runs.trust import require_trust
 
     if sum((dry_run, script is not None, checkpoint is not None)) > 1:
@@ -69,10 +80,10 @@ def rollout(
 
 def _dry_run(recipe: str, overrides: list[str], strict: bool, print_json: Callable[[Any], None] | None) -> int:
     from toolrl import api
-    from toolrl.display.dry_run import dry_run_view
+    from toolrl.checks.dry_run import DryRun
+    from toolrl.display.findings import dry_run_view
     from toolrl.findings import Finding
     from toolrl.recipe.load import load_recipe
-    from toolrl.training.dry_run import DryRun
 
     try:
         report = api.dry_run(load_recipe(recipe, overrides))
@@ -85,3 +96,52 @@ def _dry_run(recipe: str, overrides: list[str], strict: bool, print_json: Callab
     else:
         make_console().print(*dry_run_view(report))
     return InputError.exit_status if report.has("error") else int(strict and report.has("warning"))
+
+
+def chat(
+    checkpoint: CheckpointArgument,
+    recipe: RecipeOption = None,
+    env: Annotated[str | None, typer.Option(help="Which of the recipe's `envs` lends its tools.")] = None,
+    remember: Annotated[bool, typer.Option("--remember", help="Keep earlier messages in the context.")] = False,
+    trust: Trust = False,
+    overrides: Overrides = None,
+) -> None:
+    """Talk to a model, with its tools."""
+    from toolrl.display.episodes import speakers, turn_lines
+    from toolrl.episode import StopReason
+    from toolrl.evaluation.subjects import choose_recipe, open_sampler
+    from toolrl.rollout.context import open_context
+    from toolrl.rollout.conversation import Conversation
+    from toolrl.runs.folder import find_checkpoint
+    from toolrl.runs.observer import Observer
+
+    console, found = make_console(), find_checkpoint(checkpoint)
+    loaded = choose_recipe(found.recipe, recipe, overrides or (), trust)
+    wanted = loaded.environments[0] if env is None else loaded.environment(env)
+    with open_context(loaded, found.model) as context:
+        chosen = next(each for each in context.envs if each.name == wanted.name)
+        task = (chosen.eval_tasks or chosen.tasks)[0]
+        with open_sampler(context, Observer()) as sampler:
+            conversation = Conversation(sampler, chosen, task)
+            remember = remember or chosen.user is not None
+            console.print(labelled("Try", task.prompt))
+            console.print(
+                "/new starts again." if remember else "Each message starts afresh, as in training.", "Ctrl-D quits."
+            )
+            while (text := _ask()) is not None:
+                if text == "/new" or not remember:
+                    conversation.forget()
+                if text not in ("", "/new"):
+                    stop = conversation.say(text, lambda turn: console.print(speakers(list(turn_lines(turn)))))
+                    if stop != StopReason.ANSWERED:
+                        console.print(safe(f"[{stop.value}]", "dim"))
+            conversation.forget()
+
+
+def _ask() -> str | None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing and history)
+    try:
+        return input("you     " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return None

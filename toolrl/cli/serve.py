@@ -1,4 +1,4 @@
-"""`toolrl serve`."""
+"""`toolrl export` and `serve`."""
 
 import os
 import shlex
@@ -9,9 +9,35 @@ from typing import Annotated
 
 import typer
 
-from toolrl.cli.options import Overrides, RecipeArgument
+from toolrl.cli.options import AsJson, CheckpointArgument, Overrides, RecipeArgument, RecipeOption, Trust, json_output
 from toolrl.display.text import labelled, make_console
 from toolrl.errors import InputError, install_hint
+
+_HOW = {"vllm": "Serve it with vLLM", "ollama": "Or add it to Ollama"}
+
+
+def export(
+    checkpoint: CheckpointArgument,
+    out: Annotated[Path, typer.Option(help="A new folder for the model.", show_default=False)],
+    format: Annotated[str, typer.Option(help="transformers, or ollama to add a Modelfile.")] = "transformers",
+    adapter_only: Annotated[bool, typer.Option("--adapter-only", help="Leave a LoRA adapter unmerged.")] = False,
+    dtype: Annotated[str | None, typer.Option(help="bfloat16 or float16 halves it. The default is as trained.")] = None,
+    recipe: RecipeOption = None,
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a stand-alone model, and print the command that serves it."""
+    from toolrl import api
+
+    console = make_console(stderr=as_json)
+    with json_output(as_json) as print_json:
+        result = api.export(checkpoint, out, recipe, format=format, adapter_only=adapter_only, dtype=dtype, trust=trust)
+        if as_json:
+            print_json({"path": str(result.path), "commands": result.commands})
+    console.print(labelled("Exported", result.path), soft_wrap=True)
+    for server, command in result.commands.items():
+        console.print(labelled(_HOW[server], f"\n{command}"), soft_wrap=True)
+
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
@@ -27,11 +53,11 @@ def serve(
     overrides: Overrides = None,
 ) -> None:
     """Start a vLLM server for training to sample from. To serve a trained model, see `export`."""
-    from toolrl.engines.hardware import Hardware
-    from toolrl.engines.server_flags import SERVER_VARIABLES, server_command
-    from toolrl.models import ModelSource
+    from toolrl.engines.vllm.flags import SERVER_VARIABLES, server_command
+    from toolrl.modeling.hardware import Hardware
+    from toolrl.modeling.source import ModelSource
     from toolrl.recipe.load import load_recipe
-    from toolrl.tools.secrets import Secrets
+    from toolrl.runtime.resources import Secrets
 
     loaded, console = load_recipe(recipe, overrides or (), check_files=False), make_console(stderr=True)
     key = Secrets().fill(f"${{{api_key_env}}}" if api_key_env else loaded.generation.server.api_key or "")

@@ -21,13 +21,12 @@ def train(
 ) -> None:
     """Train a model, and evaluate it before and after."""
     from toolrl import api
-    from toolrl.cli.processes import run_processes
     from toolrl.display.progress import show_progress
     from toolrl.display.results import evaluation_tables
-    from toolrl.engines.team import own_rank
+    from toolrl.distributed.launch import run_processes
+    from toolrl.distributed.process_group import own_rank
     from toolrl.recipe.load import find_recipe, load_recipe
-    from toolrl.runs.folder import RunFolder
-    from toolrl.runs.locate import default_run_folder, enclosing_run
+    from toolrl.runs.folder import RunFolder, default_run_folder, enclosing_run
 
     loaded, home = load_recipe(recipe, overrides or ()), find_recipe(recipe).parent
     if processes > 1 and "WORLD_SIZE" not in os.environ:

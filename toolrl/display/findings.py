@@ -1,4 +1,4 @@
-"""Findings, their evidence, and a diagnosis."""
+"""Findings and their evidence, a diagnosis, and a dry run."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,8 +9,9 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from toolrl.display.episodes import paid_text, speakers
-from toolrl.display.text import one_line, safe
+from toolrl.checks.dry_run import DryRun, Preview
+from toolrl.display.episodes import episode_panel, paid_text, speakers
+from toolrl.display.text import labelled, one_line, safe
 from toolrl.findings import Diagnosis, Finding
 
 _LEVELS = {"info": "dim", "warning": "bold yellow", "error": "bold red"}
@@ -50,3 +51,26 @@ def diagnosis_view(diagnosis: Diagnosis) -> Iterator[RenderableType]:
         table.add_row(name.replace("_", " "), *map(str, counts), style="" if any(counts) else "dim")
     yield table
     yield findings_table(diagnosis.findings)
+
+
+def _panel(body: Text, title: str) -> Panel:
+    return Panel(body, title=Text(title), title_align="left", border_style="dim")
+
+
+def _preview(env: Preview) -> Iterator[RenderableType]:
+    tools = ", ".join(f"{name} ({mode})" for name, mode in env.tools.items()) or "each task's own"
+    yield labelled(env.env, f"{env.train_tasks:,} training tasks, {env.eval_tasks:,} held out. Tools: {tools}")
+    yield _panel(safe(env.prompt), f"The first task's exact prompt · {env.prompt_tokens} tokens")
+    for number, example in enumerate(env.examples, 1):
+        yield episode_panel(example, f"example {number}", advantages=False)
+    for number, row in enumerate(env.rows, 1):
+        runs = [safe(f"⟦{text}⟧", "bold green") if loss else safe(text, "dim") for text, loss in row]
+        yield _panel(
+            Text.assemble(*runs), f"An example's training row {number} of {len(env.rows)} · ⟦tokens with loss⟧"
+        )
+
+
+def dry_run_view(report: DryRun) -> Iterator[RenderableType]:
+    for env in report.envs:
+        yield from _preview(env)
+    yield findings_table(report.findings)

@@ -1,22 +1,24 @@
 """A command's progress: live in a terminal, and as plain lines anywhere else."""
 
 import contextlib
+import statistics
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from rich.console import Console, Group, RenderableType
+import plotext
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
-from toolrl.display.curves import COLOURS, Curves
 from toolrl.display.episodes import recent_episode
 from toolrl.display.findings import evidence_panel
 from toolrl.display.text import labelled, one_line, safe
 from toolrl.episode import Episode
 from toolrl.findings import Diagnosis, Finding
-from toolrl.runs.events import Observer
+from toolrl.runs.observer import Observer
 
 _SHARES = {
     "accuracy": "correct",
@@ -26,6 +28,7 @@ _SHARES = {
     "guided_accuracy": "guided correct",
 }
 _UNITS = {"Training": "steps", "Warm start": "steps", "Merging": "tensors"}
+_WARM_START_LINES = 20
 _PHASES = ("generate", "tools", "backward", "optimizer", "sync")
 
 
@@ -40,7 +43,14 @@ def _time_spent(metrics: dict[str, Any]) -> str:
     return spent
 
 
+def _imitation(metrics: dict[str, Any]) -> str:
+    right, seconds = metrics["mean_token_accuracy"], metrics["seconds/step"]
+    return f"loss {metrics['loss']:.3f}  tokens right {right:.0%}  {seconds:.1f} s"
+
+
 class PlainProgress(Observer):
+    """A line for each event."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
         self._total = 0
@@ -70,6 +80,10 @@ class PlainProgress(Observer):
         line = "  ".join([f"step {metrics['step']}/{self._total}", *shares, _time_spent(metrics)])
         self._console.print(line, soft_wrap=True)
 
+    def warm_start_step(self, metrics: dict[str, Any]) -> None:
+        if metrics["update"] % max(1, self._total // _WARM_START_LINES) == 0:
+            self._console.print(f"update {metrics['update']}/{self._total}  {_imitation(metrics)}", soft_wrap=True)
+
     def evaluated(self, phase: str, result: dict[str, Any]) -> None:
         if phase.endswith(("before", "warm start")):  # the others are followed at once by their table
             accuracy, calls = (result["metrics"][name]["mean"] for name in ("accuracy", "call_rate"))
@@ -80,6 +94,8 @@ class PlainProgress(Observer):
 
 
 class LiveProgress(PlainProgress):
+    """A bar, curves and a recent episode, redrawn in place."""
+
     def __init__(self, console: Console) -> None:
         super().__init__(console)
         self._bar = Progress(
@@ -108,6 +124,10 @@ class LiveProgress(PlainProgress):
 
     def advance(self) -> None:
         self._bar.advance(self._task)
+
+    def warm_start_step(self, metrics: dict[str, Any]) -> None:
+        self.advance()
+        self._dashboard = [one_line(f"Last update: {_imitation(metrics)}", "dim")]
 
     def step(self, metrics: dict[str, Any], episodes: list[Episode]) -> None:
         self._lines.append(metrics)
@@ -146,3 +166,40 @@ def show_progress(console: Console, leave_curves: bool = False) -> Iterator[Plai
         yield progress
     if leave_curves:
         progress.leave_curves()
+
+
+COLOURS = {"call_rate": "cyan", "accuracy": "green"}
+_STEPS_AVERAGED = 3
+
+
+@dataclass
+class Curves:
+    """The learning curves of the live display."""
+
+    lines: list[dict[str, Any]]
+    steps: int
+    height: int
+    _drawn: tuple[int, Text] | None = None
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        if self._drawn is None or self._drawn[0] != options.max_width:
+            self._drawn = options.max_width, self._draw(options.max_width)
+        yield self._drawn[1]
+
+    def _draw(self, width: int) -> Text:
+        figure = plotext.figure
+        figure.clear()
+        figure.theme("colorless")
+        figure.plot_size(width, self.height)
+        for name, colour in COLOURS.items():
+            points = {line["step"]: line[name] for line in self.lines if name in line}
+            values = list(points.values())
+            smooth = [
+                100 * statistics.fmean(values[max(0, n + 1 - _STEPS_AVERAGED) : n + 1]) for n in range(len(values))
+            ]
+            if points:
+                figure.draw(figure.signal(list(points), smooth, marker=plotext.marker("braille", colour)).lines())
+        marks = sorted({max(1, round(self.steps * part / 5)) for part in range(6)})
+        figure.ruler("x").lim(1, max(2, self.steps)).ticks(marks, [str(mark) for mark in marks])
+        figure.ruler("y").lim(0, 100).ticks([0, 50, 100], ["0%", "50%", "100%"])
+        return Text.from_ansi(figure.build().string().rstrip("\n"), no_wrap=True, overflow="crop")

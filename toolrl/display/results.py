@@ -1,6 +1,7 @@
-"""Tables of measurements."""
+"""Tables of measurements: evaluations, comparisons, sweeps and merges."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from rich import box
 from rich.console import RenderableType
@@ -10,9 +11,10 @@ from rich.text import Text
 from toolrl.display.text import labelled, one_line, safe
 from toolrl.evaluation.compare import Comparison
 from toolrl.evaluation.evaluate import Evaluation
-from toolrl.evaluation.intervals import Estimate
-from toolrl.evaluation.metrics import METRICS
-from toolrl.evaluation.variants import Variant
+from toolrl.evaluation.metrics import METRICS, Estimate
+from toolrl.experiments.cross_eval import Column
+from toolrl.experiments.sweep import Variant
+from toolrl.weights.merge.method import Merge
 
 _FLIPS_SHOWN = 5
 
@@ -78,4 +80,41 @@ def sweep_table(variants: list[Variant], threshold: float) -> Table:
         steps = ", ".join(str(step or "never") if result else "failed" for result, step in ends)
         figures = [cell for metric in ("accuracy", "call_rate") for cell in estimate_cells(variant.estimate(metric))]
         table.add_row(*map(safe, variant.settings.values()), *figures, steps)
+    return table
+
+
+_PAIRS_BY_LAYER = 6
+
+
+def _overlap(figures: dict[str, Any]) -> str:
+    return (
+        "–" if figures["sign_conflicts"] is None else f"{figures['cosine'] or 0:+.3f}  {figures['sign_conflicts']:.0%}"
+    )
+
+
+def orthogonality_view(merge: Merge) -> Iterator[RenderableType]:
+    if not (pairs := merge.orthogonality[:_PAIRS_BY_LAYER]):
+        yield labelled("Note", "With --base, this would show how orthogonal the updates are.")
+        return
+    caption = "Unrelated updates have 0 and 50%. merge.json has every pair."
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption=caption, caption_justify="left")
+    table.add_column("Cosine, sign conflicts")
+    for pair in pairs:
+        table.add_column(safe(" / ".join(pair["models"])), justify="right", overflow="fold")
+    for layer in pairs[0]["layers"]:
+        table.add_row(safe(layer), *(_overlap(pair["layers"][layer]) for pair in pairs))
+    table.add_row("All", *map(_overlap, pairs), style="bold")
+    yield table
+
+
+def crosswise_table(columns: dict[str, Column]) -> Table:
+    table = Table("Correct", box=box.SIMPLE_HEAD, pad_edge=False)
+    for env in columns:
+        table.add_column(safe(env), justify="right", overflow="fold")
+        table.add_column("95% interval", header_style="dim")
+    for model in dict.fromkeys(model for column in columns.values() for model in column.accuracy):
+        cells = (cell for column in columns.values() for cell in estimate_cells(column.accuracy.get(model)))
+        table.add_row(safe(model), *cells)
+    kept = ("–" if column.gain_kept is None else f"{column.gain_kept:.0%}" for column in columns.values())
+    table.add_row("Gain kept", *(cell for each in kept for cell in (each, "")), style="bold")
     return table

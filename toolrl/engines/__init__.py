@@ -1,1 +1,1 @@
-"""Tokens in, tokens and log-probabilities out. Only `base` and `scripted` can be imported without torch."""
+"""Tokens in, tokens and log-probabilities out. Only `base` can be imported without torch."""

@@ -7,13 +7,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from toolrl.envs.background import Background
+from toolrl.runtime.event_loop import EventLoopThread
 
 Hints = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class GenerationRequest:
+    """One turn to sample."""
+
     episode: int
     prompt_ids: list[int]
     max_tokens: int
@@ -26,7 +28,9 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class Completion:
+    """The tokens that were sampled for a request."""
+
     ids: list[int]
     """With the stop token, if there was one."""
     logprobs: list[float]
@@ -41,15 +45,17 @@ def default_max_batch(accelerated: bool) -> int:
 
 
 class Engine(ABC):
+    """Samples from a model, token ids in and out."""
+
     max_batch = default_max_batch(accelerated=False)
     """How many episodes are worth having in flight."""
     busy_seconds = 0.0
     """The time spent running the model so far."""
-    background: Background | None = None
+    event_loop: EventLoopThread | None = None
     """The loop that its requests must come from, if it has one of its own."""
 
     @abstractmethod
-    async def generate(self, request: Request) -> Sample: ...
+    async def generate(self, request: GenerationRequest) -> Completion: ...
 
     def episode(self, number: int) -> AbstractContextManager[None]:
         """Held while an episode may still send requests."""
@@ -59,10 +65,10 @@ class Engine(ABC):
         """Its own figures for the step that has just ended."""
         return {}
 
-    def sync(self, model: Any, version: int) -> None:  # noqa: B027
-        """Sample with this model's weights from now on. The same version means the same weights."""
+    def load_weights(self, model: Any, version: int) -> None:  # noqa: B027
+        """Completion with this model's weights from now on. The same version means the same weights."""
 
-    def rest(self) -> None:  # noqa: B027
+    def sleep(self) -> None:  # noqa: B027
         """Give memory back to the trainer, until the next `sync`."""
 
     def close(self) -> None:  # noqa: B027
@@ -87,3 +93,21 @@ class Busy:
             yield
         finally:
             self._change(engine, -1)
+
+
+class ScriptEnded(Exception):
+    """The episode wants another turn, and the script has none."""
+
+
+class ScriptedEngine(Engine):
+    """Gives the next written turn, whatever the prompt."""
+
+    def __init__(self, replies: list[list[list[int]]]) -> None:
+        """For each episode, the ids of each whole turn."""
+        self._replies = [iter(turns) for turns in replies]
+
+    async def generate(self, request: GenerationRequest) -> Completion:
+        ids = next(self._replies[request.episode], None)
+        if ids is None:
+            raise ScriptEnded
+        return Completion(ids, [0.0] * len(ids), finished=ids[-1] in request.stop_ids)

@@ -1,4 +1,7 @@
-"""Middleware for `toolrl serve`. vLLM's own key guards sampling, but not the routes that load weights."""
+"""Middleware for `toolrl serve`. vLLM's own key guards sampling, but not the routes that load weights.
+
+Commands that `serve --print` has printed name this module, so it stays here.
+"""
 
 import os
 import secrets
@@ -7,6 +10,8 @@ from typing import Any
 
 
 class RequireKey:
+    """Refuses every request that lacks the key, but for the health check."""
+
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
         self._app, self._expected = app, f"Bearer {os.environ['VLLM_API_KEY']}".encode()
 

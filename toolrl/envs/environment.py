@@ -1,14 +1,10 @@
-"""An `env` section brought to life: its tasks loaded, its tools connected and its examples run."""
+"""An `env` section brought to life: its tasks loaded, and its tools, world and rewards connected."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
-from toolrl.envs.background import Background
-from toolrl.envs.examples import play_example
-from toolrl.envs.handicaps import Handicap
-from toolrl.envs.replay import logged_episode
 from toolrl.envs.spec import EnvSpec
 from toolrl.envs.users import User
 from toolrl.envs.worlds import World
@@ -17,20 +13,23 @@ from toolrl.errors import InputError, suggest
 from toolrl.rewards import REWARDS
 from toolrl.rewards.base import RewardSpec
 from toolrl.rewards.rubric import Rubric
+from toolrl.runtime.event_loop import EventLoopThread
+from toolrl.runtime.resources import Resources, Secrets
 from toolrl.tasks.load import load_tasks
-from toolrl.tasks.rows import LeftOut
+from toolrl.tasks.records import LeftOut
 from toolrl.tasks.split import set_aside, split_tasks
 from toolrl.tools.base import CallPolicy
 from toolrl.tools.executor import Executor
-from toolrl.tools.resources import Resources
-from toolrl.tools.secrets import Secrets
 
+Ablation = Literal["no_tools", "corrupted_results"]
+"""A way to take a model's tools from it. If it is still right, it was not using them."""
 _MOST_LISTED = 64
-_LOGGED_EXAMPLES = 3
 
 
 @dataclass
 class Environment:
+    """Tasks, the tools to solve them with, and the rubric that scores the episodes."""
+
     spec: EnvSpec
     tasks: list[Task]
     """Every row of `env.tasks`, before the split."""
@@ -41,13 +40,14 @@ class Environment:
     user: User | None
     rubric: Rubric
     resources: Resources
-    background: Background
+    event_loop: EventLoopThread
     eval_tasks_as_read: list[Task] = field(default_factory=list)
     """With the logs that this model's context or template can't take, which a served model may."""
     validation_tasks: list[Task] = field(default_factory=list)
     examples: list[Episode] = field(default_factory=list)
+    """The worked episodes, once `rollout/guidance.py` has played them."""
     left_out: LeftOut = field(default_factory=LeftOut)
-    handicap: Handicap | None = None
+    ablation: Ablation | None = None
     """Set to find out whether a model relies on its tools."""
 
     @property
@@ -66,7 +66,7 @@ class Environment:
         return tool == THINK_TOOL and self.has_scratchpad
 
     def schemas(self, task: Task) -> list[ToolSchema]:
-        if self.handicap == "no_tools":
+        if self.ablation == "no_tools":
             return []
         of_world = [{"type": "function", "function": tool} for tool in self.world.tools] if self.world else []
         of_task = [tool for tool in task.tools or () if tool["function"]["name"] not in self.executors]
@@ -99,17 +99,17 @@ class Environment:
 @contextmanager
 def open_environments(specs: list[EnvSpec], validation_tasks: int = 0) -> Iterator[list[Environment]]:
     """On leaving, every worker is killed and every connection closed."""
-    background, resources = Background(), Resources()
+    event_loop, resources = EventLoopThread(), Resources()
     try:
-        yield [background.wait_for(_open(spec, resources, background, validation_tasks)) for spec in specs]
+        yield [event_loop.wait_for(_open(spec, resources, event_loop, validation_tasks)) for spec in specs]
     finally:
         try:
-            background.wait_for(resources.stack.aclose())
+            event_loop.wait_for(resources.stack.aclose())
         finally:
-            background.close()
+            event_loop.close()
 
 
-async def _open(spec: EnvSpec, resources: Resources, background: Background, validation_tasks: int) -> Environment:
+async def _open(spec: EnvSpec, resources: Resources, event_loop: EventLoopThread, validation_tasks: int) -> Environment:
     executors = await _open_tools(spec, resources)
     world = await spec.world.open(resources) if spec.world else None
     if world and spec.world:
@@ -144,24 +144,13 @@ async def _open(spec: EnvSpec, resources: Resources, background: Background, val
         user,
         rubric,
         resources,
-        background,
+        event_loop,
         [*held_out],
         left_out=left_out,
     )
     if validation_tasks:
         env.train_tasks, env.validation_tasks = set_aside(train, validation_tasks)
-    env.examples = [await play_example(env, example, number) for number, example in enumerate(spec.examples, 1)]
-    env.examples = env.examples or _logged_examples(env)
     return env
-
-
-def _logged_examples(env: Environment) -> list[Episode]:
-    """The shortest logs that call different tools."""
-    by_tools: dict[frozenset[str], Task] = {}
-    calling = [task for task in env.train_tasks[:1000] if task.logged and task.expected_calls]
-    for task in sorted(calling, key=lambda task: len(repr([task.messages, task.tools, task.logged]))):
-        by_tools.setdefault(frozenset(call.name for call in task.expected_calls or ()), task)
-    return [logged_episode(env, task) for task in list(by_tools.values())[:_LOGGED_EXAMPLES]]
 
 
 async def _open_tools(spec: EnvSpec, resources: Resources) -> dict[str, Executor]:

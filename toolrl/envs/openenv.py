@@ -12,20 +12,18 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from toolrl.envs.worlds import Instance, World, WorldSpec
 from toolrl.episode import Task
-from toolrl.errors import InputError, describe
-from toolrl.tools.base import ToolError
+from toolrl.errors import InputError, ToolError, describe
+from toolrl.runtime.http import WebClient
+from toolrl.runtime.resources import Resources
+from toolrl.runtime.workers.jobs import as_text, without_titles
 from toolrl.tools.mcp import result_text
-from toolrl.tools.resources import Resources
-from toolrl.tools.web import WebClient
-from toolrl.workers.signatures import without_titles
-from toolrl.workers.text import as_text
 
 _LARGEST_MESSAGE = 2**25
 _WAIT_FOR_ROOM = 0.05
 
 
 class _Full(ToolError):
-    pass
+    """The server has no room for another session."""
 
 
 def _told(observation: dict[str, Any]) -> str:
@@ -35,6 +33,8 @@ def _told(observation: dict[str, Any]) -> str:
 
 
 class _Session:
+    """One episode's connection to an OpenEnv server."""
+
     def __init__(self, socket: ClientConnection, seconds: float, has_mcp_tools: bool) -> None:
         self._socket, self._seconds, self._has_mcp_tools = socket, seconds, has_mcp_tools
         self._reward = 0.0

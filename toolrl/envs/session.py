@@ -1,35 +1,40 @@
 """One episode as its environment sees it: turns come in, and tools or the user answer."""
 
 import functools
+import random
+import re
+import string
+import time
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from toolrl.envs.handicaps import corrupted
-from toolrl.envs.replay import Replay
+from toolrl.envs.environment import Environment
 from toolrl.envs.worlds import Instance
 from toolrl.episode import Episode, Message, StopReason, Task, ToolCall, Turn, tool_message
-from toolrl.errors import describe
-from toolrl.tools.base import Tool, ToolError
+from toolrl.errors import ToolError, describe
+from toolrl.rewards.matching import same_json
+from toolrl.runtime.workers.pool import JobError
+from toolrl.tools.base import Tool
 from toolrl.tools.executor import Executor, argument_problems, unknown_tool
-from toolrl.workers.pool import JobError
-
-if TYPE_CHECKING:
-    from toolrl.envs.environment import Environment
 
 
 class Session:
-    def __init__(self, env: "Environment", task: Task, with_user: bool = True) -> None:
+    """The environment's side of one episode: its own world, the tools' results, its limits and its score."""
+
+    def __init__(self, env: Environment, task: Task, with_user: bool = True, with_limits: bool = True) -> None:
         self.episode = Episode(task, env.name)
-        self._env = env
+        self.env = env
         self._user = env.user if with_user else None
         self._executors = dict(env.executors)
         self._instance: Instance | None = None
         self._stack = AsyncExitStack()
         self._replay = Replay(task) if task.logged else None
         self._dialogue: list[Message] = []
+        self._with_limits, self._turns_left, self._deadline = with_limits, 0, 0.0
 
     async def start(self) -> StopReason | None:
-        env = self._env
+        env = self.env
         if env.world is not None and env.spec.world is not None:
             try:
                 self._instance = await self._stack.enter_async_context(env.world.start(self.episode.task))
@@ -40,7 +45,11 @@ class Session:
                 self._executors[tool.name] = Executor(tool, env.spec.world, env.secrets)
         told = self._instance.opening if self._instance else None
         self.episode.opening = env.opening(self.episode.task, told and env.secrets.hide(told))
+        self._reset_limits()
         return None
+
+    def _reset_limits(self) -> None:
+        self._turns_left, self._deadline = self.env.spec.max_turns, time.monotonic() + self.env.spec.max_seconds
 
     async def _call_world(self, name: str, arguments: dict[str, Any], task: Task) -> str:
         assert self._instance is not None
@@ -51,8 +60,16 @@ class Session:
     async def respond(self, turn: Turn) -> StopReason | None:
         """Add a turn to the episode and answer it. A stop reason means that the episode is over."""
         self.episode.turns.append(turn)
+        self._turns_left -= 1
+        if (stop := await self._answer(turn)) or not self._with_limits:
+            return stop
+        if not self._turns_left:
+            return StopReason.MAX_TURNS
+        return StopReason.TIMEOUT if time.monotonic() > self._deadline else None
+
+    async def _answer(self, turn: Turn) -> StopReason | None:
         for call in turn.calls:
-            call.is_thought = self._env.is_scratchpad(call.name)
+            call.is_thought = self.env.is_scratchpad(call.name)
         if turn.cut_off:
             return StopReason.MAX_TOKENS
         if not turn.calls and not turn.malformed:
@@ -73,7 +90,7 @@ class Session:
 
     async def _execute(self, call: ToolCall) -> None:
         executor = self._executors.get(call.name)
-        if self._env.handicap == "no_tools":
+        if self.env.ablation == "no_tools":
             call.error = unknown_tool(call.name, [])
         elif self._replay and not call.is_thought:
             self._check_only(call)
@@ -82,12 +99,12 @@ class Session:
             await executor.execute(call, self.episode.task)
         else:
             self._check_only(call)
-        if self._env.handicap == "corrupted_results" and call.result and not call.is_thought:
+        if self.env.ablation == "corrupted_results" and call.result and not call.is_thought:
             call.result = corrupted(call.result)
 
     def _check_only(self, call: ToolCall) -> None:
         """A task's own tools are only schemas, with nothing behind them to run."""
-        known = {tool["function"]["name"]: tool["function"] for tool in self._env.schemas(self.episode.task)}
+        known = {tool["function"]["name"]: tool["function"] for tool in self.env.schemas(self.episode.task)}
         if call.name not in known:
             call.error = unknown_tool(call.name, list(known))
             return
@@ -118,16 +135,74 @@ class Session:
             if self._instance is not None:
                 episode.env_score, episode.state = await self._instance.finish(episode.answer)
         except Exception as error:
-            if self._env.world and self._env.world.scores:
+            if self.env.world and self.env.world.scores:
                 self.fail("the environment failed to score", error)
         await self.close()
         if episode.unscored is None:
-            await self._env.rubric.score(episode, rewards)
+            await self.env.rubric.score(episode, rewards)
 
     async def close(self) -> None:
         await self._stack.aclose()
 
     def fail(self, what: str, error: Exception) -> StopReason:
         cause = str(error) if isinstance(error, JobError | ToolError) else describe(error)
-        self.episode.unscored = self.episode.unscored or self._env.secrets.hide(f"{what}: {cause}")
+        self.episode.unscored = self.episode.unscored or self.env.secrets.hide(f"{what}: {cause}")
         return StopReason.ENV_FAILED
+
+
+def corrupted(result: str) -> str:
+    """The same shape with other content: every digit and letter changes, apart from a JSON object's keys."""
+    rng = random.Random(result.encode(errors="replace"))
+
+    def other(match: re.Match[str]) -> str:
+        if len(character := match[0]) > 1:
+            return character
+        kind = "123456789" if character.isdigit() else string.ascii_lowercase
+        changed = rng.choice(kind.replace(character.lower(), ""))
+        return changed.upper() if character.isupper() else changed
+
+    return re.sub(r'"\w{1,100}"\s?:|[^\W_]', other, result)
+
+
+if TYPE_CHECKING:
+    from toolrl.envs.environment import Environment
+
+_NOT_LOGGED = "that call has no result"
+
+
+class Replay:
+    """Answers a model's calls from a log. Nothing is run."""
+
+    def __init__(self, task: Task) -> None:
+        self._logged = [call for turn in task.logged or () for call in turn.calls]
+        self._unused = list(self._logged)
+
+    def answer(self, call: ToolCall) -> None:
+        """A call that the log makes twice gets its results in turn, and after that the last again."""
+
+        def matches(logged: ToolCall) -> bool:
+            return logged.name == call.name and same_json(logged.arguments, call.arguments)
+
+        place = next((n for n, logged in enumerate(self._unused) if matches(logged)), None)
+        found = next(filter(matches, reversed(self._logged)), None) if place is None else self._unused.pop(place)
+        if found is None:
+            call.result, call.error = None, call.error or _NOT_LOGGED
+        else:
+            call.result, call.error = "Done." if found.result is None else found.result, None
+
+    @property
+    def has_ended(self) -> bool:
+        """The log stops at a call, and the model has got that far."""
+        open_calls = sum(call.result is None for call in self._logged)
+        reached = open_calls > sum(call.result is None for call in self._unused)
+        return open_calls > 0 and (open_calls == len(self._logged) or (reached and not self._unused))
+
+
+def logged_episode(env: "Environment", task: Task) -> Episode:
+    """A task's log or expected calls, as an episode that got it right."""
+    calls = [expected.as_call() for expected in task.expected_calls or ()]
+    turns = task.logged or [Turn("", calls=calls) if calls else Turn("", content=str(task.answer or "No tool fits."))]
+    answer = None if turns[-1].calls else turns[-1].content
+    reason = StopReason.CALLED if answer is None else StopReason.ANSWERED
+    copies = [replace(turn, text=turn.content) for turn in turns]
+    return Episode(task, env.name, env.opening(task), copies, reason, answer, correct=True)

@@ -32,6 +32,8 @@ AnyWorld = Annotated[SerializeAsAny[WorldSpec], BeforeValidator(_world)]
 
 
 class ExampleCall(Section):
+    """One call of a worked episode."""
+
     name: str
     arguments: dict[str, Any] = Field(default_factory=dict)
 

@@ -6,9 +6,9 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from toolrl.episode import Message, Task
+from toolrl.runtime.resources import Resources
 from toolrl.settings import Section, refuse
-from toolrl.tasks.rows import Row
-from toolrl.tools.resources import Resources
+from toolrl.tasks.records import Record
 
 User = Callable[[Task, list[Message]], Awaitable[str | None]]
 """Given what has been said since the task's prompt, the user's next words, or None when they are finished."""
@@ -50,7 +50,7 @@ class UserSpec(Section):
 
     def lines(self, task: Task) -> list[str]:
         """What the script, or else the instructions, say for this task."""
-        row = Row(task.columns, task.origin)
+        row = Record(task.columns, task.origin)
         if not isinstance(self.script, str):
             return [row.fill(line) for line in self.script or [self.instructions]]
         lines = row.get(self.script)
@@ -64,10 +64,10 @@ class UserSpec(Section):
         return remaining[0] if remaining else None
 
     async def _played(self, resources: Resources) -> User:
-        from toolrl.tools.completions import Completions, Endpoint, reply_text
+        from toolrl.runtime.openai_client import Endpoint, OpenAIClient, reply_text
 
         endpoint = Endpoint(url=self.url or "", model=self.model, api_key=self.api_key, timeout=self.timeout, retries=2)
-        server = await Completions.open(endpoint, resources)
+        server = await OpenAIClient.open(endpoint, resources)
 
         async def reply(task: Task, said: list[Message]) -> str | None:
             if _messages_sent(said) >= self.max_messages:

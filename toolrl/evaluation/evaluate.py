@@ -5,16 +5,16 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from toolrl.envs.environment import Environment
-from toolrl.envs.handicaps import Handicap
+from toolrl.envs.environment import Ablation, Environment
 from toolrl.episode import Episode
 from toolrl.errors import InputError, WorkError
-from toolrl.evaluation.intervals import Estimate
-from toolrl.evaluation.metrics import estimates, verdicts
-from toolrl.rollout.lanes import Job, Lanes, seed_of
-from toolrl.runs.events import Observer
+from toolrl.evaluation.metrics import Estimate, estimates, verdicts
+from toolrl.rollout.policies import RolloutRequest
+from toolrl.rollout.runner import RolloutRunner
+from toolrl.runs.observer import Observer
+from toolrl.runtime.seeds import seed_of
 
-HANDICAPS: dict[Handicap, str] = {
+ABLATIONS: dict[Ablation, str] = {
     "no_tools": "accuracy_without_tools",
     "corrupted_results": "accuracy_with_corrupted_results",
 }
@@ -23,6 +23,8 @@ NONE_HELD_OUT = "There is one distinct task, so none is held out. Add `env.eval_
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A model's metrics on some tasks, with their intervals."""
+
     tasks: int
     metrics: dict[str, Estimate]
     stop_reasons: dict[str, int]
@@ -68,10 +70,10 @@ class Evaluation:
         }
 
 
-def _jobs(player: Lanes, envs: list[Environment], validation: bool = False) -> list[Job]:
-    settings = player.recipe.eval
+def _requests(runner: RolloutRunner, envs: list[Environment], validation: bool = False) -> list[RolloutRequest]:
+    settings = runner.recipe.eval
     return [
-        Job(env, task, seed_of("eval", env.name, task.index, sample), settings.temperature, rewards=False)
+        RolloutRequest(env, task, seed_of("eval", env.name, task.index, sample), settings.temperature, rewards=False)
         for env in envs
         for task in (env.validation_tasks if validation else env.eval_tasks[: settings.tasks])
         for sample in range(settings.samples)
@@ -86,31 +88,35 @@ def _scored(episodes: list[Episode], observer: Observer) -> Evaluation:
     return Evaluation.of(episodes)
 
 
-def _measure(player: Lanes, envs: list[Environment], observer: Observer, phase: str) -> Evaluation:
-    if not (jobs := _jobs(player, envs)):
+def _measure(runner: RolloutRunner, envs: list[Environment], observer: Observer, phase: str) -> Evaluation:
+    if not (requests := _requests(runner, envs)):
         raise InputError(NONE_HELD_OUT)
-    observer.begin(phase, len(jobs))
-    return _scored(player.play(jobs, lambda episode: observer.advance()), observer)
+    observer.begin(phase, len(requests))
+    return _scored(runner.run(requests, lambda episode: observer.advance()), observer)
 
 
 def evaluate_with(
-    player: Lanes, observer: Observer, provenance: dict[str, Any], phase: str = "Evaluating", reliance: bool = False
+    runner: RolloutRunner,
+    observer: Observer,
+    provenance: dict[str, Any],
+    phase: str = "Evaluating",
+    reliance: bool = False,
 ) -> Evaluation:
-    if player.recipe.eval.samples > 1 and not player.recipe.eval.temperature:
+    if runner.recipe.eval.samples > 1 and not runner.recipe.eval.temperature:
         observer.warn("At `eval.temperature` 0 a task's samples are all the same. Raise it for pass@k.")
-    result = replace(_measure(player, player.envs, observer, phase), provenance=provenance)
-    if reliance and any(env.rubric.check.spec.type == "call_match" for env in player.envs):
+    result = replace(_measure(runner, runner.envs, observer, phase), provenance=provenance)
+    if reliance and any(env.rubric.check.spec.type == "call_match" for env in runner.envs):
         observer.warn("Reliance is not measured: `call_match` looks only at the calls, and never at their results.")
         reliance = False
-    for handicap, metric in HANDICAPS.items() if reliance else ():
-        envs = [replace(env, handicap=handicap) for env in player.envs]
-        other = _measure(player, envs, observer, f"Evaluating with {handicap.replace('_', ' ')}")
+    for ablation, metric in ABLATIONS.items() if reliance else ():
+        envs = [replace(env, ablation=ablation) for env in runner.envs]
+        other = _measure(runner, envs, observer, f"Evaluating with {ablation.replace('_', ' ')}")
         for ours, theirs in [(result, other), *((result.envs[name], other.envs[name]) for name in result.envs)]:
             ours.metrics.update({metric: theirs.metrics["accuracy"]} if "accuracy" in theirs.metrics else {})
     observer.evaluated(phase, result.to_json())
     return result
 
 
-def validate(player: Lanes, observer: Observer) -> Evaluation:
+def validate(runner: RolloutRunner, observer: Observer) -> Evaluation:
     """On the tasks set aside from training, so that choosing a checkpoint never sees the reported ones."""
-    return replace(_scored(player.play(_jobs(player, player.envs, validation=True)), observer), by_task={})
+    return replace(_scored(runner.run(_requests(runner, runner.envs, validation=True)), observer), by_task={})

@@ -10,18 +10,19 @@ from toolrl.envs.environment import open_environments
 from toolrl.errors import InputError, describe
 from toolrl.evaluation.evaluate import Evaluation, evaluate_with
 from toolrl.evaluation.provenance import files_digest, provenance
-from toolrl.models import weight_files
+from toolrl.modeling.source import weight_files
 from toolrl.recipe.load import load_recipe
 from toolrl.recipe.schema import Recipe
-from toolrl.rollout.loop import Player
-from toolrl.rollout.served import ServedPlayer
-from toolrl.rollout.setup import Setup, open_setup
-from toolrl.runs.events import Observer
-from toolrl.runs.locate import find_checkpoint
+from toolrl.rollout.context import RolloutContext, open_context
+from toolrl.rollout.policies import EngineSampler
+from toolrl.rollout.runner import RolloutRunner
+from toolrl.rollout.served import ServedSampler
+from toolrl.runs.folder import find_checkpoint
+from toolrl.runs.observer import Observer
 from toolrl.runs.trust import require_trust
+from toolrl.runtime.openai_client import Endpoint
 from toolrl.settings import is_url
-from toolrl.tasks.text import read_text
-from toolrl.tools.completions import Endpoint
+from toolrl.tasks.readers.text import read_text
 
 RecipeLike = Recipe | str | Path
 """A loaded recipe, a file, a run folder or the name of a shipped recipe."""
@@ -67,33 +68,35 @@ def choose_recipe(own: Path | None, given: RecipeLike | None, overrides: Sequenc
 
 
 @contextlib.contextmanager
-def open_player(setup: Setup, observer: Observer) -> Iterator[Player]:
-    from toolrl.engines.hardware import Hardware
-    from toolrl.engines.loading import choose_engine, open_engine
+def open_sampler(context: RolloutContext, observer: Observer) -> Iterator[EngineSampler]:
+    from toolrl.engines.factory import choose_engine, open_engine
+    from toolrl.modeling.hardware import Hardware
 
-    hardware = Hardware.detect(setup.recipe.model.dtype)
-    choice = choose_engine(setup.recipe.generation.engine, hardware, setup.source.config)
-    observer.note("Tool format", setup.chat.note)
+    hardware = Hardware.detect(context.recipe.model.dtype)
+    choice = choose_engine(context.recipe.generation.engine, hardware, context.source.config)
+    observer.note("Tool format", context.chat.note)
     observer.note("Engine", choice.note)
-    with contextlib.closing(open_engine(choice.name, setup.recipe, setup.source, setup.context, hardware)) as engine:
-        yield Player(setup, engine)
+    with contextlib.closing(
+        open_engine(choice.name, context.recipe, context.source, context.max_context, hardware)
+    ) as engine:
+        yield EngineSampler(context, engine)
 
 
-def provenance_of(setup: Setup, trained: Path | None = None) -> dict[str, object]:
-    """`trained` holds weights that have taken the place of the setup's."""
-    source = setup.source
+def provenance_of(context: RolloutContext, trained: Path | None = None) -> dict[str, object]:
+    """`trained` holds weights that have taken the place of the context's."""
+    source = context.source
     files = weight_files(str(trained or source.adapter or source.base), source.revision)
     if any(file.name.startswith("adapter_") for file in files):
         files += weight_files(source.base, source.revision)
-    return provenance(setup.recipe, setup.envs, files_digest(files), setup.chat.template)
+    return provenance(context.recipe, context.envs, files_digest(files), context.chat.template)
 
 
 def measure(subject: Subject, recipe: Recipe, observer: Observer, reliance: bool = False) -> Evaluation:
     if subject.endpoint is not None:
         with open_environments(recipe.environments) as envs:
-            served = ServedPlayer(recipe, envs, subject.endpoint)
+            served = ServedSampler(recipe, envs[0], subject.endpoint)
             observer.note("Served model", served.model)
             about = provenance(recipe, envs, f"served: {served.model}", None)
-            return evaluate_with(served, observer, about, reliance=reliance)
-    with open_setup(recipe, subject.weights) as setup, open_player(setup, observer) as player:
-        return evaluate_with(player, observer, provenance_of(setup), reliance=reliance)
+            return evaluate_with(RolloutRunner(served, envs), observer, about, reliance=reliance)
+    with open_context(recipe, subject.weights) as context, open_sampler(context, observer) as sampler:
+        return evaluate_with(RolloutRunner(sampler, context.envs), observer, provenance_of(context), reliance=reliance)

@@ -37,6 +37,8 @@ def catalogue() -> dict[str, dict[str, str]]:
 
 
 class _WithShorthands(GenerateJsonSchema):
+    """Adds the short forms of sections to the JSON Schema."""
+
     def model_schema(self, schema: Any) -> dict[str, Any]:
         described = super().model_schema(schema)
         return described | {"type": ["object", "string"]} if schema["cls"].shorthand else described

@@ -44,6 +44,8 @@ def _scalar(text: str) -> Any:
 
 @dataclass
 class Document:
+    """A YAML file's value, with the line and the typed text of each part."""
+
     source: str
     value: Any = None
     lines: dict[Place, int] = field(default_factory=dict)
@@ -119,6 +121,8 @@ class Document:
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes YAML that `Document` reads back the same."""
+
     def represent_text(self, text: str) -> yaml.ScalarNode:
         """Quote what this module's reader, too, would take for something else."""
         style = "'" if not isinstance(_scalar(text), str) else "|" if "\n" in text else None

@@ -11,12 +11,12 @@ from typing import Any
 from toolrl.errors import InputError, describe, suggest
 from toolrl.recipe.shipped import CONFIGS, shipped_recipes
 from toolrl.settings import is_url
-from toolrl.tasks.files import read_rows
 from toolrl.tasks.load import load_tasks
-from toolrl.tasks.rows import Row, loose
+from toolrl.tasks.readers.files import read_rows
+from toolrl.tasks.readers.text import read_text
+from toolrl.tasks.records import Record, loose
 from toolrl.tasks.spec import TasksSpec
 from toolrl.tasks.split import split_tasks
-from toolrl.tasks.text import read_text
 
 _PROMPT_NAMES = ("prompt", "question", "query", "input", "instruction", "problem", "messages", "task", "text")
 _ANSWER_NAMES = ("answer", "answers", "expected", "target", "output", "solution", "result", "label")
@@ -48,6 +48,8 @@ eval: {{every: 10}} # validate, and keep the best checkpoint
 
 @dataclass(frozen=True)
 class Ingredients:
+    """What `toolrl init` was given."""
+
     tasks: Path | None
     prompt: str | None
     answer: str | None
@@ -88,7 +90,7 @@ def _flow(value: Any) -> str:
     return value if plain else json.dumps(value, ensure_ascii=False)
 
 
-def _column(row: Row, given: str | None, names: tuple[str, ...], flag: str) -> str:
+def _column(row: Record, given: str | None, names: tuple[str, ...], flag: str) -> str:
     last_words = {loose(column).rpartition("_")[2]: column for column in row.values}  # as in `Customer Question`
     by_name = last_words | {loose(column): column for column in row.values}
     if found := given or next((by_name[name] for name in names if name in by_name), None):

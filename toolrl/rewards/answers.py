@@ -1,4 +1,4 @@
-"""Outcome rewards that read the final answer."""
+"""Outcome rewards that read the final answer, or a world's verdict on it."""
 
 import json
 import math
@@ -40,6 +40,8 @@ class AnswerReward(OutcomeReward):
 
 
 class NumericReward(AnswerReward):
+    """A reward that reads a number in the answer."""
+
     numbers: Literal["only", "last", "whole"] = "only"
     """Which number of a reply counts: its `only` one, its `last`, or one that is the `whole` reply."""
 
@@ -137,3 +139,10 @@ class NoAnswer(OutcomeReward):
     def score(self, episode: Episode) -> float:
         needs_none = episode.stop_reason in (StopReason.CALLED, StopReason.ENV_DONE)
         return 0.0 if episode.answer or needs_none else -1.0
+
+
+class EnvScore(OutcomeReward):
+    """What the world's `score` method returns, or the sum of an OpenEnv server's rewards."""
+
+    def score(self, episode: Episode) -> float | None:
+        return episode.env_score

@@ -8,8 +8,8 @@ from pydantic import AfterValidator, model_validator
 
 from toolrl.episode import Episode, Task, Turn
 from toolrl.errors import InputError
+from toolrl.runtime.resources import Resources
 from toolrl.settings import Section, refuse
-from toolrl.tools.resources import Resources
 
 Scope = Literal["turn", "outcome"]
 Grader = Callable[[Episode, Turn | None], Awaitable[float | None]]

@@ -1,17 +1,18 @@
-"""The user's own Python function as a reward."""
+"""Rewards that run in workers: the user's own Python, and libraries that a model's answer can keep busy for ever."""
 
+import importlib.util
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
 from toolrl.episode import Episode, Task, Turn
-from toolrl.errors import InputError, suggest
+from toolrl.errors import InputError, install_hint, suggest
 from toolrl.rewards.base import Grader, RewardSpec
+from toolrl.runtime.resources import Resources, inspect_ref
 from toolrl.settings import Ref
-from toolrl.tools.resources import Resources, inspect_ref
 
-_WORKERS = 8
+_WORKERS, _LIBRARY_WORKERS = 8, 2
 
 
 def offered_values(episode: Episode, turn: Turn | None) -> dict[str, Any]:
@@ -61,3 +62,42 @@ class FunctionReward(RewardSpec):
             return await pool.run("score", self.timeout, offered=offered_values(episode, turn))
 
         return grade
+
+
+class _LibraryCheck(RewardSpec):
+    """A reward that another library computes."""
+
+    scopes = ("outcome",)
+    library: ClassVar[str]
+    checker: ClassVar[str]
+
+    timeout: float = Field(30.0, gt=0)
+    """Seconds that a check may take. After that the episode is unscored."""
+
+    async def open(self, resources: Resources) -> Grader:
+        if importlib.util.find_spec(self.library) is None:
+            raise InputError(f"The reward `{self.type}` needs {self.library}. {install_hint('reasoning')}")
+        pool = resources.workers(self.checker, _LIBRARY_WORKERS)
+
+        async def grade(episode: Episode, turn: Turn | None) -> float | None:
+            if not episode.answer:
+                return 0.0
+            offered: dict[str, Any] = {"answer": episode.answer, "accepted": episode.task.accepted_answers}
+            return await pool.run("score", self.timeout, offered=offered | {"task": episode.task.columns})
+
+        return grade
+
+
+class MathVerify(_LibraryCheck):
+    """1 for an answer that math-verify finds equal to the right one."""
+
+    needs_answer = True
+    library = "math_verify"
+    checker = "toolrl.runtime.workers.mathematics:is_equal"
+
+
+class ReasoningGym(_LibraryCheck):
+    """1 for full marks from reasoning-gym's own grader."""
+
+    library = "reasoning_gym"
+    checker = "toolrl.tasks.generators.reasoning_gym:score"

@@ -11,9 +11,9 @@ from pydantic import Field
 from toolrl.episode import Episode, Turn
 from toolrl.rewards.base import Grader, GroupGrader, RewardSpec
 from toolrl.rewards.matching import without_fence
-from toolrl.tools.completions import Completions, Endpoint, Refused, reply_text
+from toolrl.runtime.openai_client import Endpoint, OpenAIClient, Refused, reply_text
+from toolrl.runtime.resources import Resources
 from toolrl.tools.memo import Memo
-from toolrl.tools.resources import Resources
 
 _TOP_SCORE = 10
 _BRIEF = """\
@@ -82,7 +82,7 @@ class Judge(RewardSpec, Endpoint):
         return record | ({"expected_answer": episode.task.answer} if known else {})
 
     async def _connect(self, resources: Resources) -> Ask:
-        server, memo = await Completions.open(self, resources), Memo[list[float]]()
+        server, memo = await OpenAIClient.open(self, resources), Memo[list[float]]()
         takes_schema = True
 
         async def send(body: dict[str, Any], keys: list[str]) -> list[float]:

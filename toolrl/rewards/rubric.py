@@ -4,24 +4,26 @@ import math
 from dataclasses import dataclass
 
 from toolrl.episode import Episode, Turn
-from toolrl.errors import describe
+from toolrl.errors import ToolError, describe
 from toolrl.rewards.base import Grader, GroupGrader, RewardSpec
-from toolrl.tools.base import ToolError
-from toolrl.tools.resources import Resources
-from toolrl.tools.secrets import Secrets
-from toolrl.workers.pool import JobError
+from toolrl.runtime.resources import Resources, Secrets
+from toolrl.runtime.workers.pool import JobError
 
 _ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
 class _Reward:
+    """A reward's settings, and the function that computes it."""
+
     spec: RewardSpec
     grader: Grader
 
 
 @dataclass(frozen=True)
 class Rubric:
+    """Scores an episode: whether it is correct, which rules it kept, and what each turn and the outcome earn."""
+
     turn: list[_Reward]
     outcome: list[_Reward]
     of_groups: list[tuple[RewardSpec, GroupGrader]]

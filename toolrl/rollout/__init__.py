@@ -1,1 +1,1 @@
-"""The one episode loop that `train`, `eval`, `rollout` and `chat` share."""
+"""Episodes: the one function that plays them, and what writes their turns."""

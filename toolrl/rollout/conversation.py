@@ -1,55 +1,61 @@
 """A person talking to the model, with its tools."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 from toolrl.envs.environment import Environment
 from toolrl.envs.session import Session
 from toolrl.episode import StopReason, Task, Turn
 from toolrl.errors import WorkError
-from toolrl.rollout.lanes import Job, run_to_end, seed_of
-from toolrl.rollout.loop import Player
+from toolrl.rollout.policies import RolloutRequest, Sampler
+from toolrl.rollout.runner import run_episode
+from toolrl.runtime.event_loop import run_to_end
+from toolrl.runtime.seeds import seed_of
+
+
+class _ChatSession(Session):
+    """Outlasts the model's answer: it is run again for each message, in the same world, and never scored."""
+
+    on_turn: Callable[[Turn], None]
+
+    async def start(self) -> StopReason | None:
+        self._reset_limits()
+        return None if self.episode.turns else await super().start()
+
+    async def respond(self, turn: Turn) -> StopReason | None:
+        stop = await super().respond(turn)
+        self.on_turn(turn)
+        return stop
+
+    async def finish(self, reason: StopReason, rewards: bool = True) -> None:
+        self.episode.stop_reason = reason
 
 
 class Conversation:
-    """`task` lends its columns to the tools and the world, and its own tools if it has any."""
+    """One chat. `task` lends its columns to the tools and the world, and its own tools if it has any."""
 
-    def __init__(self, player: Player, env: Environment, task: Task, temperature: float) -> None:
-        self._player, self._env, self._task, self._temperature = player, env, task, temperature
-        self._session: Session | None = None
-        self.stop_reason = StopReason.ANSWERED
-        """Why the model last stopped."""
+    def __init__(self, sampler: Sampler, env: Environment, task: Task) -> None:
+        self._sampler, self._env, self._task = sampler, env, task
+        self._session: _ChatSession | None = None
 
-    def say(self, text: str) -> Iterator[Turn]:
-        """The model's turns, up to its answer."""
-        env, wait = self._env, self._env.background.wait_for
+    def say(self, text: str, on_turn: Callable[[Turn], None]) -> StopReason:
+        """Passes on the model's turns, up to its answer, and returns why it stopped."""
         message = {"role": "user", "content": text}
         if self._session is None or not self._session.episode.turns:
             self.forget()
-            self._session = Session(
-                env, replace(self._task, messages=[message], expected_calls=None, logged=None), with_user=False
-            )
-            if wait(self._session.start()):
-                raise WorkError(self._session.episode.unscored)
+            task = replace(self._task, messages=[message], expected_calls=None, logged=None)
+            self._session = _ChatSession(self._env, task, with_user=False)
         else:
             self._session.episode.turns[-1].observations.append(message)
-        episode = self._session.episode
-        job = Job(env, episode.task, seed_of(text, len(episode.turns)), self._temperature)
-        context = self._player.setup.transcript(env, episode.task, episode.opening)
-        for turn in episode.turns:
-            context.add(turn)
-        for position in range(env.spec.max_turns):
-            with self._player.engine.episode(0):
-                sampled = run_to_end(self._player.sample_turn(0, job, context, position))
-            reason = StopReason.CONTEXT_FULL if sampled is None else wait(self._session.respond(sampled))
-            self.stop_reason = reason or StopReason.MAX_TURNS
-            if sampled is not None:
-                yield sampled
-            if reason:
-                return
-            context.add(sampled)
+        episode, self._session.on_turn = self._session.episode, on_turn
+        seed, temperature = seed_of(text, len(episode.turns)), self._sampler.recipe.eval.temperature
+        with self._sampler.policy(0, RolloutRequest(self._env, episode.task, seed, temperature)) as policy:
+            run_to_end(run_episode(policy, self._session))
+        if episode.unscored:
+            raise WorkError(episode.unscored)
+        return episode.stop_reason
 
     def forget(self) -> None:
         if self._session is not None:
-            self._env.background.wait_for(self._session.close())
+            self._env.event_loop.wait_for(self._session.close())
         self._session = None

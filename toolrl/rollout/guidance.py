@@ -2,34 +2,60 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
-from toolrl.chat.transcript import Transcript
 from toolrl.envs.environment import Environment
-from toolrl.episode import Episode, Message, StopReason
+from toolrl.envs.session import Session, logged_episode
+from toolrl.envs.spec import Example
+from toolrl.episode import Episode, ExpectedCall, StopReason, Task, ToolCall, Turn
 from toolrl.recipe.schema import Guidance
-from toolrl.rollout.setup import Setup
+from toolrl.rollout.policies import ScriptedPolicy
+from toolrl.rollout.runner import run_episode
+from toolrl.tasks.function_calls import read_tools
+from toolrl.tasks.records import Record
+
+_LOGGED_EXAMPLES = 3
 
 
-def _without_system(messages: list[Message]) -> list[Message]:
-    return [message for message in messages if message["role"] != "system"]
+def _task(example: Example, number: int, env: Environment) -> Task:
+    source = env.spec.tasks
+    origin = f"example {number}"
+    columns: dict[str, Any] = {source.prompt: example.prompt} if isinstance(source.prompt, str) else {}
+    columns |= {source.answer: example.answer} if source.answer else {}
+    expected = [ExpectedCall.of(ToolCall(call.name, call.arguments)) for call in example.calls]
+    return Task(
+        index=number - 1,
+        messages=[{"role": "user", "content": example.prompt}],
+        answer=(columns | example.columns).get(source.answer or "", example.answer),
+        columns=columns | example.columns,
+        origin=origin,
+        tools=None if example.tools is None else read_tools(example.tools, Record({}, origin)),
+        expected_calls=expected if source.expects_calls else None,
+    )
 
 
-def guided_transcript(setup: Setup, env: Environment, episode: Episode) -> Transcript:
-    """Examples go in as earlier turns. One with its own tools is a whole conversation, ahead of this one."""
-    before: list[int] = []
-    earlier: list[Message] = []
-    for example in env.examples:
-        if example.task.tools is None:
-            earlier += _without_system(example.messages)
-        else:
-            before += setup.chat.encode(setup.chat.render(example.messages, env.schemas(example.task), prompt=False))
-    system = [message for message in episode.opening if message["role"] == "system"]
-    return setup.transcript(env, episode.task, [*system, *earlier, *_without_system(episode.opening)], before)
+async def _play_example(env: Environment, example: Example, number: int) -> Episode:
+    calls = [ToolCall(call.name, call.arguments) for call in example.calls]
+    batches = [calls] if calls and env.spec.tasks.expects_calls else [[call] for call in calls]
+    turns = [Turn("", calls=batch) for batch in batches]
+    turns += [Turn(example.answer, content=example.answer)] if example.answer else []
+    session = Session(env, _task(example, number, env), with_user=False, with_limits=False)
+    return await run_episode(ScriptedPolicy(turns), session)
 
 
-def written_turns(setup: Setup, env: Environment, example: Episode) -> list[list[int]]:
-    """An example's turns as the model would write them."""
-    return [setup.chat.ids_of(turn, env.schemas(example.task)) for turn in example.turns]
+def _logged_examples(env: Environment) -> list[Episode]:
+    """The shortest logs that call different tools."""
+    by_tools: dict[frozenset[str], Task] = {}
+    calling = [task for task in env.train_tasks[:1000] if task.logged and task.expected_calls]
+    for task in sorted(calling, key=lambda task: len(repr([task.messages, task.tools, task.logged]))):
+        by_tools.setdefault(frozenset(call.name for call in task.expected_calls or ()), task)
+    return [logged_episode(env, task) for task in list(by_tools.values())[:_LOGGED_EXAMPLES]]
+
+
+def play_examples(env: Environment) -> list[Episode]:
+    """The recipe's examples, with results from the real tools. Without any, a few logs stand in."""
+    played = [env.event_loop.wait_for(_play_example(env, each, n)) for n, each in enumerate(env.spec.examples, 1)]
+    return played or _logged_examples(env)
 
 
 def example_problem(example: Episode) -> str | None:
@@ -52,7 +78,7 @@ def _succeeded(episode: Episode, fade_on: str) -> bool:
 
 
 @dataclass
-class Fading:
+class GuidanceSchedule:
     """The guided share of each environment's groups."""
 
     settings: Guidance | None

@@ -1,25 +1,26 @@
 """Plays written replies through the real tools and rewards."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from toolrl.engines.scripted import ScriptedEngine
+from toolrl.engines.base import ScriptedEngine
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, Task
 from toolrl.errors import InputError, suggest
-from toolrl.rollout.guidance import written_turns
-from toolrl.rollout.lanes import Job
-from toolrl.rollout.loop import Player
-from toolrl.rollout.setup import Setup
-from toolrl.tasks.files import json_rows
-from toolrl.tasks.rows import Row
-from toolrl.tasks.text import read_text
+from toolrl.rollout.context import RolloutContext
+from toolrl.rollout.policies import EngineSampler, RolloutRequest
+from toolrl.rollout.runner import RolloutRunner
+from toolrl.tasks.readers.files import json_rows
+from toolrl.tasks.readers.text import read_text
+from toolrl.tasks.records import Record
 
 _LONGEST_REPLY = 1_000_000
 
 
 @dataclass(frozen=True)
 class ScriptLine:
+    """One episode of a script."""
+
     env: Environment
     task: Task
     replies: list[str]
@@ -32,7 +33,7 @@ def read_script(path: Path, envs: list[Environment]) -> list[ScriptLine]:
     return lines
 
 
-def _line(row: Row, envs: list[Environment]) -> ScriptLine:
+def _line(row: Record, envs: list[Environment]) -> ScriptLine:
     by_name = {env.name: env for env in envs}
     name = str(row.values.get("env", envs[0].name))
     if name not in by_name:
@@ -47,27 +48,17 @@ def _line(row: Row, envs: list[Environment]) -> ScriptLine:
     return ScriptLine(env, env.tasks[index], replies)
 
 
-def play_script(setup: Setup, lines: list[ScriptLine]) -> list[Episode]:
+def play_script(context: RolloutContext, lines: list[ScriptLine]) -> list[Episode]:
     def ids(reply: str, line: ScriptLine) -> list[int]:
         """A model's turn ends at its first stop token."""
-        written = setup.chat.encode(reply.encode(errors="replace").decode())
-        stop = next((n for n, token in enumerate(written) if token in setup.chat.stop_ids), None)
+        written = context.chat.encode(reply.encode(errors="replace").decode())
+        stop = next((n for n, token in enumerate(written) if token in context.chat.stop_ids), None)
         if stop is not None:
             return written[: stop + 1]
-        turn = setup.chat.read([*written, setup.chat.end_of_turn], True, line.env.schemas(line.task))
-        return [*written, setup.chat.stop_for(turn)]
+        turn = context.chat.read([*written, context.chat.end_of_turn], True, line.env.schemas(line.task))
+        return [*written, context.chat.stop_for(turn)]
 
     engine = ScriptedEngine([[ids(reply, line) for reply in line.replies] for line in lines])
-    return Player(setup, engine).play([Job(line.env, line.task) for line in lines])
-
-
-def replay_example(setup: Setup, env: Environment, example: Episode) -> Episode:
-    """An example with the tokens that it would have had if the model had written it. No tool runs again."""
-    transcript = setup.transcript(env, example.task, example.opening)
-    turns = []
-    for turn, ids in zip(example.turns, written_turns(setup, env, example), strict=True):
-        text = setup.chat.decode(ids[:-1])
-        turns.append(replace(turn, text=text, prompt_ids=transcript.ids, output_ids=ids, logprobs=[0.0] * len(ids)))
-        if turn.observations:
-            transcript.add(turns[-1])
-    return replace(example, turns=turns)
+    return RolloutRunner(EngineSampler(context, engine), context.envs).run(
+        [RolloutRequest(line.env, line.task) for line in lines]
+    )

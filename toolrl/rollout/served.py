@@ -1,21 +1,20 @@
 """Plays episodes with a model at an OpenAI-compatible URL, through that server's own template and call parser."""
 
+import contextlib
 import itertools
 import json
 import math
 import re
-import time
 from typing import Any
 
 from toolrl.chat.calls import JSON_IN_TAGS, BrokenCall, checked_call
 from toolrl.envs.environment import Environment
-from toolrl.envs.session import Session
-from toolrl.episode import Message, StopReason, Turn, call_id
-from toolrl.errors import WorkError
+from toolrl.episode import Episode, Message, StopReason, Turn, call_id
+from toolrl.errors import ToolError, WorkError
 from toolrl.recipe.schema import Recipe
-from toolrl.rollout.lanes import Job, Lanes, limit_reached, seed_of
-from toolrl.tools.base import ToolError
-from toolrl.tools.completions import Completions, Endpoint, Refused
+from toolrl.rollout.policies import Policy, PolicyFailed, RolloutRequest, Sampler
+from toolrl.runtime.openai_client import Endpoint, OpenAIClient, Refused
+from toolrl.runtime.seeds import seed_of
 
 _TOO_LONG = re.compile(r"context (length|window)|maximum context|(prompt|input) is too long", re.IGNORECASE)
 _UNREAD_CALL = re.compile(r"</?tool_call>|<function=|<\|python_tag\|>")
@@ -66,35 +65,42 @@ def read_turn(reply: dict[str, Any]) -> Turn:
     return turn
 
 
-class ServedPlayer(Lanes):
-    def __init__(
-        self, recipe: Recipe, envs: list[Environment], endpoint: Endpoint, max_tokens: int | None = None
-    ) -> None:
-        super().__init__(recipe, envs, endpoint.concurrency)
-        self._max_tokens = max_tokens or recipe.generation.max_new_tokens
-        wait = envs[0].background.wait_for
-        self._server = wait(Completions.open(endpoint, envs[0].resources))
-        try:
-            self.model = wait(self._server.model())
-        except ToolError as error:
-            raise WorkError(envs[0].secrets.hide(f"Can't use the server at {endpoint.url}: {error}")) from None
+class ServedSampler(Sampler):
+    """A model at a URL, which takes and gives messages."""
 
-    async def _turns(self, number: int, job: Job, session: Session) -> StopReason:
-        env, episode, started = job.env, session.episode, time.monotonic()
-        tools = env.schemas(job.task)
-        while True:
-            body = {
-                "messages": for_the_wire(episode.messages),
-                "temperature": job.temperature,
-                "top_p": 1.0,
-                "max_tokens": self._max_tokens,
-                "seed": seed_of(job.seed, len(episode.turns)) % 2**31,
-            }
-            try:
-                turn = await env.background.run(self._server.ask(body | ({"tools": tools} if tools else {}), read_turn))
-            except ToolError as error:
-                if isinstance(error, Refused) and _TOO_LONG.search(str(error)):
-                    return StopReason.CONTEXT_FULL
-                return session.fail("the model's server failed", error)
-            if reason := await env.background.run(session.respond(turn)) or limit_reached(env, episode, started):
-                return reason
+    def __init__(self, recipe: Recipe, env: Environment, endpoint: Endpoint, max_tokens: int | None = None) -> None:
+        """Its connection lasts as long as `env` does."""
+        self.recipe, self.max_batch = recipe, endpoint.concurrency
+        self.max_tokens = max_tokens or recipe.generation.max_new_tokens
+        self.client = env.event_loop.wait_for(OpenAIClient.open(endpoint, env.resources))
+        try:
+            self.model = env.event_loop.wait_for(self.client.model())
+        except ToolError as error:
+            raise WorkError(env.secrets.hide(f"Can't use the server at {endpoint.url}: {error}")) from None
+
+    def policy(self, number: int, request: RolloutRequest) -> contextlib.AbstractContextManager[Policy]:
+        return contextlib.nullcontext(ServedPolicy(self, request))
+
+
+class ServedPolicy(Policy):
+    """Sends the whole conversation for each turn."""
+
+    def __init__(self, sampler: ServedSampler, request: RolloutRequest) -> None:
+        self._sampler, self._request = sampler, request
+
+    async def next_turn(self, episode: Episode) -> Turn | StopReason:
+        env, tools = self._request.env, self._request.env.schemas(episode.task)
+        body = {
+            "messages": for_the_wire(episode.messages),
+            "temperature": self._request.temperature,
+            "top_p": 1.0,
+            "max_tokens": self._sampler.max_tokens,
+            "seed": seed_of(self._request.seed, len(episode.turns)) % 2**31,
+            **({"tools": tools} if tools else {}),
+        }
+        try:
+            return await env.event_loop.run(self._sampler.client.ask(body, read_turn))
+        except ToolError as error:
+            if isinstance(error, Refused) and _TOO_LONG.search(str(error)):
+                return StopReason.CONTEXT_FULL
+            raise PolicyFailed(str(error)) from error

@@ -2,24 +2,25 @@
 
 import contextlib
 import fcntl
+import itertools
 import json
 import math
 import os
 import platform
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from toolrl.disk import PARTIAL, flush, new_folder, write_whole
 from toolrl.episode import Episode
 from toolrl.errors import InputError
 from toolrl.findings import Finding
 from toolrl.recipe.load import RECIPE_FILE, dump_recipe
 from toolrl.recipe.schema import Recipe
-from toolrl.runs.journal import Journal
+from toolrl.runtime.files import PARTIAL, flush, new_folder, write_atomically
 
 FORMAT_VERSION = 1
 TOOLS_FILE = "tools.json"
@@ -57,6 +58,8 @@ def best_step(validations: list[dict[str, Any]]) -> int | None:
 
 
 class RunFolder:
+    """Reads and writes the files of one run."""
+
     def __init__(self, path: Path, writes: bool = True) -> None:
         """Of a run's processes, only the first `writes`."""
         self.path, self._writes = path, writes
@@ -107,14 +110,14 @@ class RunFolder:
     def begin(self, recipe: Recipe) -> None:
         if not self.exists:
             record = {"format_version": FORMAT_VERSION, "versions": library_versions()}
-            write_whole(self.path / "run.json", json.dumps(record, indent=2) + "\n")
-        write_whole(self.path / RECIPE_FILE, dump_recipe(recipe))
+            write_atomically(self.path / "run.json", json.dumps(record, indent=2) + "\n")
+        write_atomically(self.path / RECIPE_FILE, dump_recipe(recipe))
         for name in ("episodes", "checkpoints"):
             (self.path / name).mkdir(exist_ok=True)
 
     def write(self, name: str, text: str) -> None:
         if self._writes:
-            write_whole(self.path / name, text)
+            write_atomically(self.path / name, text)
 
     def log(self, record: dict[str, Any]) -> None:
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
@@ -135,8 +138,12 @@ class RunFolder:
         lines = "".join(json.dumps(episode.to_json(), default=str) + "\n" for episode in episodes)
         self.write(f"episodes/{name}.jsonl", lines)
 
-    def checkpoints(self) -> dict[int, Path]:
-        found = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in self.path.glob("checkpoints/*"))
+    def checkpoint(self, step: int, kind: str = "step") -> Path:
+        """The kind `warm` counts the warm start's updates."""
+        return self.path / "checkpoints" / f"{kind}-{step}"
+
+    def checkpoints(self, kind: str = "step") -> dict[int, Path]:
+        found = ((re.fullmatch(rf"{kind}-(\d+)", path.name), path) for path in self.path.glob("checkpoints/*"))
         return dict(sorted((int(match[1]), path) for match, path in found if match))
 
     def step_of(self, model: Path) -> int | None:
@@ -150,19 +157,20 @@ class RunFolder:
             return best_step(self.metrics("validation"))
         return max((line["step"] for line in self.metrics("eval")), default=None) if model == self.final else None
 
-    def new_checkpoint(self, step: int) -> contextlib.AbstractContextManager[Path]:
-        return self.new_model(self.path / "checkpoints" / f"step-{step}")
-
     @contextlib.contextmanager
-    def new_model(self, path: Path) -> Iterator[Path]:
-        """A folder to fill. It gets its name only when it, and the metrics that lead up to it, are on the disk."""
+    def new_model(self, path: Path) -> Iterator[Path | None]:
+        """A folder for rank 0 to fill. It gets its name only when it and the metrics before it are on the disk."""
+        if not self._writes:
+            yield None
+            return
         with new_folder(path) as partial:
             yield partial
             shutil.copy(self.path / RECIPE_FILE, partial)
             flush(self._metrics.path, self._findings.path)
 
-    def prune(self, keep: int | None, best: int | None) -> None:
-        for step, path in list(self.checkpoints().items())[: -keep if keep else 0]:
+    def prune(self, keep: int | None, best: int | None = None, kind: str = "step") -> None:
+        """`keep` is how many of the newest stay, or None for all."""
+        for step, path in [] if keep is None else list(self.checkpoints(kind).items())[::-1][keep:]:
             if step != best:
                 _discard(path)
 
@@ -174,12 +182,12 @@ class RunFolder:
             _discard(target)
         partial.rename(target)
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, warm_updates: int) -> None:
         """Forget what came after a checkpoint, because it is about to happen again."""
         for path in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"*/{PARTIAL}*")]:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         warmed = self.warm_start.exists()
-        self._metrics.keep(lambda line: line["step"] <= step and (warmed or line.get("kind") != "warm_start"))
+        self._metrics.keep(lambda line: line["step"] <= step and (warmed or line.get("update", 0) <= warm_updates))
         self._findings.keep(lambda line: line["step"] <= step)
         for _, number, path in self.episode_files():
             if number > step:
@@ -189,3 +197,80 @@ class RunFolder:
         """Each file's kind (`step`, `eval` or `validation`) and step, in order."""
         found = ((re.fullmatch(r"(\w+)-(\d+)\.jsonl", path.name), path) for path in self.path.glob("episodes/*"))
         return sorted(((match[1], int(match[2]), path) for match, path in found if match), key=lambda each: each[1])
+
+
+class Journal:
+    """JSON Lines that only grow. Each record has a `step`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def add(self, record: dict[str, Any]) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record, default=str) + "\n")
+
+    def read(self) -> list[dict[str, Any]]:
+        *lines, last = self.path.read_bytes().split(b"\n") if self.path.exists() else [b""]
+        records = []
+        for number, line in enumerate([*lines, last], 1):
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                record = None
+            if isinstance(record, dict) and type(record.get("step")) is int:
+                records.append(record)
+            elif line.strip() and number <= len(lines):  # the last may have been cut short by a crash
+                raise InputError(f"{self.path}, line {number} is damaged. Remove that line.")
+        return records
+
+    def keep(self, wanted: Callable[[dict[str, Any]], bool]) -> None:
+        if self.path.exists():
+            write_atomically(self.path, "".join(json.dumps(each) + "\n" for each in self.read() if wanted(each)))
+
+
+RUNS = Path("runs")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The model that a name on the command line stands for, and where it came from."""
+
+    model: str
+    """A folder with weights, or a hub id."""
+    recipe: Path | None
+    run: RunFolder | None = None
+    step: int | None = None
+
+
+def enclosing_run(folder: Path) -> RunFolder | None:
+    """The run that this folder is, or of which it is a model."""
+    return next((run for run in map(RunFolder, (folder, *folder.parents[:2])) if run.exists), None)
+
+
+def find_checkpoint(name: str | Path) -> Checkpoint:
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    if not path.is_dir():
+        if path.exists():
+            raise InputError(f"{name} is a file. Name a run folder, a checkpoint, a model folder or a hub id.")
+        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)) or path.parent.is_dir():
+            raise InputError(f"There is no folder called {name}. Name a run, a checkpoint, a model or a hub id.")
+        return Checkpoint(str(name), None)
+    own = enclosing_run(path)
+    recipe = path / RECIPE_FILE if (path / RECIPE_FILE).is_file() else None
+    if own is None:
+        return Checkpoint(str(path), recipe)
+    own.check_version()
+    if own.path == path:
+        if not (newest := list(own.checkpoints().values())[-1:] or list(filter(Path.is_dir, [own.final]))):
+            raise InputError(f"The run {name} has no checkpoint yet.")
+        path = newest[0]
+    return Checkpoint(str(path), recipe, own, own.step_of(path))
+
+
+def default_run_folder(name: str, resume: bool) -> Path:
+    """`runs/NAME`, then `runs/NAME-2` and so on: the first that is free, or to resume, the last that is not."""
+    paths = (RUNS / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
+    taken = list(itertools.takewhile(Path.exists, paths))
+    if resume and taken:
+        return taken[-1]
+    return RUNS / (f"{name}-{len(taken) + 1}" if taken else name)

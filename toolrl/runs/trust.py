@@ -11,9 +11,9 @@ from typing import Any
 from toolrl.errors import InputError
 from toolrl.recipe.load import load_recipe
 from toolrl.recipe.schema import Recipe
-from toolrl.runs.locate import enclosing_run
+from toolrl.runs.folder import enclosing_run
+from toolrl.runtime.resources import VARIABLE
 from toolrl.settings import is_url
-from toolrl.tools.secrets import VARIABLE
 
 # Sections that hold only data for the model, whatever their keys are called.
 _ONLY_DATA = ("examples", "template_options")

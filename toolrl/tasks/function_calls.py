@@ -4,13 +4,13 @@ import json
 from typing import Any
 
 from toolrl.episode import ExpectedCall, ToolSchema
-from toolrl.tasks.rows import Row
+from toolrl.tasks.records import Record
 
 _PYTHON_TYPES = {"dict": "object", "float": "number", "tuple": "array", "list": "array", "int": "integer"}
 _PYTHON_TYPES |= {"str": "string", "bool": "boolean"}
 
 
-def _decoded(value: Any, row: Row, what: str) -> Any:
+def _decoded(value: Any, row: Record, what: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
@@ -19,7 +19,7 @@ def _decoded(value: Any, row: Row, what: str) -> Any:
         raise row.error(f"{what} are not valid JSON: {error}") from None
 
 
-def _functions(value: Any, row: Row, what: str) -> list[dict[str, Any]]:
+def _functions(value: Any, row: Record, what: str) -> list[dict[str, Any]]:
     """A list of `{name, ...}`, with or without OpenAI's `function` wrapper."""
     value = _decoded(value, row, what) or []
     items = value if isinstance(value, list) else [value]
@@ -45,14 +45,14 @@ def _json_schema(schema: Any) -> Any:
     return schema
 
 
-def _parameters(value: Any, row: Row) -> dict[str, Any]:
+def _parameters(value: Any, row: Record) -> dict[str, Any]:
     schema = _decoded(value, row, "a tool's parameters") or {"type": "object", "properties": {}}
     if not isinstance(schema, dict) or not isinstance(schema.get("properties", {}), dict):
         raise row.error("a tool's `parameters` must be a JSON Schema object.")
     return _json_schema(schema)
 
 
-def read_tools(value: Any, row: Row) -> list[ToolSchema]:
+def read_tools(value: Any, row: Record) -> list[ToolSchema]:
     return [
         {
             "type": "function",
@@ -66,7 +66,7 @@ def read_tools(value: Any, row: Row) -> list[ToolSchema]:
     ]
 
 
-def read_expected_calls(value: Any, row: Row) -> list[ExpectedCall]:
+def read_expected_calls(value: Any, row: Record) -> list[ExpectedCall]:
     calls = []
     for function in _functions(value, row, "the expected calls"):
         arguments = _decoded(function.get("arguments"), row, "a call's arguments") or {}

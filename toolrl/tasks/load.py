@@ -9,13 +9,13 @@ from typing import Any
 
 from toolrl.episode import Message, Task
 from toolrl.errors import InputError, ToolrlError, describe
-from toolrl.tasks.bfcl import bfcl_tasks
-from toolrl.tasks.conversations import conversation_tasks
-from toolrl.tasks.files import read_rows
+from toolrl.runtime.workers.refs import load_ref
 from toolrl.tasks.function_calls import read_expected_calls, read_tools
-from toolrl.tasks.rows import MISSING, LeftOut, Row, placeholders
+from toolrl.tasks.logs import conversation_tasks
+from toolrl.tasks.readers.bfcl import bfcl_tasks
+from toolrl.tasks.readers.files import read_rows
+from toolrl.tasks.records import MISSING, LeftOut, Record, placeholders
 from toolrl.tasks.spec import GENERATORS, TasksSpec
-from toolrl.workers.refs import load_ref
 
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?\d[\d. \u00a0\u202f]*,\d+")
 _NUMBER_WITH_DOTS = re.compile(r"[-+]?\d{1,3}(\.\d{3})+")
@@ -39,7 +39,7 @@ def load_tasks(spec: TasksSpec, needs_answer: bool = False, left_out: LeftOut | 
     return loaded
 
 
-def _rows(spec: TasksSpec, left_out: LeftOut | None = None) -> Iterator[Row]:
+def _rows(spec: TasksSpec, left_out: LeftOut | None = None) -> Iterator[Record]:
     if spec.path is not None:
         return read_rows(spec.path, _wanted_columns(spec), sheet=spec.sheet, encoding=spec.encoding, left_out=left_out)
     return _hub_rows(spec) if spec.hub is not None else _generated_rows(spec)
@@ -55,7 +55,7 @@ def _wanted_columns(spec: TasksSpec) -> list[str]:
     return [column for column in (*in_prompt, spec.answer, spec.tools, spec.calls) if column]
 
 
-def _hub_rows(spec: TasksSpec) -> Iterator[Row]:
+def _hub_rows(spec: TasksSpec) -> Iterator[Record]:
     import datasets
 
     try:
@@ -63,10 +63,10 @@ def _hub_rows(spec: TasksSpec) -> Iterator[Row]:
     except Exception as error:  # the library has no common base for a missing, gated or unreachable data set
         raise InputError(f"Could not load the data set {spec.hub}: {describe(error)}") from error
     for number, values in enumerate(rows, 1):
-        yield Row(values, f"{spec.hub}, row {number}")
+        yield Record(values, f"{spec.hub}, row {number}")
 
 
-def _generated_rows(spec: TasksSpec) -> Iterator[Row]:
+def _generated_rows(spec: TasksSpec) -> Iterator[Record]:
     assert spec.generator is not None
     options = spec.options | ({"database": spec.database} if spec.database else {})
     try:
@@ -80,10 +80,10 @@ def _generated_rows(spec: TasksSpec) -> Iterator[Row]:
     for index, values in enumerate(rows):
         if not isinstance(values, dict):
             raise InputError(f"The generator {spec.generator} must yield dicts, not {type(values).__name__}.")
-        yield Row(values, f"{spec.generator}, task {index}")
+        yield Record(values, f"{spec.generator}, task {index}")
 
 
-def _task(index: int, row: Row, spec: TasksSpec, needs_answer: bool) -> Task:
+def _task(index: int, row: Record, spec: TasksSpec, needs_answer: bool) -> Task:
     return Task(
         index=index,
         messages=_messages(row, spec),
@@ -95,7 +95,7 @@ def _task(index: int, row: Row, spec: TasksSpec, needs_answer: bool) -> Task:
     )
 
 
-def _messages(row: Row, spec: TasksSpec) -> list[Message]:
+def _messages(row: Record, spec: TasksSpec) -> list[Message]:
     if not isinstance(spec.prompt, str):
         return [{"role": message.role, "content": row.fill(message.content)} for message in spec.prompt]
     prompt = row.fill(spec.prompt) if placeholders(spec.prompt) else row.get(spec.prompt)
@@ -108,7 +108,7 @@ def _messages(row: Row, spec: TasksSpec) -> list[Message]:
     return [{"role": "user", "content": str(prompt).strip()}]
 
 
-def _message(message: Any, row: Row) -> Message:
+def _message(message: Any, row: Record) -> Message:
     if not isinstance(message, dict) or message.get("role") not in ("system", "user", "assistant", "tool"):
         raise row.error("each message needs a `role`: system, user, assistant or tool.")
     if not isinstance(message.get("content") or "", str):
@@ -118,7 +118,7 @@ def _message(message: Any, row: Row) -> Message:
     }
 
 
-def _answer(row: Row, spec: TasksSpec, needed: bool) -> Any:
+def _answer(row: Record, spec: TasksSpec, needed: bool) -> Any:
     if spec.answer is None:
         return None
     answer = row.get(spec.answer) if needed else row.find(spec.answer)
@@ -136,14 +136,14 @@ def _answer(row: Row, spec: TasksSpec, needed: bool) -> Any:
     return _with_decimal_point(answer, row, spec) if isinstance(answer, str) else answer
 
 
-def _extracted(answer: Any, pattern: str, row: Row) -> str:
+def _extracted(answer: Any, pattern: str, row: Record) -> str:
     match = re.search(pattern, str(answer))
     if not (found := match and match[1 if match.re.groups else 0]):
         raise row.error(f"`answer_pattern` finds nothing in the answer: {str(answer)[-80:]!r}")
     return found
 
 
-def _with_decimal_point(answer: str, row: Row, spec: TasksSpec) -> str:
+def _with_decimal_point(answer: str, row: Record, spec: TasksSpec) -> str:
     has_comma = _NUMBER_WITH_COMMA.fullmatch(answer)
     if spec.decimal == "," and (has_comma or _NUMBER_WITH_DOTS.fullmatch(answer)):
         return re.sub(r"[.\s]", "", answer).replace(",", ".")

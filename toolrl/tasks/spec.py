@@ -8,10 +8,10 @@ from toolrl.errors import suggest
 from toolrl.settings import FilePath, Pattern, Section, locate_ref, refuse
 
 GENERATORS = {
-    "arithmetic": "toolrl.tasks.arithmetic:generate",
-    "sql": "toolrl.tasks.sql_questions:generate",
-    "reasoning_gym": "toolrl.tasks.reasoning_gym:generate",
-    "seeds": "toolrl.tasks.seeds:generate",
+    "arithmetic": "toolrl.tasks.generators.arithmetic:generate",
+    "sql": "toolrl.tasks.generators.sql_questions:generate",
+    "reasoning_gym": "toolrl.tasks.generators.reasoning_gym:generate",
+    "seeds": "toolrl.tasks.generators.seeds:generate",
 }
 
 
@@ -25,6 +25,8 @@ Files = Annotated[list[FilePath], BeforeValidator(lambda value: [value] if isins
 
 
 class MessageTemplate(Section):
+    """One message of a prompt."""
+
     role: Literal["system", "user", "assistant"]
     content: str
     """A template over columns."""

@@ -8,18 +8,16 @@ from typing import Any, Literal
 from pydantic import Field
 
 from toolrl.episode import Task, ToolSchema
+from toolrl.runtime.resources import Resources
 from toolrl.settings import Section
-from toolrl.tools.resources import Resources
 
 Mode = Literal["live", "record", "deny"]
 
 
-class ToolError(Exception):
-    """A failed call. The model reads the message, and the episode goes on."""
-
-
 @dataclass(frozen=True)
 class Tool:
+    """Something that a model can call."""
+
     name: str
     description: str
     parameters: dict[str, Any]

@@ -9,8 +9,9 @@ from typing import Any
 import simpleeval
 
 from toolrl.episode import Task
-from toolrl.tools.base import Tool, ToolError, ToolSpec, one_text
-from toolrl.tools.resources import Resources
+from toolrl.errors import ToolError
+from toolrl.runtime.resources import Resources
+from toolrl.tools.base import Tool, ToolSpec, one_text
 
 _LONGEST_EXPRESSION = 1000
 _MOST_BITS = 4096

@@ -10,11 +10,11 @@ import jsonschema
 import referencing
 
 from toolrl.episode import Task, ToolCall
-from toolrl.errors import InputError, describe, suggest
-from toolrl.tools.base import CallPolicy, Mode, Tool, ToolError
+from toolrl.errors import InputError, ToolError, describe, suggest
+from toolrl.runtime.resources import Secrets
+from toolrl.runtime.workers.pool import JobError
+from toolrl.tools.base import CallPolicy, Mode, Tool
 from toolrl.tools.memo import Memo
-from toolrl.tools.secrets import Secrets
-from toolrl.workers.pool import JobError
 
 CUT_MARK = " [cut]"
 _ERRORS_SHOWN = 3

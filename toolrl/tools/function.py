@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import Field
 
 from toolrl.episode import Task
+from toolrl.runtime.resources import DEFAULT_WORKERS, Resources, inspect_ref
 from toolrl.settings import Ref
 from toolrl.tools.base import Tool, ToolSpec
-from toolrl.tools.resources import DEFAULT_WORKERS, Resources, inspect_ref
 
 
 class Function(ToolSpec):

@@ -8,13 +8,13 @@ from urllib.parse import quote, urlencode
 from pydantic import Field, model_validator
 
 from toolrl.episode import Task
-from toolrl.errors import suggest
+from toolrl.errors import ToolError, suggest
+from toolrl.runtime.http import WebClient
+from toolrl.runtime.resources import Resources
+from toolrl.runtime.workers.jobs import as_text
 from toolrl.settings import Section, refuse
-from toolrl.tasks.rows import MISSING, Row
-from toolrl.tools.base import Tool, ToolError, ToolSpec
-from toolrl.tools.resources import Resources
-from toolrl.tools.web import WebClient
-from toolrl.workers.text import as_text
+from toolrl.tasks.records import MISSING, Record
+from toolrl.tools.base import Tool, ToolSpec
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}]*)\}")
 _ABOVE_THE_PATH = re.compile(r"(?:\w+://)?[^/?#]*")
@@ -120,6 +120,6 @@ class Http(ToolSpec):
             if self.select:
                 raise ToolError(f"the reply is not JSON: {text}") from None
             return text
-        if self.select and (value := Row({"reply": value}, "").find(f"reply.{self.select}")) is MISSING:
+        if self.select and (value := Record({"reply": value}, "").find(f"reply.{self.select}")) is MISSING:
             raise ToolError(f"the reply has no `{self.select}`: {text}")
         return as_text(value) if self.select or isinstance(value, dict | list) else text

@@ -8,12 +8,11 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from toolrl.episode import Task
-from toolrl.errors import InputError, require, suggest
+from toolrl.errors import InputError, ToolError, require, suggest
+from toolrl.runtime.resources import Resources
+from toolrl.runtime.workers.jobs import as_text, without_titles
 from toolrl.settings import locate
-from toolrl.tools.base import Tool, ToolError, ToolSpec
-from toolrl.tools.resources import Resources
-from toolrl.workers.signatures import without_titles
-from toolrl.workers.text import as_text
+from toolrl.tools.base import Tool, ToolSpec
 
 
 def result_text(content: list[dict[str, Any]], structured: Any = None) -> str:

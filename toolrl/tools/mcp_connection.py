@@ -14,8 +14,7 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
-from toolrl.errors import describe
-from toolrl.tools.base import ToolError
+from toolrl.errors import ToolError, describe
 
 _START_SECONDS = 60.0
 _PROBE_SECONDS = 2.0
@@ -27,6 +26,8 @@ logging.getLogger("mcp").propagate = False
 
 @dataclass(frozen=True)
 class Server:
+    """How to reach an MCP server."""
+
     command: list[str]
     env: dict[str, str]
     cwd: str
@@ -48,6 +49,8 @@ class Server:
 
 
 class Connection:
+    """A session with an MCP server, which is opened again if it is lost."""
+
     def __init__(self, server: Server, timeout: float) -> None:
         self._server, self._timeout = server, timeout
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115

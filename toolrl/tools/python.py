@@ -6,10 +6,10 @@ from typing import Any
 from pydantic import Field
 
 from toolrl.episode import Task
-from toolrl.errors import require
-from toolrl.tools.base import Tool, ToolError, ToolSpec, one_text
-from toolrl.tools.resources import Resources
-from toolrl.workers.text import LONGEST_RESULT
+from toolrl.errors import ToolError, require
+from toolrl.runtime.resources import Resources
+from toolrl.runtime.workers.jobs import LONGEST_RESULT
+from toolrl.tools.base import Tool, ToolSpec, one_text
 
 _WATCHDOG_GRACE = 1.0
 

@@ -8,12 +8,12 @@ from pydantic import Field
 
 from toolrl.episode import Task
 from toolrl.errors import InputError
+from toolrl.runtime.resources import Resources
 from toolrl.settings import FilePath, Section
-from toolrl.tasks.files import read_rows
-from toolrl.tasks.rows import placeholders
-from toolrl.tasks.text import read_text
+from toolrl.tasks.readers.files import read_rows
+from toolrl.tasks.readers.text import read_text
+from toolrl.tasks.records import placeholders
 from toolrl.tools.base import Tool, ToolSpec, one_text
-from toolrl.tools.resources import Resources
 
 NOTHING_FOUND = "No results."
 _PROSE = (".txt", ".md", ".rst")

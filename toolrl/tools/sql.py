@@ -5,21 +5,24 @@ from typing import Any
 from pydantic import Field
 
 from toolrl.episode import Task
+from toolrl.errors import ToolError
+from toolrl.runtime.resources import Resources, inspect_ref
+from toolrl.runtime.workers.sqlite import cell_text
 from toolrl.settings import FilePath
-from toolrl.tasks.database import read_tables
-from toolrl.tasks.download import local_copy
-from toolrl.tools.base import Tool, ToolError, ToolSpec, one_text
-from toolrl.tools.resources import Resources, inspect_ref
-from toolrl.workers.sqlite import cell_text
+from toolrl.tasks.readers.database import read_tables
+from toolrl.tasks.readers.text import local_copy
+from toolrl.tools.base import Tool, ToolSpec, one_text
 
 _WORKERS = 8
 
 
 class Database:
+    """A SQLite file, queried in workers."""
+
     def __init__(self, resources: Resources, location: str, tables: list[str] | None, timeout: float) -> None:
         path = local_copy(location)
         self.tables = read_tables(path, tables)
-        self.pool = resources.workers("toolrl.workers.sqlite:query", _WORKERS)
+        self.pool = resources.workers("toolrl.runtime.workers.sqlite:query", _WORKERS)
         self._settings = {"database": str(path), "tables": tables}
         self._timeout = timeout
 

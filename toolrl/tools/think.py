@@ -3,8 +3,8 @@
 from typing import Any
 
 from toolrl.episode import THINK_TOOL, Task
+from toolrl.runtime.resources import Resources
 from toolrl.tools.base import Tool, ToolSpec, one_text
-from toolrl.tools.resources import Resources
 
 
 class Think(ToolSpec):

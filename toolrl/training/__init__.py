@@ -1,1 +1,1 @@
-"""From scored episodes to a gradient. The modules that need no torch don't import it, so `--script` stays quick."""
+"""The training loop, and each thing that it calls."""

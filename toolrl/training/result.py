@@ -8,6 +8,8 @@ from toolrl.evaluation.evaluate import Evaluation
 
 @dataclass(frozen=True)
 class TrainResult:
+    """A run's folder, and its evaluations."""
+
     run: Path
     before: Evaluation
     after: Evaluation

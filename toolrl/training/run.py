@@ -1,122 +1,218 @@
-"""A whole run, from top to bottom: evaluate, warm up, train, evaluate again."""
+"""A whole run, from top to bottom: evaluate, warm-start, train by RL, and evaluate again."""
 
 import contextlib
+import functools
 import gc
 import json
+import os
 import time
 from pathlib import Path
 from typing import Any
 
-from toolrl.engines.hardware import Hardware
-from toolrl.engines.loading import choose_engine
-from toolrl.engines.team import Team
-from toolrl.engines.whole import save_whole
+import torch
+from transformers import set_seed
+from trl import GRPOConfig
+
+from toolrl.distributed.process_group import ProcessGroup
+from toolrl.engines.base import Engine
+from toolrl.engines.factory import choose_engine, open_engine
+from toolrl.engines.vllm.server import ServerEngine
+from toolrl.engines.wrappers import AsyncEngine, WithOwnWeights
+from toolrl.errors import InputError, describe
 from toolrl.evaluation.evaluate import Evaluation, evaluate_with
 from toolrl.evaluation.subjects import provenance_of
 from toolrl.findings import Finding
-from toolrl.models import ModelSource
-from toolrl.recipe.warm_start import WarmStart
-from toolrl.rollout.setup import Setup
-from toolrl.runs.checkpoints import last_whole_checkpoint
-from toolrl.runs.events import Observer
+from toolrl.modeling.hardware import Hardware
+from toolrl.modeling.loading import load_model
+from toolrl.modeling.source import ModelSource
+from toolrl.recipe.schema import Recipe, WarmStart
+from toolrl.rollout.context import RolloutContext
+from toolrl.rollout.policies import EngineSampler
+from toolrl.rollout.runner import RolloutRunner
 from toolrl.runs.folder import INPUTS_FILE, TOOLS_FILE, RunFolder
-from toolrl.training.policy import load_policy, open_sampler, wants_shards
+from toolrl.runs.observer import Observer
+from toolrl.training.batch import imitate, reinforce
+from toolrl.training.checkpoints import (
+    Checkpoints,
+    WarmStartCheckpoints,
+    last_warm_checkpoint,
+    last_whole_checkpoint,
+    read_progress,
+)
+from toolrl.training.learner import Learner
+from toolrl.training.loop import train_loop
+from toolrl.training.monitor import RLMonitor, WarmStartMonitor
 from toolrl.training.result import TrainResult
-from toolrl.training.sharing import TeamPlayer
-from toolrl.training.steps import Steps
-from toolrl.training.trainer import Trainer
-from toolrl.training.trl_configs import grpo_config
+from toolrl.training.rollouts import AsyncRollouts, ReferenceRollouts, SyncRollouts
+from toolrl.training.sft_data import sft_episodes
+from toolrl.training.trl_config import rl_config, warm_start_config
 
 
 class Run:
-    """Each stage is skipped if the folder already holds its result, so resuming is just running again."""
+    """One run's phases. Each is skipped if the folder already holds its result, so resuming is just running again."""
 
-    def __init__(self, setup: Setup, folder: RunFolder, observer: Observer, team: Team) -> None:
-        self._setup, self._recipe, self._folder = setup, setup.recipe, folder
-        self._observer, self._team = observer, team
-        self._hardware = Hardware.detect(setup.recipe.model.dtype, several=team.size > 1)
-        self._sharded = wants_shards(setup.recipe, team)
+    def __init__(self, context: RolloutContext, folder: RunFolder, observer: Observer, ranks: ProcessGroup) -> None:
+        self._context, self._recipe, self._folder = context, context.recipe, folder
+        self._observer, self._ranks = observer, ranks
+        self._hardware = Hardware.detect(context.recipe.model.dtype, several=ranks.size > 1)
+        self._sharded = _wants_shards(context.recipe, ranks)
         self._model: Any = None
-        self._player: TeamPlayer
+        self._engine: Engine
+        self._runner: RolloutRunner
 
     def complete(self, inputs: dict[str, Any], findings: list[Finding], before: Evaluation | None) -> TrainResult:
-        recipe, folder, team, started = self._recipe, self._folder, self._team, time.monotonic()
-        choice = choose_engine(recipe.generation.engine, self._hardware, self._setup.source.config, training=True)
+        recipe, context, folder, ranks = self._recipe, self._context, self._folder, self._ranks
+        started = time.monotonic()
+        choice = choose_engine(recipe.generation.engine, self._hardware, context.source.config, training=True)
         self._observer.note("Engine", choice.note)
-        if team.size > 1:
-            self._observer.note("Processes", f"{team.size}, with {'FSDP2' if self._sharded else 'DDP'}")
-        config = grpo_config(recipe, self._hardware, folder.path)
-        done, resumed = team.from_main(lambda: last_whole_checkpoint(folder, self._observer))
-        self._model = load_policy(self._setup, self._setup.source, self._hardware)
-        engine = open_sampler(choice.name, self._setup, self._model, self._hardware, team, folder.path, self._sharded)
-        with contextlib.closing(engine):
-            team.from_main(lambda: self._prepare_folder(done, inputs, findings))
-            self._player = TeamPlayer(self._setup, engine, team)
-            before = self._evaluated("before", 0, None, before)
-            warmed = self._warm_start(recipe.warm_start) if recipe.warm_start else None
-            steps = Steps(self._player, self._model, folder, self._observer, resumed)
-            if not done:
-                steps.validate(0)
-            engine.rest()
-            trainer = Trainer(self._model, self._setup.chat.tokenizer, config, recipe, self._hardware, steps, team)
-            if resumed:
-                self._observer.note("Resuming", f"from step {done}")
-            self._observer.begin("Training", recipe.train.steps, done)
-            with steps.saving_on_interrupt():
-                trainer.run(resumed, done < recipe.train.steps, self._sharded)
-            best = steps.watch.best_step
-            team.from_main(lambda: self._publish(best))
-            steps.sync()
-            after = self._evaluated("after", recipe.train.steps, folder.final)
+        if ranks.size > 1:
+            self._observer.note("Processes", f"{ranks.size}, with {'FSDP2' if self._sharded else 'DDP'}")
+        config = rl_config(recipe, self._hardware, folder.path)
+        done, checkpoint = ranks.broadcast(lambda: last_whole_checkpoint(folder, self._observer))
+        warm_done, warm_checkpoint = ranks.broadcast(lambda: last_warm_checkpoint(folder, self._observer))
+        self._model = _load_policy(context, context.source, self._hardware)
+        self._engine = _open_engine(
+            choice.name, context, self._model, self._hardware, ranks, folder.path, self._sharded
+        )
+        self._runner = RolloutRunner(EngineSampler(context, self._engine), context.envs, ranks)
+        with contextlib.closing(self._engine):
+            ranks.broadcast(lambda: self._prepare_folder(done, warm_done, inputs, findings))
+            before, warmed = self._evaluate("before", 0, 0, None, before), None
+            if recipe.warm_start:
+                self._warm_start(recipe.warm_start, warm_done, warm_checkpoint)
+                warmed = self._evaluate("warm_start", 0, 1, folder.warm_start)
+            version, best = self._reinforce(config, done, checkpoint)
+            ranks.broadcast(lambda: self._publish(best))
+            after = self._evaluate("after", recipe.train.steps, version, folder.final)
         return TrainResult(folder.path, before, after, time.monotonic() - started, best, warmed)
 
-    def _prepare_folder(self, done: int, inputs: dict[str, Any], findings: list[Finding]) -> None:
+    def _reinforce(self, config: GRPOConfig, done: int, checkpoint: Path | None) -> tuple[int, int | None]:
+        """RL. Returns the last version of the weights, and the best step."""
+        recipe, folder, engine, observer = self._recipe, self._folder, self._engine, self._observer
+        state = read_progress(checkpoint) if checkpoint else {}
+        learner = self._learner(config, checkpoint)
+        learner.version = state.get("updates", int(recipe.warm_start is not None))
+        rollouts = (AsyncRollouts if recipe.train.max_staleness else SyncRollouts)(self._runner, engine, state)
+        monitor = RLMonitor(
+            self._context, self._runner, lambda: engine.load_weights(learner.model, learner.version), folder, observer
+        )
+        if done:
+            observer.note("Resuming", f"from step {done}")
+        else:
+            monitor.validate_if_due(0)
+        observer.begin("Training", recipe.train.steps, done)
+        if steps := range(done + 1, recipe.train.steps + 1):
+            checkpoints = Checkpoints(folder, learner, rollouts, monitor, observer)
+            engine.sleep()
+            with learner.training(done, checkpoint, self._sharded):
+                train_loop(steps, rollouts, reinforce, learner, monitor, checkpoints)
+        return learner.version, monitor.best_step
+
+    def _warm_start(self, settings: WarmStart, done: int, checkpoint: Path | None) -> None:
+        """SFT. RL starts from the saved model either way, so that a resumed run is the same as an unbroken one."""
+        context, folder, ranks = self._context, self._folder, self._ranks
+        if not ranks.broadcast(folder.warm_start.exists):
+            self._imitate(settings, done, checkpoint)
+        source = ModelSource.find(str(folder.warm_start.absolute()), None, context.source.trust_remote_code)
+        self._model = None
+        gc.collect()
+        self._model = _load_policy(context, source, self._hardware)
+
+    def _imitate(self, settings: WarmStart, done: int, checkpoint: Path | None) -> None:
+        recipe, folder, observer = self._recipe, self._folder, self._observer
+        episodes = self._ranks.broadcast(lambda: sft_episodes(self._context, settings, folder, observer))
+        state = read_progress(checkpoint) if checkpoint else {}
+        rollouts = ReferenceRollouts(episodes, settings.batch_size * self._ranks.size, recipe.train.seed, state)
+        updates, monitor = settings.epochs * rollouts.steps_per_epoch, WarmStartMonitor(folder, observer)
+        learner = self._learner(warm_start_config(recipe, settings, self._hardware, folder.path, updates), checkpoint)
+        learner.learning_rate_key = "warm_start.learning_rate"
+        if done:
+            observer.note("Resuming", f"the warm start from update {done}")
+        observer.begin("Warm start", updates, done)
+        checkpoints = WarmStartCheckpoints(folder, learner, rollouts, monitor, observer)
+        with learner.training(done, checkpoint, self._sharded):
+            train_loop(range(done + 1, updates + 1), rollouts, imitate, learner, monitor, checkpoints)
+        learner.accelerator.free_memory()
+
+    def _learner(self, config: GRPOConfig, checkpoint: Path | None) -> Learner:
+        self._engine.sleep()  # the local engine may have altered the model that they share
+        learner = Learner(self._model, self._context.chat.tokenizer, config, self._recipe, self._hardware, self._ranks)
+        if checkpoint:
+            learner.load_weights(checkpoint)
+        return learner
+
+    def _prepare_folder(self, done: int, warm_done: int, inputs: dict[str, Any], findings: list[Finding]) -> None:
         folder = self._folder
         if done < self._recipe.train.steps:  # or the saved recipe would claim settings that were never used
             folder.begin(self._recipe)
             folder.write(INPUTS_FILE, json.dumps(inputs, indent=2))
-            folder.write(TOOLS_FILE, json.dumps({env.name: env.interface() for env in self._setup.envs}, indent=2))
-        folder.rewind(done)
+            folder.write(TOOLS_FILE, json.dumps({env.name: env.interface() for env in self._context.envs}, indent=2))
+        folder.rewind(done, warm_done)
         known = [finding["message"] for finding in folder.findings()]
         for finding in findings:
             if finding.message not in known:
                 folder.add_finding(0, finding)
 
-    def _evaluated(self, phase: str, step: int, weights: Path | None, known: Evaluation | None = None) -> Evaluation:
-        folder, team = self._folder, self._team
-        lines = team.from_main(lambda: folder.metrics("eval"))
+    def _evaluate(
+        self, phase: str, step: int, version: int, weights: Path | None, known: Evaluation | None = None
+    ) -> Evaluation:
+        folder, ranks = self._folder, self._ranks
+        lines = ranks.broadcast(lambda: folder.metrics("eval"))
         if earlier := [line for line in lines if (line["step"], line["phase"]) == (step, phase)]:
             return Evaluation.from_json(earlier[-1])
-        if not step:
-            self._player.engine.sync(self._model, int(phase == "warm_start"))
+        self._engine.load_weights(self._model, version)
         title = "Evaluating the warm start" if phase == "warm_start" else f"Evaluating {phase}"
-        about = team.from_main(lambda: provenance_of(self._setup, weights))
-        result = known or evaluate_with(self._player, self._observer, about, title)
+        about = ranks.broadcast(lambda: provenance_of(self._context, weights))
+        result = known or evaluate_with(self._runner, self._observer, about, title)
         folder.save_episodes("warm-0" if phase == "warm_start" else f"eval-{step}", result.episodes)
         folder.log({"kind": "eval", "step": step, "phase": phase, **result.to_json()})
         return result
-
-    def _warm_start(self, settings: WarmStart) -> Evaluation:
-        """RL starts from the saved model either way, so that a resumed run is the same as an unbroken one."""
-        from toolrl.training.warm_start import gather_lessons, train_on
-
-        setup, folder, team = self._setup, self._folder, self._team
-        if not team.from_main(folder.warm_start.exists):
-            rows = team.from_main(lambda: gather_lessons(setup, settings, folder, self._observer))
-            self._player.engine.rest()
-            train_on(rows, self._model, setup, self._hardware, folder, self._observer, team if self._sharded else None)
-            with folder.new_model(folder.warm_start) if team.is_main else contextlib.nullcontext() as target:
-                save_whole(self._model, target)
-                if target:
-                    setup.chat.tokenizer.save_pretrained(target)
-            team.wait()
-        source = ModelSource.find(str(folder.warm_start.absolute()), None, setup.source.trust_remote_code)
-        self._model = None
-        gc.collect()
-        self._model = load_policy(setup, source, self._hardware)
-        return self._evaluated("warm_start", 0, folder.warm_start)
 
     def _publish(self, best: int | None) -> None:
         self._folder.publish(self._recipe.train.steps, self._folder.final)
         if best is not None and best in self._folder.checkpoints():
             self._folder.publish(best, self._folder.best)
+
+
+@functools.cache
+def _accelerate_asks_for_fsdp() -> bool:
+    """The variable is taken away, to keep Accelerate from applying it a second time."""
+    return os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+
+def _wants_shards(recipe: Recipe, ranks: ProcessGroup) -> bool:
+    return (_accelerate_asks_for_fsdp() or recipe.train.sharding == "fsdp2") and ranks.size > 1
+
+
+def _load_policy(context: RolloutContext, source: ModelSource, hardware: Hardware) -> Any:
+    """Weights that are trained stay in float32, where a small step is not rounded away."""
+    lora = context.recipe.model.lora
+    set_seed(context.recipe.train.seed)
+    model = load_model(source, hardware.device, hardware.dtype if lora else torch.float32, trainable_adapter=bool(lora))
+    model.generation_config.eos_token_id = sorted(context.chat.stop_ids)
+    if not lora or source.adapter:
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=lora.r, lora_alpha=lora.alpha, target_modules=lora.target_modules, task_type="CAUSAL_LM")
+    try:
+        return get_peft_model(model, config, revision=source.revision)
+    except ValueError as error:
+        raise InputError(f"model.lora: {describe(error)}") from error
+
+
+def _open_engine(
+    name: str, context: RolloutContext, model: Any, hardware: Hardware, ranks: ProcessGroup, run: Path, sharded: bool
+) -> Engine:
+    recipe = context.recipe
+    engine: Engine
+    if name == "server":
+        if recipe.generation.server.sync == "nccl" and not hardware.is_cuda:
+            raise InputError("`generation.server.sync` is nccl, which needs an NVIDIA GPU. Use `folder`.")
+        sharers = 1 if recipe.train.max_staleness else ranks.size
+        engine = ServerEngine(recipe.generation.server, run, hardware.dtype, ranks, sharers)
+    else:
+        engine = open_engine(name, recipe, context.source, context.max_context, hardware, model)
+    if name == "local" and (sharded or recipe.train.max_staleness):
+        engine = WithOwnWeights(engine, model)
+    return AsyncEngine(engine) if recipe.train.max_staleness else engine

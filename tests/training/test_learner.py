@@ -1,0 +1,169 @@
+"""The trainer against a loss written out by hand. These also hold TRL to the private contract that it is used by."""
+
+import copy
+import math
+import random
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from tests.support import tiny
+from tests.support.training import gradient, make_learner, sampled
+from toolrl.errors import InputError, WorkError
+from toolrl.modeling.logprobs import token_logprobs
+from toolrl.training.batch import TrainingBatch, computed_tokens, micro_batches
+
+
+def make_batch(model, temperature=1.0, gap=0.0):
+    """Two tasks under one system prompt, with a repeated row, a row that ends early, and untrained tool results."""
+    rng = random.Random(0)
+
+    def tokens(count):
+        return [rng.randrange(600) for _ in range(count)]
+
+    system, rows = tokens(40), []
+    for prompt in (system + tokens(5), system + tokens(270)):
+        call = tokens(6)
+        for first, result, second in ((call, 9, 3), (call, 0, 0), (call[:3] + tokens(4), 50, 2), (tokens(2), 1, 1)):
+            ids = prompt + first + tokens(result + second)
+            trained = [*range(len(prompt), len(prompt) + len(first)), *range(len(ids) - second, len(ids))]
+            with torch.no_grad():
+                logprobs = [tiny.plain_logprobs(model, ids, temperature)[n - 1].item() - gap for n in trained]
+            rows.append(sampled(ids, trained, [rng.gauss(0, 1) for _ in trained], logprobs))
+    rows.append(copy.deepcopy(rows[0]))
+    return TrainingBatch(rows, sum(len(row.trained) for row in rows) + 17)
+
+
+def by_hand(model, batch, temperature=1.0, extra=lambda row, logprobs: 0):
+    """One plain padded pass."""
+    width = max(len(row.ids) for row in batch.rows)
+    ids = torch.tensor([row.ids + [0] * (width - len(row.ids)) for row in batch.rows])
+    mask = torch.tensor([[n < len(row.ids) for n in range(width)] for row in batch.rows])
+    everything = (model(input_ids=ids, attention_mask=mask).logits / temperature).log_softmax(-1)
+    loss = 0
+    for row, all_tokens in zip(batch.rows, everything, strict=True):
+        here = all_tokens[[n - 1 for n in row.trained]]
+        chosen = here[range(len(here)), [row.ids[n] for n in row.trained]]
+        correction = (chosen.detach() - torch.tensor(row.logprobs)).nan_to_num(0).exp().clamp(max=3)
+        loss += -(torch.tensor(row.weights) * correction * (chosen - chosen.detach()).exp()).sum() + extra(row, here)
+    (loss / batch.total_tokens).backward()
+    return loss.item() / batch.total_tokens, gradient(model)
+
+
+def assert_same(learner, batch, expected):
+    metrics = learner.backward(batch)
+    assert metrics["loss"] == pytest.approx(expected[0], abs=1e-5)
+    assert expected[1].norm() > 0.01
+    torch.testing.assert_close(gradient(learner.model), expected[1], atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("budget", [64, 4096])
+@pytest.mark.parametrize(
+    ("kind", "changes", "shares"),
+    [
+        ("llama", {"tie_word_embeddings": True}, True),
+        ("qwen2", {}, True),
+        ("qwen3", {}, True),
+        ("smollm3", {"no_rope_layers": [1, 0]}, True),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, True),
+        ("mistral", {"sliding_window": 8}, False),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
+    ],
+)
+def test_loss_and_gradient_equal_a_plain_padded_pass(tmp_path, kind, changes, shares, budget):
+    model = tiny.model(kind, **changes)
+    batch = make_batch(model, 0.8, gap=0.01)
+    expected = by_hand(model, batch, 0.8)
+    learner = make_learner(model, tiny.tokenizer(), tmp_path, 0.8, micro_batch_tokens=budget)
+    assert learner.scorer.uses_tree == shares
+    assert_same(learner, batch, expected)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_gpu_path_gives_the_same_gradient(tmp_path, monkeypatch, kind, lora):
+    """transformers' own layers, the fused attention kernel, recomputation and a head in several parts."""
+    monkeypatch.setattr("toolrl.modeling.logprobs._LOGITS_AT_ONCE", 640 * 7)
+    model = tiny.model(kind)
+    if lora:
+        model = get_peft_model(
+            model, LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
+        )
+    batch = make_batch(model)
+    expected = by_hand(model, batch)
+    learner = make_learner(model, tiny.tokenizer(), tmp_path, gradient_checkpointing=True)
+    model.gradient_checkpointing_enable()
+    assert_same(learner, batch, expected)
+
+
+def test_bfloat16_stays_close(tmp_path):
+    model = tiny.model("qwen3")
+    batch = make_batch(model)
+    _, expected = by_hand(model, batch)
+    make_learner(model, tiny.tokenizer(), tmp_path, dtype=torch.bfloat16).backward(batch)
+    assert (gradient(model) - expected).norm() < 0.06 * expected.norm()
+
+
+def test_entropy_and_kl_terms_are_means_over_the_step(tmp_path):
+    reference = tiny.model(seed=1)
+    model = tiny.model()
+    batch = make_batch(model)
+
+    def extra(row, logprobs):
+        ours = logprobs[range(len(logprobs)), [row.ids[n] for n in row.trained]]
+        apart = tiny.plain_logprobs(reference, row.ids)[[n - 1 for n in row.trained]].detach() - ours
+        return 0.1 * (apart.exp() - apart - 1).sum() + 0.2 * (logprobs.exp() * logprobs).sum()
+
+    expected = by_hand(model, batch, extra=extra)
+    trl = {"beta": 0.1, "entropy_coef": 0.2, "use_bias_correction_kl": False}
+    learner = make_learner(tiny.model(seed=1), tiny.tokenizer(), tmp_path, micro_batch_tokens=64, trl=trl)
+    learner.model.load_state_dict(model.state_dict())  # as if it had been trained away from the reference
+    assert_same(learner, batch, expected)
+
+
+def test_a_small_gap_over_many_tokens_is_corrected_by_token_and_logged(tmp_path):
+    model, ids = tiny.model(), list(range(401))
+    with torch.no_grad():
+        logprobs = (tiny.plain_logprobs(model, ids) - 0.005).tolist()
+    learner = make_learner(model, tiny.tokenizer(), tmp_path)
+    metrics = learner.backward(TrainingBatch([sampled(ids, ids[1:], [1.0] * 400, logprobs)], 400))
+    assert metrics["loss"] == pytest.approx(-math.exp(0.005), abs=1e-4)  # by sequence it would be -7.4, or masked
+    assert metrics["logprob_gap"] == pytest.approx(0.005, abs=1e-4)
+    assert metrics["truncated_share"] == 0
+
+
+def test_guided_tokens_have_a_ratio_of_one_and_stay_out_of_the_gap(tmp_path):
+    model = tiny.model()
+    learner = make_learner(model, tiny.tokenizer(), tmp_path)
+    metrics = learner.backward(TrainingBatch([sampled([1, 2, 3], [1, 2], [1.0, 1.0], [math.nan] * 2)], 2))
+    assert metrics["loss"] == pytest.approx(-1)
+    assert "logprob_gap" not in metrics
+
+
+def test_a_nan_stops_the_step(tmp_path):
+    model = tiny.model()
+    model.model.norm.weight.data[0] = math.nan
+    with pytest.raises(WorkError, match="nothing was saved from it"):
+        make_learner(model, tiny.tokenizer(), tmp_path).backward(
+            TrainingBatch([sampled([1, 2], [1], [1.0], [-1.0])], 1)
+        )
+
+
+def test_an_unknown_trl_setting_is_named(tmp_path):
+    with pytest.raises(InputError, match="Did you mean `max_grad_norm`"):
+        make_learner(tiny.model(), tiny.tokenizer(), tmp_path, trl={"max_grad_nrom": 1})
+
+
+def test_the_trainers_logprobs_are_of_the_tempered_distribution():
+    logprobs, *_ = token_logprobs(torch.tensor([[2.0, 0.0]]), torch.tensor([0]), torch.tensor([0]), 0.5, False)
+    assert logprobs.item() == pytest.approx(-0.018, abs=1e-3)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_micro_batches_keep_every_row_within_the_budget(shared):
+    rows = make_batch(tiny.model()).rows
+    parts = list(micro_batches(rows, 150, shared))
+    assert sorted(id(row) for part in parts for row in part) == sorted(map(id, rows))
+    assert all(computed_tokens(part, shared) <= max(150, len(part[-1].ids) + 37) for part in parts)
+    assert any(len(part) > 1 for part in parts)

@@ -1,0 +1,160 @@
+"""Estimators: pure functions from one group's rewards to an advantage for every turn."""
+
+import itertools
+import json
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from toolrl.episode import Episode, Group
+from toolrl.errors import InputError, WorkError, describe
+from toolrl.recipe.schema import Train
+from toolrl.runtime.workers.refs import load_ref
+
+_EPSILON = 1e-4
+_TIER_GAP = 1.0
+
+
+@dataclass(frozen=True)
+class Scored:
+    """What an estimator knows of an episode."""
+
+    turns: list[float]
+    """Each turn's summed reward."""
+    outcome: float
+    observations: Sequence[str] = ()
+    """For each turn, what the model was last told before it."""
+
+    @property
+    def total(self) -> float:
+        return math.fsum([*self.turns, self.outcome])
+
+
+Advantages = list[list[float]]
+Estimator = Callable[[list[Scored], float, bool], Advantages]
+"""Takes a group's scored episodes, `train.alpha` and `train.scale_advantages`."""
+
+
+def z_scores(values: Sequence[float], scale: bool = True) -> list[float]:
+    if len(values) < 2 or math.isclose(min(values), max(values), rel_tol=1e-12, abs_tol=1e-12):
+        return [0.0] * len(values)
+    mean, spread = statistics.fmean(values), statistics.stdev(values) + _EPSILON if scale else 1.0
+    return [(value - mean) / spread for value in values]
+
+
+def _on_every_turn(group: list[Scored], values: list[float]) -> Advantages:
+    return [[value] * len(episode.turns) for episode, value in zip(group, values, strict=True)]
+
+
+def _returns(rewards: Sequence[float], alpha: float) -> list[float]:
+    return list(itertools.accumulate(reversed(rewards), lambda later, reward: reward + alpha * later))[::-1]
+
+
+def grpo_outcome(group: list[Scored], alpha: float, scale: bool) -> Advantages:
+    return _on_every_turn(group, z_scores([episode.outcome for episode in group], scale))
+
+
+def grpo_merged(group: list[Scored], alpha: float, scale: bool) -> Advantages:
+    return _on_every_turn(group, z_scores([episode.total for episode in group], scale))
+
+
+def rloo(group: list[Scored], alpha: float, scale: bool) -> Advantages:
+    """The total reward less the mean of the others', which is never divided by a deviation."""
+    centred = z_scores([episode.total for episode in group], scale=False)
+    return _on_every_turn(group, [value * len(group) / (len(group) - 1) for value in centred])
+
+
+def mt_grpo(group: list[Scored], alpha: float, scale: bool) -> Advantages:
+    """An episode that has ended stays in the later turns' baselines with a reward of 0, or stopping would be biased."""
+    by_turn = [z_scores(rewards, scale) for rewards in itertools.zip_longest(*(e.turns for e in group), fillvalue=0.0)]
+    outcomes = z_scores([episode.outcome for episode in group], scale)
+    advantages = []
+    for n, episode in enumerate(group):
+        terms = [scores[n] for scores in by_turn] or [0.0]
+        terms[-1] += outcomes[n]  # the outcome comes with the group's last turn
+        advantages.append(_returns(terms, alpha)[: len(episode.turns)])
+    return advantages
+
+
+def gigpo(group: list[Scored], alpha: float, scale: bool) -> Advantages:
+    """The episode's advantage, plus the turn's among those that start from the same observation."""
+    advantages = grpo_merged(group, alpha, scale)
+    alike: dict[str, dict[tuple[int, int], float]] = defaultdict(dict)
+    for n, episode in enumerate(group):
+        rewards = [*episode.turns[:-1], episode.turns[-1] + episode.outcome] if episode.turns else []
+        for k, (observation, value) in enumerate(zip(episode.observations, _returns(rewards, alpha), strict=True)):
+            alike[observation][n, k] = value
+    for returns in alike.values():
+        for (n, k), score in zip(returns, z_scores(list(returns.values()), scale), strict=True):
+            advantages[n][k] += score
+    return advantages
+
+
+ESTIMATORS: dict[str, Estimator] = {each.__name__: each for each in (mt_grpo, grpo_outcome, grpo_merged, rloo, gigpo)}
+
+
+def load_estimator(name: str) -> Estimator:
+    try:
+        return ESTIMATORS.get(name) or load_ref(name)
+    except Exception as error:
+        raise InputError(f"The estimator {name} can't be loaded: {describe(error)}") from error
+
+
+def _scored(episode: Episode) -> Scored:
+    told = [episode.opening[-1:], *(turn.observations for turn in episode.turns)][: len(episode.turns)]
+    observations = [json.dumps([(message["role"], message["content"]) for message in each]) for each in told]
+    return Scored([turn.reward for turn in episode.turns], episode.outcome_reward, observations)
+
+
+def _estimated(episodes: list[Episode], settings: Train) -> Advantages:
+    if len(episodes) < 2:
+        return [[0.0] * len(episode.turns) for episode in episodes]
+    estimator = load_estimator(settings.advantage)
+    try:
+        found = estimator([_scored(episode) for episode in episodes], settings.alpha, settings.scale_advantages)
+        advantages = [
+            [float(value) for _, value in zip(episode.turns, values, strict=True)]
+            for episode, values in zip(episodes, found, strict=True)
+        ]
+        if not all(map(math.isfinite, itertools.chain(*advantages))):
+            raise ValueError("an advantage is not finite")
+    except Exception as error:
+        raise WorkError(
+            f"The estimator {settings.advantage} must return a number for each turn of each episode: {describe(error)}"
+        ) from error
+    return advantages
+
+
+def rank_by_constraints(tiers: list[Advantages]) -> list[Advantages]:
+    """Stack tiers, worst first, so that every turn of one is below every turn of the next, whatever the estimator.
+
+    The whole is centred on 0, and nothing below the top tier is left above it.
+    """
+    stacked, floor = [], 0.0
+    for tier in tiers:
+        values = list(itertools.chain(*tier)) or [0.0]
+        stacked.append([[value - min(values) + floor for value in turns] for turns in tier])
+        floor += max(values) - min(values) + _TIER_GAP
+    centre = statistics.fmean([statistics.fmean(turns) for tier in stacked for turns in tier if turns] or [0.0])
+    ceilings = [0.0] * (len(tiers) - 1) + [math.inf]
+    return [
+        [[min(value - centre, ceiling) for value in turns] for turns in tier]
+        for tier, ceiling in zip(stacked, ceilings, strict=True)
+    ]
+
+
+def assign_advantages(group: Group, settings: Train) -> None:
+    """Unscored episodes, and the only scored one of a group, keep their advantage of 0."""
+    by_rules: dict[tuple[bool, ...], list[Episode]] = defaultdict(list)
+    for episode in group.episodes:
+        if episode.unscored is None:
+            by_rules[tuple(episode.rules.values())].append(episode)
+    tiers = [by_rules[kept] for kept in sorted(by_rules)]
+    advantages = [_estimated(tier, settings) for tier in tiers]
+    advantages = rank_by_constraints(advantages) if len(tiers) > 1 else advantages
+    for episode, values in zip(itertools.chain(*tiers), itertools.chain(*advantages), strict=True):
+        for turn, value in zip(episode.turns, values, strict=True):
+            # A guided episode is imitated where it did well. It was never the policy's to be pushed away from.
+            turn.advantage = max(value, 0.0) if episode.guided else value

@@ -1,0 +1,1 @@
+"""Looks for reward hacks and leaks before training."""

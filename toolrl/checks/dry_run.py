@@ -1,0 +1,239 @@
+"""Checks a whole recipe without loading weights."""
+
+import functools
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from toolrl.algorithms.advantages import assign_advantages, load_estimator
+from toolrl.checks.audit.run import audit
+from toolrl.checks.memory import Shape, estimate_memory, vllm_problem
+from toolrl.engines.base import default_max_batch
+from toolrl.envs.environment import Environment
+from toolrl.episode import Episode
+from toolrl.errors import InputError
+from toolrl.evaluation.evaluate import NONE_HELD_OUT
+from toolrl.findings import Finding, Level
+from toolrl.recipe.schema import Train, WarmStart
+from toolrl.rollout.context import RolloutContext
+from toolrl.rollout.guidance import example_problem
+from toolrl.tasks.records import LeftOut
+from toolrl.training.batch import TrainingSample, computed_tokens, episode_samples
+from toolrl.training.sft_data import logged_episodes
+
+_TASKS_MEASURED = 200
+_FEW_HELD_OUT = 30
+_STAND_IN = "(its thinking)"
+
+
+@dataclass(frozen=True)
+class Preview:
+    """One environment as the model will meet it."""
+
+    env: str
+    train_tasks: int
+    eval_tasks: int
+    tools: dict[str, str]
+    """Each tool's mode."""
+    prompt: str
+    """The first training task's, exactly."""
+    prompt_tokens: int
+    examples: list[Episode]
+    rows: list[list[tuple[str, bool]]]
+    """The training rows of the example that has most, as runs of text that do or don't carry loss."""
+
+    def to_json(self) -> dict[str, Any]:
+        rows = [[{"text": text, "loss": loss} for text, loss in row] for row in self.rows]
+        return vars(self) | {"examples": [episode.to_json() for episode in self.examples], "rows": rows}
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """What a dry run found."""
+
+    findings: list[Finding]
+    envs: list[Preview] = field(default_factory=list)
+    memory: dict[str, float] = field(default_factory=dict)
+    """Estimated bytes at the peak, by use."""
+
+    def has(self, level: str) -> bool:
+        return any(finding.level == level for finding in self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        findings = [finding.to_json() for finding in self.findings]
+        return {"findings": findings, "envs": [env.to_json() for env in self.envs], "memory": self.memory}
+
+
+def tool_modes(env: Environment) -> dict[str, str]:
+    modes: dict[str, str] = {name: executor.mode for name, executor in env.executors.items()}
+    if env.world and env.spec.world:
+        modes |= {tool["name"]: env.spec.world.mode_of(tool["name"]) or "live" for tool in env.world.tools}
+    return modes
+
+
+def check_environments(context: RolloutContext) -> list[Finding]:
+    """The checks and the audit, which `train` makes too."""
+    load_estimator(context.recipe.train.advantage)
+    findings = []
+    for env in context.envs:
+        checked = _tool_findings(env) + _task_findings(env) + _example_findings(context, env)
+        found = [Finding(*each) for each in checked + _cost_findings(context.recipe.train, env)]
+        found += audit(context, env, functools.partial(assign_advantages, settings=context.recipe.train))
+        findings += [replace(f, message=f"{env.name}: {f.message}") if len(context.envs) > 1 else f for f in found]
+    return findings
+
+
+_Found = list[tuple[str, Level, str]]
+
+
+def _tool_findings(env: Environment) -> _Found:
+    live = [name for name, mode in tool_modes(env).items() if mode == "live"]
+    if not any(env.schemas(task) for task in env.tasks):
+        return [("no_tools", "warning", "There are no tools. Add some under `env.tools`.")]
+    return (
+        [("live_tools", "info", f"These run live, with whatever the model sends: {', '.join(live)}.")] if live else []
+    )
+
+
+def _cost_findings(train: Train, env: Environment) -> _Found:
+    costs = [each.label for each in env.spec.rewards.turn if each.is_penalty and each.role == "score" and each.weight]
+    if not (costs and train.advantage == "mt_grpo" and train.scale_advantages):
+        return []
+    message = (
+        f"`mt_grpo` scales each turn's rewards apart, so {' and '.join(costs)} can count as much as the outcome at any "
+        "weight. To keep a cost small, set `train.advantage: grpo_merged` or `train.scale_advantages: false`."
+    )
+    return [("scaled_costs", "info", message)]
+
+
+def _task_findings(env: Environment) -> _Found:
+    found: _Found = []
+    if not env.eval_tasks:
+        found.append(("no_eval_tasks", "error", NONE_HELD_OUT))
+    elif len(env.eval_tasks) < _FEW_HELD_OUT:
+        found.append(("few_eval_tasks", "info", f"Only {len(env.eval_tasks)} tasks are held out: intervals are wide."))
+    if env.left_out:
+        found.append(("unusable_rows", "warning", str(env.left_out)))
+    if (most := max(len(task.logged or ()) for task in env.tasks)) > env.spec.max_turns:
+        found.append(("too_few_turns", "warning", f"A logged exchange takes {most} turns. Raise `env.max_turns`."))
+    share = len(env.eval_tasks) / len(env.tasks)
+    if not env.spec.eval_tasks and len(env.tasks) >= 100 and not 1 / 3 < share / env.spec.holdout < 3:
+        message = f"{share:.0%} of the tasks are held out, because many share a prompt. Give `eval_tasks` instead."
+        found.append(("lopsided_split", "warning", message))
+    user = env.spec.user
+    if user and user.script and (most := max(len(user.lines(task)) for task in env.tasks)) >= env.spec.max_turns:
+        found.append(
+            ("too_few_turns", "warning", f"A user speaks {most} more times. Raise `env.max_turns` above that.")
+        )
+    return found
+
+
+def _example_findings(context: RolloutContext, env: Environment) -> _Found:
+    found: _Found = [
+        ("bad_example", "warning", f"Example {number} would teach the wrong thing: {problem}.")
+        for number, example in enumerate(env.examples, 1)
+        if (problem := example_problem(example))
+    ]
+    if (most := max((len(example.turns) for example in env.examples), default=0)) > env.spec.max_turns:
+        found.append(("too_few_turns", "warning", f"An example takes {most} turns. Raise `env.max_turns` to that."))
+    if context.recipe.train.guidance is None:
+        return found
+    if not env.examples:
+        return [("no_examples", "info", "There are no `examples`, so a model that never calls a tool won't start to.")]
+    task = env.train_tasks[0]
+    length = len(context.guided_transcript(env, Episode(task, opening=env.opening(task))).ids)
+    if length + context.recipe.generation.max_new_tokens > context.max_context:
+        remedy = "Use fewer examples, or raise `generation.max_context`."
+        found.append(("examples_too_long", "warning", f"A guided prompt is {length:,} tokens, too many. {remedy}"))
+    return found
+
+
+def _runs_of_text(context: RolloutContext, row: TrainingSample) -> list[tuple[str, bool]]:
+    trained = set(row.trained)
+    starts = [n for n in range(len(row.ids)) if n == 0 or (n in trained) != (n - 1 in trained)]
+    spans = zip(starts, [*starts[1:], len(row.ids)], strict=True)
+    return [(context.chat.decode(row.ids[start:end]), start in trained) for start, end in spans]
+
+
+def _with_thinking(example: Episode) -> Episode:
+    """An example holds no reasoning, which is what makes a reasoning model's rows split."""
+    return replace(example, turns=[replace(turn, reasoning=_STAND_IN) for turn in example.turns])
+
+
+def _preview(context: RolloutContext, env: Environment, findings: list[Finding]) -> tuple[Preview, int]:
+    """Also gives the length of a long episode."""
+    examples = [context.with_tokens(env, example) for example in env.examples]
+    cap = context.recipe.generation.max_new_tokens
+    if (longest_turn := max((len(turn.output_ids) for each in examples for turn in each.turns), default=0)) > cap:
+        message = f"An example's turn is {longest_turn} tokens, and `generation.max_new_tokens` cuts it off at {cap}."
+        findings.append(Finding("example_cut_off", "warning", message))
+    thinking = [context.with_tokens(env, _with_thinking(each)) for each in env.examples if context.chat.reasons]
+    rows = max(map(episode_samples, [*examples, *thinking]), key=len, default=[])
+    if len(rows) > 1:
+        cost = computed_tokens(sorted(rows, key=lambda row: row.ids), shared=True)
+        message = (
+            f"Earlier turns are rewritten, so an example trains as {len(rows)} rows. With shared prefixes they cost "
+            f"{cost:,} tokens, against {len(rows[-1].ids) - 1:,} for its last row alone."
+        )
+        findings.append(Finding("split_rows", "info", message))
+    prompts = [context.prompt_ids(env, task) for task in env.train_tasks[:_TASKS_MEASURED]]
+    grown = [len(turn.prompt_ids) - len(each.turns[0].prompt_ids) for each in examples for turn in each.turns]
+    longest = min(context.max_context, max(map(len, prompts)) + max(grown, default=0) + env.spec.max_turns * cap)
+    counts = len(env.train_tasks), len(env.eval_tasks)
+    shown = [_runs_of_text(context, row) for row in rows]
+    return Preview(
+        env.name, *counts, tool_modes(env), context.chat.decode(prompts[0]), len(prompts[0]), examples, shown
+    ), longest
+
+
+def check_recipe(context: RolloutContext) -> DryRun:
+    from toolrl.engines.factory import choose_engine
+    from toolrl.engines.vllm.colocated import VLLM_SHARE_IN_TRAINING
+    from toolrl.modeling.hardware import Hardware
+
+    recipe = context.recipe
+    hardware = Hardware.detect(recipe.model.dtype)
+    findings = [Finding("tool_format", "info", f"Tool format: {context.chat.note}.")]
+    try:
+        engine = choose_engine(recipe.generation.engine, hardware, context.source.config, training=True)
+        findings.append(Finding("engine", "info", f"Engine: {engine.note}."))
+    except InputError as error:  # the recipe may be meant for another machine
+        findings.append(Finding("engine", "warning", str(error)))
+    if recipe.train.trl or (recipe.warm_start and recipe.warm_start.trl):
+        from toolrl.training.trl_config import rl_config, warm_start_config
+
+        rl_config(recipe, hardware, None)
+        if recipe.warm_start:
+            warm_start_config(recipe, recipe.warm_start, hardware, None, 1)
+    if recipe.warm_start:
+        findings += _warm_start_findings(context, recipe.warm_start)
+    findings += check_environments(context)
+    previews, lengths = zip(*(_preview(context, env, findings) for env in context.envs), strict=True)
+    in_flight = recipe.generation.max_batch or default_max_batch(hardware.is_cuda)
+    shape = Shape.of(context.source.config)
+    cached = min(in_flight, max(recipe.eval.tasks, recipe.train.tasks_per_step * recipe.train.group_size)) * max(
+        lengths
+    )
+    memory = estimate_memory(recipe, shape, hardware.is_cuda, hardware.dtype.itemsize, max(lengths), cached)
+    findings.append(_memory_finding(memory, hardware.memory))
+    if hardware.is_cuda and recipe.generation.engine in ("auto", "vllm"):
+        share = recipe.generation.vllm.get("gpu_memory_utilization", VLLM_SHARE_IN_TRAINING)
+        if problem := vllm_problem(shape, memory, share, hardware.memory, context.max_context):
+            findings.append(Finding("memory", "warning", f"{problem} Set `generation.vllm.gpu_memory_utilization`."))
+    return DryRun(findings, list(previews), memory)
+
+
+def _warm_start_findings(context: RolloutContext, settings: WarmStart) -> list[Finding]:
+    left_out = LeftOut()
+    sources = [f"{count:,} logged exchanges"] if (count := len(logged_episodes(context, settings, left_out))) else []
+    sources += [f"the teacher at {settings.teacher.url}, which was not asked"] if settings.teacher else []
+    found = [Finding("unusable_rows", "warning", f"Warm start: {left_out}")] if left_out else []
+    return [*found, Finding("warm_start", "info", f"The warm start learns from {' and '.join(sources) or 'nothing'}.")]
+
+
+def _memory_finding(memory: dict[str, float], available: int) -> Finding:
+    parts = ", ".join(f"{use} {size / 1e9:.1f}" for use, size in memory.items())
+    message = f"Peak memory: about {sum(memory.values()) / 1e9:.1f} GB of {available / 1e9:.1f} GB ({parts})."
+    if sum(memory.values()) <= available:
+        return Finding("memory", "info", message)
+    remedy = "Try `model.lora: true`, `train.gradient_checkpointing: true` or a lower `train.micro_batch_tokens`."
+    return Finding("memory", "warning", f"{message} It won't fit here. {remedy}")

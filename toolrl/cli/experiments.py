@@ -1,0 +1,102 @@
+"""`toolrl sweep`, `merge` and `rounds`: the commands that work on several runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from toolrl.cli.options import AsJson, Overrides, RecipeArgument, RecipeOption, Trust, json_output
+from toolrl.display.text import labelled, make_console
+from toolrl.errors import InputError, WorkError
+
+
+def sweep(
+    recipe: RecipeArgument,
+    vary: Annotated[list[str] | None, typer.Option(metavar="KEY=A,B", help="A key and the values to compare.")] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="Runs for each combination.")] = 3,
+    threshold: Annotated[float, typer.Option(min=0, max=1, help="The training accuracy to count steps to.")] = 0.5,
+    out: Annotated[Path | None, typer.Option(help="The folder for the runs. The default is runs/RECIPE-sweep.")] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare settings over several seeds. Run it again to go on after a stop."""
+    from toolrl.display.progress import show_progress
+    from toolrl.display.results import sweep_table
+    from toolrl.experiments.sweep import run_sweep
+    from toolrl.runs.folder import RUNS
+
+    console = make_console(stderr=as_json)
+    with json_output(as_json) as print_json:
+        with show_progress(console) as observer:
+            folder = out or RUNS / f"{Path(recipe).stem}-sweep"
+            variants = run_sweep(recipe, vary or (), seeds, folder, overrides or (), threshold, observer)
+        if as_json:
+            print_json({"threshold": threshold, "variants": [variant.to_json() for variant in variants]})
+    console.print(sweep_table(variants, threshold))
+    if failures := [f"\n  {run}: {reason}" for variant in variants for run, reason in variant.failures.items()]:
+        raise WorkError(f"These runs failed, and the table leaves them out:{''.join(failures)}")
+
+
+MethodName = Annotated[str, typer.Option(help="average, task_arithmetic, ties or dare.")]
+Density = Annotated[float, typer.Option(help="For ties and dare: the share of each update to keep.")]
+
+
+def merge(
+    models: Annotated[list[str], typer.Argument(help="Runs, checkpoints, model folders, adapters or hub ids.")],
+    out: Annotated[Path, typer.Option(help="A new folder for the merge.", show_default=False)],
+    method: MethodName = "average",
+    weights: Annotated[str | None, typer.Option(metavar="A,B", help="One for each model. The default is 1.")] = None,
+    base: Annotated[str | None, typer.Option(help="What they were trained from. Runs and adapters know it.")] = None,
+    density: Density = 0.5,
+    score: Annotated[bool, typer.Option("--eval", help="Score every model on every run's environment.")] = False,
+    recipe: RecipeOption = None,
+    trust: Trust = False,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Merge models, and show how orthogonal their updates are."""
+    from toolrl import api
+    from toolrl.display.progress import show_progress
+    from toolrl.display.results import crosswise_table, orthogonality_view
+    from toolrl.experiments.cross_eval import BASE, MERGE, cross_eval, recipes_of
+
+    try:
+        numbers = None if weights is None else [float(each) for each in weights.split(",")]
+    except ValueError:
+        raise InputError(f"--weights {weights}: expected numbers, as in --weights 1,0.5") from None
+    if (recipe or overrides) and not score:
+        raise InputError("--recipe and --set go with --eval.")
+    recipes = recipes_of(models, recipe, overrides or (), trust) if score else {}
+    console = make_console(stderr=as_json)
+    with json_output(as_json) as print_json:
+        with show_progress(console) as observer:
+            made = api.merge(models, out, method, weights=numbers, base=base, density=density, observer=observer)
+            scored = ({BASE: made.base} if made.base else {}) | made.models | {MERGE: str(out.absolute())}
+            columns = cross_eval(scored, recipes, observer)
+        if as_json:
+            print_json(made.to_json() | ({"eval": {k: each.to_json() for k, each in columns.items()}} if score else {}))
+    console.print(*orthogonality_view(made), *([crosswise_table(columns)] if score else []))
+    console.print(labelled("Merged", out), soft_wrap=True)
+
+
+def rounds(
+    recipe: RecipeArgument,
+    out: Annotated[Path, typer.Option(help="The folder that all workers share.", show_default=False)],
+    count: Annotated[int, typer.Option("--rounds", min=1, help="Each has the recipe's `train.steps`.")] = 2,
+    only: Annotated[list[str] | None, typer.Option(metavar="ENV", help="Leave the rest to other workers.")] = None,
+    wait: Annotated[float | None, typer.Option(min=0, help="Seconds to wait for them before merging.")] = None,
+    method: MethodName = "average",
+    density: Density = 0.5,
+    scale: Annotated[float, typer.Option(help="Multiplies what each merge adds.")] = 1.0,
+    overrides: Overrides = None,
+) -> None:
+    """Train a specialist for each of a recipe's `envs`, merge them, and repeat. Run it again to go on after a stop."""
+    from toolrl.display.progress import show_progress
+    from toolrl.experiments.rounds import Rounds
+    from toolrl.recipe.load import load_recipe
+    from toolrl.weights.merge.method import Method
+
+    loaded, console = load_recipe(recipe, overrides or ()), make_console()
+    with show_progress(console) as observer:
+        Rounds(loaded, out, Method(method, density), observer, scale).work(count, only or (), wait)
+    console.print(labelled("Next", f"toolrl eval {out / 'final'}"), soft_wrap=True)

@@ -1,0 +1,122 @@
+"""`toolrl init`, `list`, `schema` and `doctor`: what is asked before there is a recipe."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from toolrl.cli.options import AsJson
+from toolrl.display.text import labelled, make_console, safe
+from toolrl.errors import InputError
+from toolrl.recipe.shipped import shipped_recipes
+
+_TOOL_HELP = "A built-in tool, file.py:function, or file.py for all of its functions."
+
+
+def init(
+    path: Annotated[Path, typer.Argument(help="The recipe to write.")] = Path("config.yaml"),
+    template: Annotated[
+        str | None, typer.Option(help="A shipped recipe to copy.", autocompletion=lambda: list(shipped_recipes()))
+    ] = None,
+    tasks: Annotated[
+        Path | None, typer.Option(help="Your task file: CSV, TSV, JSON, JSON Lines, Parquet or Excel.")
+    ] = None,
+    prompt: Annotated[str | None, typer.Option(help="Its column of prompts. The default is guessed.")] = None,
+    answer: Annotated[str | None, typer.Option(help="Its column of answers. The default is guessed.")] = None,
+    tool: Annotated[list[str] | None, typer.Option(help=_TOOL_HELP)] = None,
+    mcp: Annotated[list[str] | None, typer.Option(help="An MCP server's command or URL.")] = None,
+    database: Annotated[Path | None, typer.Option(help="A SQLite file to query, and to ask about.")] = None,
+) -> None:
+    """Write a commented, working recipe: from a template, or from your tasks and tools."""
+    from toolrl.recipe.starter import Ingredients, from_ingredients, from_template, write_files
+
+    if not any((tasks, prompt, answer, tool, mcp, database)):
+        files = from_template(template or "quickstart", path)
+    elif template:
+        raise InputError("Give either --template, or your own tasks and tools.")
+    else:
+        files = {
+            path: from_ingredients(Ingredients(tasks, prompt, answer, tool or [], mcp or [], database), path.parent)
+        }
+    write_files(files)
+    console = make_console()
+    console.print(labelled("Wrote", ", ".join(map(str, files))), soft_wrap=True)
+    if "  # examples:" in files[path]:
+        console.print(
+            labelled("To do", "fill in three or four `examples`. A small model learns its first calls from them.")
+        )
+    console.print(labelled("Next", f"toolrl rollout {shlex.quote(str(path))} --dry-run"), soft_wrap=True)
+
+
+def list_things(as_json: AsJson = False) -> None:
+    """Show the shipped recipes, and the kinds of tools, rewards and environments."""
+    from rich.table import Table
+
+    from toolrl.recipe.catalogue import catalogue
+
+    if as_json:
+        print(json.dumps(catalogue()))
+        return
+    table = Table.grid(padding=(0, 2))
+    for heading, entries in catalogue().items():
+        table.add_row(heading.capitalize(), style="bold")
+        for name, summary in entries.items():
+            table.add_row(safe(f"  {name}", "cyan"), safe(summary))
+    make_console().print(table)
+
+
+def schema() -> None:
+    """Print a recipe's JSON Schema, for editors."""
+    from toolrl.recipe.catalogue import recipe_schema
+
+    print(json.dumps(recipe_schema(), indent=2))
+
+
+_EXTRAS = {"vllm": ("vllm",), "tools": ("mcp", "pydantic_monty"), "reasoning": ("math_verify", "reasoning_gym")}
+
+
+def _examine() -> dict[str, Any]:
+    import importlib.util
+    import platform
+    import shutil
+
+    from toolrl.engines.factory import choose_engine
+    from toolrl.errors import install_hint
+    from toolrl.modeling.hardware import Hardware, describe_devices
+    from toolrl.runs.folder import library_versions
+
+    hardware = Hardware.detect()
+    choice = choose_engine("auto", hardware, None)
+    return {
+        "platform": platform.platform(),
+        "devices": describe_devices(),
+        "dtype": hardware.dtype_name,
+        "engine": choice.name,
+        "why": choice.note,
+        "free_disk_gb": round(shutil.disk_usage(".").free / 1e9, 1),
+        "versions": library_versions(),
+        "missing_extras": {
+            extra: install_hint(extra)
+            for extra, modules in _EXTRAS.items()
+            if not all(map(importlib.util.find_spec, modules))
+        },
+    }
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Show the devices, the versions, and the engine that `auto` would pick."""
+    found = _examine()
+    if as_json:
+        print(json.dumps(found))
+        return
+    lines = [("Platform", found["platform"]), *(("Device", device) for device in found["devices"])]
+    lines.append(("Engine", found["why"]))
+    if found["dtype"] == "float32":
+        lines.append(("Speed", "this hardware lacks bfloat16, so training takes about three times as long"))
+    lines.append(("Free disk here", f"{found['free_disk_gb']} GB"))
+    lines.append(("Versions", ", ".join(f"{name} {version}" for name, version in found["versions"].items())))
+    lines += [(f"The extra `{extra}` is missing", hint) for extra, hint in found["missing_extras"].items()]
+    for label, text in lines:
+        make_console().print(labelled(label, text), soft_wrap=True)

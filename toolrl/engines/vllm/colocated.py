@@ -1,0 +1,139 @@
+"""vLLM in this process, beside the trainer, driven one step at a time."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from toolrl.distributed.fsdp import adapter_rank, full_state_dict, save_model
+from toolrl.engines.base import Completion, GenerationRequest, default_max_batch
+from toolrl.engines.batching import BatchingEngine
+from toolrl.engines.vllm.flags import QUIET_VLLM, max_lora_rank, sampler_options
+from toolrl.errors import WorkError, describe
+from toolrl.modeling.hardware import Hardware
+from toolrl.modeling.source import ModelSource
+
+VLLM_SHARE_IN_TRAINING = 0.3
+_ENVIRONMENT = QUIET_VLLM | {
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # standard output may be promised to --json
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # its weights must be in reach of the trainer's
+}
+
+
+class VllmEngine(BatchingEngine):
+    """Colocated vLLM, which sleeps during the backward pass."""
+
+    def __init__(
+        self, source: ModelSource, settings: dict[str, Any], context: int, hardware: Hardware, trained: Any = None
+    ) -> None:
+        super().__init__()
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        import vllm
+
+        rank = source.lora_rank if trained is None else adapter_rank(trained)
+        options = sampler_options(source, context, hardware.dtype_name, hardware.is_cuda)
+        options |= {"skip_tokenizer_init": True, "use_tqdm_on_load": False}
+        if hardware.is_cuda and trained is not None:
+            options |= {"gpu_memory_utilization": VLLM_SHARE_IN_TRAINING, "enable_sleep_mode": True}
+        if rank is not None:
+            options |= {"enable_lora": True, "max_lora_rank": max_lora_rank(rank)}
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # each process has its own, in the trainer's process group
+            options["distributed_executor_backend"] = "external_launcher"
+        options |= settings
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                self._llm = vllm.LLM(source.base, **options)
+        except Exception as error:
+            raise WorkError(
+                f"vLLM did not start: {describe(error)}\nSee `generation.vllm`, or use the local engine."
+            ) from error
+        self.max_batch = default_max_batch(hardware.is_cuda)
+        self._core = self._llm.llm_engine
+        self._can_sleep, self._asleep = bool(options.get("enable_sleep_mode")), False
+        self._uses_adapter, self._loaded = rank is not None, False
+        self._adapter: Any = None
+        self._scratch = Path(tempfile.mkdtemp(prefix="toolrl-"))
+        self._numbers = itertools.count(1)
+        self._requests: dict[str, GenerationRequest] = {}
+        if trained is None and source.adapter:
+            self._use_adapter(source.adapter)
+
+    def _admit(self, request: GenerationRequest) -> None:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        parameters = SamplingParams(
+            temperature=request.temperature,
+            seed=request.seed,
+            max_tokens=request.max_tokens,
+            stop_token_ids=sorted(request.stop_ids),
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        name = str(next(self._numbers))
+        self._requests[name] = request
+        self._core.add_request(name, {"prompt_token_ids": request.prompt_ids}, parameters, lora_request=self._adapter)
+
+    def _step(self) -> dict[int, Completion]:
+        ended = {}
+        try:
+            outputs = self._core.step()
+        except Exception as error:
+            remedy = "If it ran out of memory, lower `generation.max_batch`. Go on with --resume."
+            raise WorkError(f"vLLM has failed: {describe(error)[:300]}\n{remedy}") from error
+        for output in outputs:
+            if output.finished and (request := self._requests.pop(output.request_id, None)):
+                ids, found = list(output.outputs[0].token_ids), output.outputs[0].logprobs
+                logprobs = [choices[token].logprob for token, choices in zip(ids, found, strict=True)]
+                ended[request.episode] = Completion(ids, logprobs, ids[-1] in request.stop_ids, self.version)
+        return ended
+
+    def _forget(self, episode: int) -> None:
+        for name in [name for name, request in self._requests.items() if request.episode == episode]:
+            self._core.abort_request([name])
+            del self._requests[name]
+
+    def load_weights(self, model: Any, version: int) -> None:
+        if self._asleep:
+            torch.cuda.empty_cache()
+            self._llm.wake_up()
+            self._asleep = False
+        if version != self.version or not self._loaded:
+            if self._uses_adapter:  # the base weights are never touched, so no rounding builds up in them
+                folder = self._scratch / str(next(self._numbers))
+                save_model(model, folder)
+                self._use_adapter(str(folder))
+            else:
+                weights = full_state_dict(model)
+                self._llm.apply_model(lambda target: len(target.load_weights(weights) or ()))
+            if not self._llm.reset_prefix_cache():
+                raise WorkError("vLLM kept its prefix cache, which was made with the old weights.")
+            self._loaded = True
+        self._start_version(version)
+
+    def _use_adapter(self, folder: str) -> None:
+        from vllm.lora.request import LoRARequest
+
+        if self._adapter is not None:
+            self._core.remove_lora(self._adapter.lora_int_id)
+            shutil.rmtree(self._adapter.lora_path)
+        number = next(self._numbers)
+        self._adapter = LoRARequest(f"policy-{number}", number, folder)
+
+    def sleep(self) -> None:
+        if self._can_sleep and not self._asleep:
+            self._llm.sleep(level=1)  # keeps the weights in host memory, and drops the KV cache
+            self._asleep = True
+
+    def close(self) -> None:
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._core.engine_core.shutdown()

@@ -1,0 +1,1 @@
+"""Commands that make or compare several runs."""

@@ -1,0 +1,110 @@
+"""Everything that can refuse a run, before its folder is made or its weights are loaded."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from toolrl.checks.dry_run import check_environments
+from toolrl.distributed.process_group import ProcessGroup
+from toolrl.errors import InputError
+from toolrl.evaluation.evaluate import Evaluation
+from toolrl.evaluation.provenance import files_digest, tasks_digest
+from toolrl.findings import Finding
+from toolrl.recipe.schema import Recipe
+from toolrl.rollout.context import RolloutContext, open_context
+from toolrl.runs.folder import INPUTS_FILE, RunFolder
+from toolrl.runs.observer import Observer
+from toolrl.runs.resume import check_resume
+from toolrl.runs.trust import remember
+from toolrl.training.result import TrainResult
+
+
+def _check_folder(run: RunFolder, recipe: Recipe, resume: bool, observer: Observer) -> None:
+    if resume and run.exists:
+        check_resume(run, recipe)
+        return
+    run.check_free()
+    if resume:  # no error, so that a cluster job can always pass it
+        observer.warn(f"There is no run to resume in {run.path}, so this one starts from the beginning.")
+
+
+def _check_context(context: RolloutContext, observer: Observer) -> list[Finding]:
+    findings = [finding for finding in check_environments(context) if finding.level != "info"]
+    for finding in findings:
+        if finding.level == "error":
+            raise InputError(finding.message)
+        observer.found(finding)
+    return findings
+
+
+def launch(
+    recipe: Recipe, out: Path, resume: bool, observer: Observer, before: Evaluation | None = None
+) -> TrainResult:
+    """`before` is the untrained model's evaluation, if it is already known."""
+    ranks = ProcessGroup.join()
+    run = RunFolder(ranks.broadcast(lambda: out), writes=ranks.is_main)
+    observer = observer if ranks.is_main else Observer()
+    ranks.broadcast(lambda: _check_folder(run, recipe, resume, observer))
+    with open_context(recipe) as context, contextlib.ExitStack() as stack:
+        inputs = describe_inputs(context)
+        if any(each != inputs["tasks"] for each in ranks.all_gather(lambda: inputs["tasks"])):
+            raise InputError("The processes have loaded different tasks. Each machine needs the same data.")
+        findings = ranks.broadcast(lambda: _check_context(context, observer))
+
+        def claim() -> None:
+            stack.enter_context(run.locked())
+            # Another run may have taken the folder meanwhile.
+            check_inputs(run, inputs, observer) if resume else run.check_free()
+            remember(recipe, run.path)
+
+        ranks.broadcast(claim)
+        observer.note("Tool format", context.chat.note)
+        observer.note("Run folder", str(run.path))
+        from toolrl.training.run import Run
+
+        return Run(context, run, observer, ranks).complete(inputs, findings, before)
+
+
+def _python_files(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and (path := value.rpartition(":")[0]).endswith(".py") and path.startswith("/"):
+        yield path
+    elif isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _python_files(member)
+
+
+def describe_inputs(context: RolloutContext) -> dict[str, Any]:
+    tasks = {}
+    for env in context.envs:
+        for kind, own in {
+            "training": env.train_tasks,
+            "validation": env.validation_tasks,
+            "held-out": env.eval_tasks,
+        }.items():
+            source = env.spec.eval_tasks if kind == "held-out" and env.spec.eval_tasks else env.spec.tasks
+            where = source.path or source.hub or source.generator or "BFCL"
+            tasks[f"the {kind} tasks of `{env.name}`"] = {"from": where, "count": len(own), "hash": tasks_digest(own)}
+    files = [Path(path) for path in _python_files(context.recipe.model_dump(mode="json"))]
+    return {"tasks": tasks, "code": {str(path): files_digest([path]) for path in files if path.is_file()}}
+
+
+def check_inputs(run: RunFolder, now: dict[str, Any], observer: Observer, remedy: str = "") -> None:
+    """Changed data is refused, as the run's place in it would be lost. Changed code may be a repair."""
+    try:
+        then = json.loads((run.path / INPUTS_FILE).read_text(encoding="utf-8"))
+    except (FileNotFoundError, ValueError):  # the first runs of format 1 have none
+        return
+    changes = [
+        f"\n  {name}, from {new['from']}: "
+        + (f"were {old['count']:,}, are {new['count']:,}" if old["count"] != new["count"] else "edited or reordered")
+        for name, new in now["tasks"].items()
+        if (old := then["tasks"].get(name, new))["hash"] != new["hash"]
+    ]
+    if changes:
+        anew = f"Restore it, or start a new run from this one's weights: --set model={run.path}/checkpoints/step-N"
+        raise InputError(f"The data differs from that of {run.path}:{''.join(changes)}\n{remedy or anew}")
+    for path, digest in now["code"].items():
+        if then["code"].get(path, digest) != digest:
+            observer.warn(f"{path} has changed since this run last trained.")

@@ -1,0 +1,1 @@
+"""A model's weights and its forward pass. Only `source` and `prefix_tree` can be imported without torch."""

@@ -1,0 +1,92 @@
+"""Where a model runs, and in which number format."""
+
+import ctypes
+import functools
+import mmap
+import os
+import platform
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A device, and the dtype that passes compute in."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def detect(cls, dtype: str = "auto", several: bool = False) -> "Hardware":
+        """`several` processes can't share Apple's GPU."""
+        has_mps = torch.backends.mps.is_available() and not several
+        kind = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+        if dtype == "auto":
+            dtype = "bfloat16" if _has_fast_bfloat16(kind) else "float32"
+        return cls(torch.device(kind), getattr(torch, dtype))
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def memory(self) -> int:
+        return torch.cuda.mem_get_info()[1] if self.is_cuda else min(psutil.virtual_memory().total, _container_limit())
+
+    def __str__(self) -> str:
+        return f"{self.device.type} in {self.dtype_name}"
+
+
+def describe_devices() -> list[str]:
+    cpu = f"CPU, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [
+        f"{cpu}, {Hardware(torch.device('cpu'), torch.float32).memory / 1e9:.0f} GB",
+        *(f"{gpu.name}, {gpu.total_memory / 1e9:.0f} GB" for gpu in gpus),
+        *["Apple GPU (MPS)"] * torch.backends.mps.is_available(),
+    ]
+
+
+def _has_fast_bfloat16(kind: str) -> bool:
+    """Without instructions for it, bfloat16 is emulated and slower than float32."""
+    if kind == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return kind == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def _container_limit() -> int:
+    try:
+        with open("/sys/fs/cgroup/memory.max") as limit:
+            return int(limit.read())
+    except (OSError, ValueError):
+        return 2**63
+
+
+def computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False)
+
+
+@functools.cache
+def tune_memory() -> None:
+    """Have glibc reuse large blocks, on huge pages. By default each big tensor is mapped afresh, page by page."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "128")  # shapes seldom come back, and 1,024 kernels take half a gigabyte
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.malloc.restype = ctypes.c_void_p
+    # The heap grows now, untouched and so at no cost, because only memory that exists can be advised.
+    size = min(psutil.virtual_memory().total // 2, 2**34)
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))

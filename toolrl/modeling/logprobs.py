@@ -1,0 +1,164 @@
+"""The forward pass of training: from rows of token ids to the log-probabilities of the tokens that carry loss."""
+
+import functools
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch.utils.checkpoint import checkpoint
+from trl.trainer.utils import add_fused_lm_head
+
+from toolrl.modeling.fused import FusedModel
+from toolrl.modeling.prefix_tree import PrefixTree
+from toolrl.modeling.tree_attention import TreeAttention
+
+_LOGITS_AT_ONCE = 2**26
+_FITS_CPU_CACHE = 2**19
+_NO_LABEL = -100
+
+
+class Row(Protocol):
+    """Token ids, and the positions of those to score."""
+
+    ids: list[int]
+    trained: list[int]
+
+
+class TokenScores(NamedTuple):
+    """Each is (tokens,): the scored tokens of the first row, then those of the second, and so on."""
+
+    logprobs: torch.Tensor
+    entropies: torch.Tensor
+    is_top1: torch.Tensor
+
+
+@dataclass
+class TokenScorer:
+    """Scores rows in one pass: over their prefix tree if the model allows that, and else as a padded batch."""
+
+    temperature: float
+    uses_tree: bool
+    entropy_has_gradient: bool
+    recompute: bool
+    """Keep no logits for the backward pass."""
+
+    def attach(self, model: Any) -> None:
+        """Scoring has to go through `forward`, or wrappers such as PEFT's, DDP's and FSDP's would be bypassed."""
+        model = model.get_base_model() if hasattr(model, "peft_config") else model
+        add_fused_lm_head(model, temperature=self.temperature, outputs=("log_probs", "entropy", "is_top1"))
+        padded = model.forward
+
+        @functools.wraps(type(model).forward)
+        def forward(own: Any, *arguments: Any, run: Any = None, **keywords: Any) -> Any:
+            return run(own) if run else padded(*arguments, **keywords)
+
+        model.forward = types.MethodType(forward, model)
+
+    def __call__(self, model: Any, rows: Sequence[Row], fused: FusedModel | None = None) -> TokenScores:
+        """`rows` are sorted. `fused` stands in for the model's own layers."""
+        if not self.uses_tree:
+            return _score_padded(model, rows)
+        return TokenScores(*model(input_ids=None, run=functools.partial(self._score_tree, rows, fused)))
+
+    def _score_tree(self, rows: Sequence[Row], fused: FusedModel | None, model: Any) -> tuple[torch.Tensor, ...]:
+        tree, nodes = PrefixTree(), []
+        for row in rows:
+            path = tree.add(row.ids[:-1])  # nothing is predicted from the last token
+            nodes += [path[position - 1] for position in row.trained]
+        targets = [row.ids[position] for row in rows for position in row.trained]
+        attention = TreeAttention(tree.branches, model.device)
+        if fused is None:
+            hidden = model.get_decoder()(**attention.model_inputs(tree.tokens, tree.positions)).last_hidden_state[0]
+            return self._score_targets(hidden, model.get_output_embeddings(), model.config.vocab_size, nodes, targets)
+        with torch.autocast("cpu", enabled=False):  # it chooses each operation's precision itself
+            hidden = fused.decoder(attention, torch.tensor(tree.tokens), torch.tensor(tree.positions))
+            return self._score_targets(hidden, fused.head, model.config.vocab_size, nodes, targets)
+
+    def _score_targets(
+        self, hidden: torch.Tensor, head: Any, vocabulary: int, nodes: list[int], targets: list[int]
+    ) -> tuple[torch.Tensor, ...]:
+        """`hidden` is (nodes, width), and node `nodes[n]` predicts `targets[n]`. The head runs once on each."""
+        distinct, row_of = torch.tensor(nodes, device=hidden.device).unique(return_inverse=True)
+        tokens = torch.tensor(targets, device=hidden.device)
+
+        def score(states: torch.Tensor, rows: torch.Tensor, wanted: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            return token_logprobs(head(states), rows, wanted, self.temperature, self.entropy_has_gradient)
+
+        if self.recompute:
+            score = functools.partial(checkpoint, score, use_reentrant=False)
+        height = max(1, _LOGITS_AT_ONCE // vocabulary)
+        logprobs, entropies, is_top1 = (
+            tokens.new_zeros(len(tokens), dtype=each) for each in (torch.float32,) * 2 + (torch.bool,)
+        )
+        for number, states in enumerate(hidden[distinct].split(height)):
+            here = (row_of // height == number).nonzero()[:, 0]
+            logprobs[here], entropies[here], is_top1[here] = score(states, row_of[here] % height, tokens[here])
+        return logprobs, entropies, is_top1
+
+
+def _score_padded(model: Any, rows: Sequence[Row]) -> TokenScores:
+    """transformers' own pass, with TRL's chunked head."""
+    device, width = next(model.parameters()).device, max(len(row.ids) for row in rows)
+    ids = torch.tensor([row.ids + [0] * (width - len(row.ids)) for row in rows], device=device)
+    present = torch.arange(width, device=device) < torch.tensor([[len(row.ids)] for row in rows], device=device)
+    scored = torch.zeros_like(present)
+    scored[[n for n, row in enumerate(rows) for _ in row.trained], [p for row in rows for p in row.trained]] = True
+    labels = ids.masked_fill(~scored, _NO_LABEL)
+    found = model(input_ids=ids, attention_mask=present.long(), labels=labels, fused_lm_head=True)
+    return TokenScores(*(each[scored[:, 1:]] for each in (found.log_probs, found.entropy, found.is_top1.bool())))
+
+
+class _ChosenLogprobs(torch.autograd.Function):
+    """Overwrites the logits with probabilities, and later those with the gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor, temperature: float
+    ) -> tuple[torch.Tensor, ...]:
+        chosen = logits[rows, tokens].float() / temperature
+        height = max(1, _FITS_CPU_CACHE // logits.shape[1]) if logits.device.type == "cpu" else len(logits)
+        tops, normalisers, entropies = [], [], []
+        probabilities = logits.detach()
+        for block in probabilities.split(height):
+            scaled = block.to(torch.float32, copy=True).div_(temperature)
+            top = scaled.amax(-1, keepdim=True)
+            weights = scaled.sub_(top).exp()
+            total = weights.sum(-1, keepdim=True)
+            block.copy_(weights.div_(total))
+            tops.append(top)
+            normalisers.append(top + total.log())
+            entropies.append(total.log() - weights.mul_(scaled).sum(-1, keepdim=True))
+        logprobs, entropy = chosen - torch.cat(normalisers)[rows, 0], torch.cat(entropies)[rows, 0]
+        ctx.save_for_backward(probabilities, rows, tokens, logprobs.clone())
+        ctx.temperature = temperature
+        is_top1 = chosen >= torch.cat(tops)[rows, 0]
+        ctx.mark_non_differentiable(entropy, is_top1)
+        return logprobs, entropy, is_top1
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: torch.Tensor, *_: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        gradient, rows, tokens, logprobs = ctx.saved_tensors
+        grad_output = grad_output / ctx.temperature
+        by_row = grad_output.new_zeros(len(gradient)).index_add_(0, rows, grad_output)
+        gradient.mul_(-by_row[:, None].to(gradient.dtype))
+        # A chosen token's entry is a difference such as 1 - 0.999, which needs float32.
+        places, place_of = (rows * gradient.shape[1] + tokens).unique(return_inverse=True)
+        exact = grad_output.new_zeros(len(places)).index_put_((place_of,), -by_row[rows] * logprobs.exp())
+        gradient.view(-1)[places] = exact.index_add_(0, place_of, grad_output).to(gradient.dtype)
+        return gradient, None, None, None
+
+
+def token_logprobs(
+    logits: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor, temperature: float, entropy_has_gradient: bool
+) -> tuple[torch.Tensor, ...]:
+    """The log-probability of `tokens[n]` in row `rows[n]` of `logits`, that row's entropy, and whether it is the top.
+
+    `logits` is (rows, vocabulary), and is used up. The others, and the results, are (tokens,).
+    """
+    if not entropy_has_gradient:
+        return _ChosenLogprobs.apply(logits, rows, tokens, temperature)
+    logprobs = (logits.float() / temperature).log_softmax(-1)
+    entropies = -(logprobs.exp() * logprobs).sum(-1)
+    return logprobs[rows, tokens], entropies[rows], logprobs.argmax(-1)[rows] == tokens

@@ -1,0 +1,152 @@
+"""What writes an episode's turns: an engine's tokens, or a script. `served.py` adds a model at a URL."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from toolrl.chat.thinking import closing_ids, thinking_tokens
+from toolrl.chat.transcript import Transcript
+from toolrl.engines.base import Engine, GenerationRequest, ScriptEnded
+from toolrl.envs.environment import Environment
+from toolrl.episode import Episode, StopReason, Task, Turn
+from toolrl.errors import ToolError
+from toolrl.recipe.schema import Recipe
+from toolrl.runtime.event_loop import EventLoopThread
+from toolrl.runtime.seeds import seed_of
+
+if TYPE_CHECKING:  # opening a context plays its examples, which needs a policy
+    from toolrl.rollout.context import RolloutContext
+
+
+@dataclass(frozen=True)
+class RolloutRequest:
+    """An episode to run."""
+
+    env: Environment
+    task: Task
+    seed: int = 0
+    temperature: float = 0.0
+    guided: bool = False
+    """Put the worked examples before the task."""
+    rewards: bool = True
+    """Score the training rewards, and not only the check and the rules."""
+
+
+class PolicyFailed(ToolError):
+    """No turn could be had, through no fault of the model's. The episode is left unscored."""
+
+
+class Policy(ABC):
+    """Writes the turns of one episode."""
+
+    @abstractmethod
+    async def next_turn(self, episode: Episode) -> Turn | StopReason:
+        """The turn that follows the episode so far, or the reason that there is none."""
+
+    def explain(self, stop: StopReason, episode: Episode) -> StopReason:
+        """A more exact reason, if the policy knows one."""
+        return stop
+
+
+class Sampler(ABC):
+    """A model that many episodes share. It gives each a policy."""
+
+    recipe: Recipe
+    max_batch: int
+    """How many episodes are worth having in flight."""
+    event_loop: EventLoopThread | None = None
+    """The loop that its episodes must run on, if it has one of its own."""
+
+    @abstractmethod
+    def policy(self, number: int, request: RolloutRequest) -> contextlib.AbstractContextManager[Policy]: ...
+
+
+class ScriptedPolicy(Policy):
+    """Plays turns that are already written, as the worked examples and the audit's strategies are."""
+
+    def __init__(self, turns: Iterable[Turn]) -> None:
+        self._turns = iter(turns)
+
+    async def next_turn(self, episode: Episode) -> Turn | StopReason:
+        return next(self._turns, StopReason.SCRIPT_ENDED)
+
+
+class EngineSampler(Sampler):
+    """A model behind an engine, which takes and gives token ids."""
+
+    def __init__(self, context: "RolloutContext", engine: Engine) -> None:
+        self.context, self.engine = context, engine
+        self.recipe, self.max_batch, self.event_loop = context.recipe, engine.max_batch, engine.event_loop
+        self.example_ids = {env.name: [context.turn_ids(env, each) for each in env.examples] for env in context.envs}
+        """By environment, example and turn. The local engine guesses its next tokens from them."""
+
+    @contextlib.contextmanager
+    def policy(self, number: int, request: RolloutRequest) -> Iterator[Policy]:
+        with self.engine.episode(number):
+            yield EnginePolicy(self, number, request)
+
+
+class EnginePolicy(Policy):
+    """Samples each turn as token ids. The next prompt grows by those very ids, which are never encoded again."""
+
+    def __init__(self, sampler: EngineSampler, number: int, request: RolloutRequest) -> None:
+        self._context, self._engine, self._number, self._request = sampler.context, sampler.engine, number, request
+        self._example_ids, self._settings = sampler.example_ids[request.env.name], sampler.recipe.generation
+        self._transcripts: list[Transcript] = []
+        """The episode without worked examples, and then with them if it is guided. The last is sampled from."""
+        self._turns_seen = 0
+
+    async def next_turn(self, episode: Episode) -> Turn | StopReason:
+        self._catch_up(episode)
+        prompt = self._transcripts[-1].ids
+        if len(prompt) >= self._context.max_context:
+            return StopReason.CONTEXT_FULL
+        try:
+            turn = await self._sample(prompt, len(episode.turns))
+        except ScriptEnded:
+            return StopReason.SCRIPT_ENDED
+        turn.unguided_prompt_ids = self._transcripts[0].ids if episode.guided else None
+        return turn
+
+    def explain(self, stop: StopReason, episode: Episode) -> StopReason:
+        if stop != StopReason.MAX_TOKENS:
+            return stop
+        length = len(episode.turns[-1].prompt_ids) + len(episode.turns[-1].output_ids)
+        return StopReason.CONTEXT_FULL if length >= self._context.max_context else stop
+
+    def _catch_up(self, episode: Episode) -> None:
+        """Add the turns, with their tool results, that the transcripts lack."""
+        context, env = self._context, self._request.env
+        if not self._transcripts:
+            self._transcripts = [context.transcript(env, episode.task, episode.opening)]
+            guided = context.guided_transcript(env, episode) if self._request.guided else None
+            if guided and len(guided.ids) + self._settings.max_new_tokens <= context.max_context:
+                self._transcripts.append(guided)
+                episode.guided = True
+        for turn in episode.turns[self._turns_seen :]:
+            for transcript in self._transcripts:
+                transcript.add(turn)
+        self._turns_seen = len(episode.turns)
+
+    async def _sample(self, prompt: list[int], position: int) -> Turn:
+        chat, env, room = self._context.chat, self._request.env, self._context.max_context - len(prompt)
+        tools, cap = env.schemas(self._request.task), min(self._settings.max_new_tokens, room)
+        budget, seed = min(self._settings.max_thinking_tokens or cap, cap), seed_of(self._request.seed, position)
+        hints = tuple(tuple(turns[position]) for turns in self._example_ids if position < len(turns))
+        request = GenerationRequest(self._number, prompt, budget, chat.stop_ids, self._request.temperature, seed, hints)
+        completion = await self._engine.generate(request)
+        ids, logprobs = list(completion.ids), list[float | None](completion.logprobs)
+        if not completion.finished and budget < cap:  # the thinking is closed by force, and those tokens carry no loss
+            forced = closing_ids(chat, ids, tools, env.has_scratchpad)[: room - len(ids)]
+            ids, logprobs = ids + forced, logprobs + [None] * len(forced)
+            if ids[-1] not in chat.stop_ids and len(ids) < cap:
+                rest = replace(request, prompt_ids=prompt + ids, max_tokens=cap - len(ids), seed=seed_of(seed))
+                completion = await self._engine.generate(rest)
+                ids, logprobs = ids + completion.ids, [*logprobs, *completion.logprobs]
+        turn = chat.read(ids, ids[-1] in chat.stop_ids, tools)
+        turn.prompt_ids, turn.output_ids, turn.logprobs = prompt, ids, logprobs
+        turn.policy_version = completion.policy_version
+        turn.thinking_tokens = thinking_tokens(chat, turn, tools, env.has_scratchpad)
+        return turn

@@ -1,0 +1,89 @@
+"""`run_episode`, which plays every episode that toolrl plays, and the runner that keeps many of them in flight."""
+
+import asyncio
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Callable
+
+from toolrl.distributed.process_group import ProcessGroup
+from toolrl.envs.environment import Environment
+from toolrl.envs.session import Session
+from toolrl.episode import Episode, StopReason
+from toolrl.rollout.policies import Policy, PolicyFailed, RolloutRequest, Sampler
+from toolrl.runtime.event_loop import run_to_end
+
+OnEpisode = Callable[[Episode], None]
+_ALONE = ProcessGroup()
+
+
+async def run_episode(policy: Policy, session: Session, rewards: bool = True) -> Episode:
+    """The policy writes a turn and the environment answers it, until one of them stops. Then the episode is scored.
+
+    Without `rewards`, only the check and the rules are.
+    """
+    # Tools run on a thread of their own, where they keep their deadlines while the model is busy on this one.
+    in_env = session.env.event_loop.run
+    try:
+        stop = await in_env(session.start())
+        while stop is None:
+            try:
+                turn = await policy.next_turn(session.episode)
+            except PolicyFailed as error:
+                stop = session.fail("the model's server failed", error)
+                break
+            stop = turn if isinstance(turn, StopReason) else await in_env(session.respond(turn))
+        await in_env(session.finish(policy.explain(stop, session.episode), rewards))
+    except BaseException:
+        await in_env(session.close())
+        raise
+    return session.episode
+
+
+class RolloutRunner:
+    """Runs many episodes at once, so that their turns are sampled in batches and a slow tool holds up only its own."""
+
+    def __init__(self, sampler: Sampler, envs: list[Environment], ranks: ProcessGroup = _ALONE) -> None:
+        self.sampler, self.envs, self.ranks = sampler, envs, ranks
+        self.recipe = sampler.recipe
+        self._max_batch = self.recipe.generation.max_batch or sampler.max_batch
+        self._numbers = itertools.count()
+        # An asynchronous run has many calls of `run_async` at once, and they share these limits.
+        self._slots = asyncio.Semaphore(self._max_batch)
+        self._world_slots = {env.name: asyncio.Semaphore(env.world.capacity) for env in envs if env.world}
+
+    def run(self, requests: list[RolloutRequest], on_episode: OnEpisode = lambda episode: None) -> list[Episode]:
+        """The scored episodes, in order. Each rank runs a slice and gets them all, so every rank decides alike."""
+        rank, size = self.ranks.rank, self.ranks.size
+        own = requests[len(requests) * rank // size : len(requests) * (rank + 1) // size]
+        wait_for = self.sampler.event_loop.wait_for if self.sampler.event_loop else run_to_end
+        parts = self.ranks.all_gather(lambda: wait_for(self.run_async(own, on_episode)))
+        for episode in itertools.chain(*parts[:rank], *parts[rank + 1 :]):
+            on_episode(episode)
+        return list(itertools.chain(*parts))
+
+    async def run_async(
+        self, requests: list[RolloutRequest], on_episode: OnEpisode = lambda episode: None
+    ) -> list[Episode]:
+        """As `run`, on this rank alone."""
+        episodes: dict[int, Episode] = {}
+        numbers = [next(self._numbers) for _ in requests]
+        waiting = dict(zip(numbers, requests, strict=True))
+        running: Counter[str] = Counter()
+
+        def has_room(env: Environment) -> bool:
+            return env.world is None or running[env.name] < env.world.capacity
+
+        async def worker() -> None:
+            while (number := next((n for n, each in waiting.items() if has_room(each.env)), None)) is not None:
+                request = waiting.pop(number)
+                running[request.env.name] += 1
+                async with self._world_slots.get(request.env.name, contextlib.nullcontext()), self._slots:
+                    with self.sampler.policy(number, request) as policy:
+                        session = Session(request.env, request.task)
+                        episodes[number] = await run_episode(policy, session, request.rewards)
+                running[request.env.name] -= 1
+                on_episode(episodes[number])
+
+        await asyncio.gather(*(worker() for _ in range(min(self._max_batch, len(requests)))))
+        return [episodes[number] for number in numbers]

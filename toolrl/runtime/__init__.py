@@ -1,0 +1,1 @@
+"""What any command needs while it runs: an event loop, workers, secrets, clients and safe files."""

@@ -1,0 +1,208 @@
+"""What a worker does with the user's Python: describe it as a schema, call it, and put the result into text."""
+
+import dataclasses
+import functools
+import inspect
+import json
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from toolrl.runtime.workers.refs import load_ref
+
+LONGEST_RESULT = 1_000_000
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return sorted(value, key=str) if isinstance(value, set | frozenset) else str(value)
+
+
+def as_text(value: Any) -> str:
+    if not isinstance(value, str):
+        try:
+            value = json.dumps(value, ensure_ascii=False, default=_plain)
+        except (TypeError, ValueError):  # keys that JSON lacks, or a cycle
+            value = repr(value)
+    return value[:LONGEST_RESULT]
+
+
+TASK_PARAMETER = "task"
+_JSON_TYPES = (str, bool, list, dict, Any)
+
+
+@functools.lru_cache(maxsize=256)
+def _hints(function: Callable[..., Any]) -> dict[str, Any]:
+    return typing.get_type_hints(function, include_extras=True)
+
+
+def takes_task(function: Callable[..., Any]) -> bool:
+    """A `task` parameter that is a dict, or untyped, gets the task's columns and is hidden from the model."""
+    if TASK_PARAMETER not in inspect.signature(function).parameters:
+        return False
+    hint = _hints(function).get(TASK_PARAMETER, dict)
+    return (typing.get_origin(hint) or hint) is dict
+
+
+def without_titles(schema: Any) -> Any:
+    """Pydantic's titles only repeat the names, and every prompt would pay for them."""
+    if isinstance(schema, list):
+        return [without_titles(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: value if key in ("default", "const", "enum") else _without_titles_inside(key, value)
+        for key, value in schema.items()
+        if key != "title"
+    }
+
+
+def _without_titles_inside(key: str, value: Any) -> Any:
+    if key in ("properties", "$defs"):
+        return {name: without_titles(member) for name, member in value.items()}
+    return without_titles(value)
+
+
+def describe_function(function: Callable[..., Any]) -> dict[str, Any]:
+    import docstring_parser
+    from pydantic import Field, create_model
+
+    if not inspect.isroutine(function):
+        raise TypeError(f"expected a function, got {type(function).__name__}")
+    docstring = docstring_parser.parse(inspect.getdoc(function) or "")
+    notes = {parameter.arg_name: parameter.description for parameter in docstring.params}
+    fields: dict[str, Any] = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        if name == TASK_PARAMETER and takes_task(function):
+            continue
+        if name not in _hints(function):
+            raise TypeError(f"`{name}` of {function.__name__}() needs a type, as in `{name}: str`")
+        default = ... if parameter.default is parameter.empty else parameter.default
+        note: dict[str, Any] = {"description": notes[name]} if notes.get(name) else {}
+        # The alias lets an argument be called `schema` or `json`, which BaseModel has taken.
+        fields[f"field_{len(fields)}"] = (_hints(function)[name], Field(default, alias=name, **note))
+    schema = without_titles(create_model("Arguments", **fields).model_json_schema())
+    return {
+        "name": function.__name__,
+        "description": (docstring.description or "").strip(),
+        "parameters": {"type": "object", **schema},
+    }
+
+
+def convert_arguments(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    converted = {}
+    for name, value in arguments.items():
+        hint = _hints(function).get(name, Any)
+        if hint in (int, float):
+            value = hint(value)  # JSON Schema counts 3.0 as an integer
+        elif hint not in _JSON_TYPES:
+            from pydantic import TypeAdapter
+
+            value = TypeAdapter(hint).validate_python(value)
+        converted[name] = value
+    return converted
+
+
+LIFECYCLE_METHODS = ("reset", "score", "close")
+
+
+def _finish(value: Any) -> Any:
+    if inspect.iscoroutine(value):
+        import asyncio
+
+        return asyncio.run(value)
+    return value
+
+
+def _call_tool(function: Callable[..., Any], arguments: dict[str, Any], columns: dict[str, Any]) -> str:
+    hidden = {TASK_PARAMETER: columns} if takes_task(function) else {}
+    return as_text(_finish(function(**convert_arguments(function, arguments), **hidden)))
+
+
+def _call_with(function: Callable[..., Any], offered: dict[str, Any]) -> Any:
+    """Pass a function those of the offered values that it names."""
+    parameters = inspect.signature(function).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        offered = {name: value for name, value in offered.items() if name in parameters}
+    return _finish(function(**offered))
+
+
+def _as_score(value: Any) -> float | None:
+    if isinstance(value, str | bytes) or not (value is None or hasattr(value, "__float__")):
+        raise TypeError(f"a score must be a number, a bool or None, not {type(value).__name__}")
+    return None if value is None else float(value)
+
+
+class Jobs:
+    """What a worker can be asked to do. Each public method is a job."""
+
+    def __init__(self) -> None:
+        self._instance: Any = None
+        self._columns: dict[str, Any] = {}
+
+    def load(self, ref: str) -> None:
+        load_ref(ref)
+
+    def call(self, ref: str, arguments: dict[str, Any]) -> Any:
+        return load_ref(ref)(**arguments)
+
+    def describe_tool(self, ref: str) -> dict[str, Any]:
+        function = load_ref(ref)
+        return describe_function(function) | {"reads_task": takes_task(function)}
+
+    def call_tool(self, ref: str, arguments: dict[str, Any], columns: dict[str, Any]) -> str:
+        return _call_tool(load_ref(ref), arguments, columns)
+
+    def required_parameters(self, ref: str) -> list[str]:
+        parameters = inspect.signature(load_ref(ref)).parameters.values()
+        return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+
+    def score(self, ref: str, offered: dict[str, Any]) -> float | None:
+        return _as_score(_call_with(load_ref(ref), offered))
+
+    def describe_class(self, ref: str) -> dict[str, Any]:
+        kind = load_ref(ref)
+        if not inspect.isclass(kind):
+            raise TypeError(f"expected a class, got {type(kind).__name__}")
+        # Definition order, not the alphabet's, is the order the author wants the model to read them in.
+        members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
+        tools = [
+            describe_function(member.__get__(kind, kind))
+            for name, member in members.items()
+            if inspect.isfunction(member) or isinstance(member, staticmethod | classmethod)
+            if not name.startswith("_") and name not in LIFECYCLE_METHODS
+        ]
+        return {"tools": tools, "scores": "score" in members}
+
+    def start_episode(self, ref: str, columns: dict[str, Any]) -> str | None:
+        self._columns = columns
+        offered = {**columns, TASK_PARAMETER: columns}
+        self._instance = _call_with(load_ref(ref, fresh=True), offered)
+        opening = _call_with(self._instance.reset, offered) if hasattr(self._instance, "reset") else None
+        return None if opening is None else as_text(opening)
+
+    def call_method(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        result = _call_tool(getattr(self._instance, name), arguments, self._columns)
+        return {"result": result, "done": getattr(self._instance, "done", False) is True}
+
+    def end_episode(self, answer: str | None) -> dict[str, Any]:
+        instance, self._instance = self._instance, None
+        try:
+            offered = {**self._columns, TASK_PARAMETER: self._columns, "answer": answer}
+            score = _as_score(_call_with(instance.score, offered)) if hasattr(instance, "score") else None
+            public = {name: value for name, value in getattr(instance, "__dict__", {}).items() if name[0] != "_"}
+            try:
+                state = json.loads(as_text(public))
+            except ValueError:
+                state = None
+            return {"score": score, "state": state}
+        finally:
+            if hasattr(instance, "close"):
+                _finish(instance.close())

@@ -1,0 +1,131 @@
+"""Starts workers as they are needed, lends them out, and kills those that overrun."""
+
+import asyncio
+import contextlib
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from toolrl.runtime.workers.process import LENGTH
+
+LOAD_SECONDS = 120.0
+# A quick job frees its worker sooner than a new one could start.
+_WAIT_BEFORE_GROWING = 0.03
+_PACKAGE_PARENT = str(Path(__file__).parents[3])
+_BOOT = f"import sys; sys.path.append({_PACKAGE_PARENT!r}); from toolrl.runtime.workers.process import main; main()"
+
+
+class JobError(Exception):
+    """User code raised, overran or took its process down."""
+
+
+class Worker:
+    """One process, and the pipes to it."""
+
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        self._process = process
+        self.alive = True
+
+    @classmethod
+    async def start(cls) -> "Worker":
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-c", _BOOT, str(os.getpid())),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if os.environ.get("TOOLRL_WORKER_OUTPUT") else subprocess.DEVNULL,
+            start_new_session=True,  # so that Ctrl-C passes it by, and its own children die with it
+        )
+        return cls(process)
+
+    async def run(self, job: str, seconds: float, /, **arguments: Any) -> Any:
+        if not self.alive:
+            raise JobError("its process has stopped")
+        try:
+            async with asyncio.timeout(seconds):
+                reply = await self._exchange(pickle.dumps((job, arguments)))
+        except TimeoutError:
+            await self.kill()
+            raise JobError(f"timed out after {seconds:g} s") from None
+        except (asyncio.IncompleteReadError, ConnectionError):
+            await self.kill()
+            raise JobError("its process died") from None
+        except asyncio.CancelledError:  # its reply would be read as the next job's
+            await self.kill()
+            raise
+        if "error" in reply:
+            raise JobError(reply["error"])
+        return reply["value"]
+
+    async def _exchange(self, request: bytes) -> dict[str, Any]:
+        assert self._process.stdin and self._process.stdout
+        self._process.stdin.write(LENGTH.pack(len(request)) + request)
+        await self._process.stdin.drain()
+        (size,) = LENGTH.unpack(await self._process.stdout.readexactly(LENGTH.size))
+        return json.loads(await self._process.stdout.readexactly(size))
+
+    async def kill(self) -> None:
+        if self.alive:
+            self.alive = False
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        with contextlib.suppress(TimeoutError):  # a grandchild that left the group may hold the pipes open
+            await asyncio.wait_for(self._process.wait(), 2)
+
+
+class WorkerPool:
+    """Up to `size` workers that have loaded one ref. Time spent waiting for one is not held against a job."""
+
+    starting = 0
+    """How many workers, of all pools, are being started."""
+
+    def __init__(self, ref: str, size: int) -> None:
+        self.ref = ref
+        self._places = asyncio.Semaphore(size)
+        self._idle: asyncio.LifoQueue[Worker] = asyncio.LifoQueue()
+        self._started: set[Worker] = set()
+
+    @contextlib.asynccontextmanager
+    async def lease(self) -> AsyncIterator[Worker]:
+        async with self._places:
+            worker = await self._take()
+            try:
+                yield worker
+            finally:
+                if worker.alive:
+                    self._idle.put_nowait(worker)
+                else:
+                    self._started.discard(worker)
+
+    async def _take(self) -> Worker:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_WAIT_BEFORE_GROWING):
+                return await self._idle.get()
+        WorkerPool.starting += 1
+        try:
+            return await self._start()
+        finally:
+            WorkerPool.starting -= 1
+
+    async def _start(self) -> Worker:
+        worker = await Worker.start()
+        self._started.add(worker)
+        try:
+            await worker.run("load", LOAD_SECONDS, ref=self.ref)
+        except JobError:
+            await worker.kill()
+            self._started.discard(worker)
+            raise
+        return worker
+
+    async def run(self, job: str, seconds: float, /, **arguments: Any) -> Any:
+        async with self.lease() as worker:
+            return await worker.run(job, seconds, ref=self.ref, **arguments)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(worker.kill() for worker in self._started))

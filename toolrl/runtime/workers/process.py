@@ -1,0 +1,52 @@
+"""A worker's main loop. It starts often, so it imports only the standard library until a job needs more."""
+
+import contextlib
+import ctypes
+import json
+import os
+import pickle
+import signal
+import struct
+import sys
+import threading
+import time
+
+from toolrl.errors import describe
+from toolrl.runtime.workers.jobs import Jobs
+
+LENGTH = struct.Struct("!Q")
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with(parent: int) -> None:
+    if sys.platform == "linux":  # the kernel does it, even while native code holds the interpreter
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def main() -> None:
+    die_with(int(sys.argv[1]))
+    # The pipes move to private descriptors, so that user code can print and read without touching them.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    jobs = Jobs()
+    while header := requests.read(LENGTH.size):
+        job, arguments = pickle.loads(requests.read(LENGTH.unpack(header)[0]))
+        try:
+            reply = json.dumps({"value": getattr(jobs, job)(**arguments)}, default=str).encode()
+        except BaseException as error:  # sys.exit() in a tool is that call's error too
+            reply = json.dumps({"error": describe(error)[:10_000]}).encode()
+        with contextlib.suppress(BrokenPipeError):
+            replies.write(LENGTH.pack(len(reply)) + reply)
+            replies.flush()
+
+
+if __name__ == "__main__":
+    main()

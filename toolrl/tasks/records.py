@@ -1,0 +1,99 @@
+"""A row of data, and the ways a recipe can point into it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from toolrl.errors import InputError, suggest
+
+MISSING: Any = object()
+LARGEST_ROW = 10_000_000
+DEEPEST_ROW = 100
+_REASONS_SHOWN = 12
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
+
+
+def loose(name: str) -> str:
+    """A column name without the case and spacing that people vary."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def placeholders(template: str) -> list[str]:
+    return [match[1] for match in _PLACEHOLDER.finditer(template) if match[1]]
+
+
+def _member(value: Any, key: str) -> Any:
+    if isinstance(value, list):
+        return value[int(key)] if key.isdecimal() and int(key) < len(value) else MISSING
+    if not isinstance(value, dict):
+        return MISSING
+    if key in value:
+        return value[key]
+    return next((member for name, member in value.items() if loose(name) == loose(key)), MISSING)
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One row of a data file, and where it stands in it."""
+
+    values: dict[str, Any]
+    origin: str
+    decimal_comma_likely: bool = False
+    """Set for semicolon-separated files, which come from places that write 3,5 for 3.5."""
+
+    def find(self, column: str) -> Any:
+        """A column's value, or MISSING. `passages.0.text` reaches inside lists and objects."""
+        value = _member(self.values, column)
+        if value is MISSING and "." in column:
+            value = self.values
+            for key in column.split("."):
+                value = _member(value, key)
+        return value
+
+    def get(self, column: str) -> Any:
+        value = self.find(column)
+        if value is MISSING:
+            raise self.error(f"there is no column `{column}`. {suggest(column, self.values)}")
+        return value
+
+    def fill(self, template: str) -> str:
+        def value(match: re.Match[str]) -> str:
+            found = self.get(match[1]) if match[1] else match[0][0]
+            return "" if found is None else str(found)
+
+        return _PLACEHOLDER.sub(value, template)
+
+    def excess(self) -> str | None:
+        """Which limit it is past, if any."""
+        size, level = 0, list(self.values.values())
+        for _ in range(DEEPEST_ROW):
+            size += sum(len(value) if isinstance(value, str) else 1 for value in level)
+            if size > LARGEST_ROW:
+                return f"the row is over {LARGEST_ROW:,} characters"
+            inner = (
+                each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+            )
+            if not (level := [value for values in inner for value in values]):
+                return None
+        return f"the row is nested more than {DEEPEST_ROW} deep"
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.origin}: {message}")
+
+
+class LeftOut:
+    """Rows that can't be used, counted by reason."""
+
+    def __init__(self) -> None:
+        self.origins: dict[str, list[str]] = {}
+
+    def add(self, reason: str, origin: str) -> None:
+        self.origins.setdefault(reason, []).append(origin)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.origins.values()))
+
+    def __str__(self) -> str:
+        commonest = sorted(self.origins.items(), key=lambda pair: -len(pair[1]))[:_REASONS_SHOWN]
+        reasons = "".join(f"\n  {len(places):,}: {reason} (first: {places[0]})" for reason, places in commonest)
+        return f"{len(self):,} {'row is' if len(self) == 1 else 'rows are'} unusable and left out:{reasons}"

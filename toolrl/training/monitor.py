@@ -1,0 +1,144 @@
+"""Watches a run from step to step: logs its metrics, validates it, knows its best step, and raises alarms."""
+
+import statistics
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from toolrl.episode import Episode, Group
+from toolrl.evaluation.evaluate import validate
+from toolrl.evaluation.metrics import means
+from toolrl.findings import Finding
+from toolrl.rollout.context import RolloutContext
+from toolrl.rollout.runner import RolloutRunner
+from toolrl.runs.folder import RunFolder, best_step
+from toolrl.runs.observer import Observer
+from toolrl.training.alarms import History, agreement_metrics, new_alarms
+
+# Alarms read only the first steps and the latest, so memory need not grow with the run.
+_FIRST_KEPT, _LATEST_KEPT = 10, 200
+
+
+class Monitor(ABC):
+    """What the training loop tells of each step."""
+
+    best_step: int | None = None
+    stopped_by: Finding | None = None
+    """An alarm that `train.stop_on` names."""
+
+    def __init__(self, run: RunFolder, observer: Observer) -> None:
+        self._run, self._observer = run, observer
+
+    @abstractmethod
+    def log_step(self, step: int, groups: list[Group], metrics: dict[str, Any]) -> dict[str, Any]:
+        """Returns the metrics, with its own added."""
+
+    def check(self, step: int, groups: list[Group]) -> dict[str, float]:
+        """Returns any further metrics."""
+        return {}
+
+
+class WarmStartMonitor(Monitor):
+    """Logs the warm start's updates, which all belong to step 0."""
+
+    def log_step(self, step: int, groups: list[Group], metrics: dict[str, Any]) -> dict[str, Any]:
+        line = {"kind": "warm_start", "step": 0, "update": step, **metrics}
+        self._run.log(line)
+        self._observer.warm_start_step(line)
+        return metrics
+
+
+class RLMonitor(Monitor):
+    """Logs RL's steps with their episodes, validates every `eval.every` steps, and raises alarms."""
+
+    def __init__(
+        self,
+        context: RolloutContext,
+        runner: RolloutRunner,
+        load_weights: Callable[[], None],
+        run: RunFolder,
+        observer: Observer,
+    ) -> None:
+        """`load_weights` gives the runner's engine the learner's newest."""
+        super().__init__(run, observer)
+        self._context, self._runner, self._load_weights = context, runner, load_weights
+        self._steps, self._validations, findings = runner.ranks.broadcast(
+            lambda: (run.metrics("train"), run.metrics("validation"), run.findings())
+        )
+        self.best_step = best_step(self._validations)
+        self._raised = {finding["code"] for finding in findings if finding["step"]}
+        self._warned_of_unscored = False
+
+    def log_step(self, step: int, groups: list[Group], metrics: dict[str, Any]) -> dict[str, Any]:
+        episodes = [episode for group in groups for episode in group.episodes]
+        self._run.save_episodes(f"step-{step}", episodes)
+        metrics = step_metrics(groups, by_env=len(self._context.envs) > 1) | metrics
+        self._steps.append({"kind": "train", "step": step, **metrics})
+        del self._steps[_FIRST_KEPT:-_LATEST_KEPT]
+        self._run.log(self._steps[-1])
+        self._observer.step(self._steps[-1], episodes)
+        return metrics
+
+    def check(self, step: int, groups: list[Group]) -> dict[str, float]:
+        metrics = self.validate_if_due(step)
+        for finding in new_alarms(History(self._context, self._steps, self._validations, groups), self._raised):
+            self._raised.add(finding.code)
+            self._run.add_finding(step, finding)
+            self._observer.found(finding)
+            if finding.code in self._context.recipe.train.stop_on:
+                self.stopped_by = finding
+        cause = next((each.unscored for group in groups for each in group.episodes if each.unscored), None)
+        if cause and not self._warned_of_unscored:
+            self._warned_of_unscored = True
+            self._observer.warn(f"An episode is unscored and left out: {cause}. `unscored_rate` counts these.")
+        return metrics
+
+    def validate_if_due(self, step: int) -> dict[str, float]:
+        every, last = self._context.recipe.eval.every, self._context.recipe.train.steps
+        if every is None or (step % every and step != last) or any(e["step"] == step for e in self._validations):
+            return {}
+        self._load_weights()
+        result = validate(self._runner, self._observer)
+        self._validations.append({"kind": "validation", "step": step, **result.to_json()})
+        self.best_step = best_step(self._validations)
+        self._run.log(self._validations[-1])
+        self._run.save_episodes(f"validation-{step}", result.episodes)
+        best = ", the best so far" if self.best_step == step else ""
+        accuracy = result.metrics["accuracy"].mean
+        self._observer.note(f"Validation at step {step}", f"{accuracy:.1%} of {result.tasks} tasks correct{best}")
+        return {f"validation/{name}": estimate.mean for name, estimate in result.metrics.items()}
+
+
+def _reward_means(episodes: list[Episode]) -> dict[str, float]:
+    values: dict[str, list[float]] = defaultdict(list)
+    for episode in (episode for episode in episodes if episode.unscored is None):
+        values["reward"].append(episode.total_reward)
+        for name, total in episode.paid.items():
+            values[f"reward/{name}"].append(total)
+    return {name: statistics.fmean(each) for name, each in values.items()}
+
+
+def step_metrics(groups: list[Group], by_env: bool) -> dict[str, float]:
+    """Guided episodes have had help, so they count only where the name says so."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    unguided = [episode for episode in episodes if not episode.guided]
+    metrics = means(unguided) | _reward_means(unguided)
+    if guided := [episode.correct for episode in episodes if episode.guided and episode.correct is not None]:
+        metrics["guided_accuracy"] = statistics.fmean(guided)
+    for name in dict.fromkeys(episode.env for episode in unguided) if by_env else ():
+        own = [episode for episode in unguided if episode.env == name]
+        metrics |= {f"env/{name}/{key}": value for key, value in (means(own) | _reward_means(own)).items()}
+    logprobs = [value for episode in unguided for turn in episode.turns for value in turn.logprobs if value is not None]
+    return (
+        metrics
+        | agreement_metrics(groups)
+        | {
+            "sampled_entropy": -statistics.fmean(logprobs or [0.0]),
+            "groups": len(groups),
+            "flat_share": statistics.fmean(group.flat for group in groups),
+            "guided_share": 1 - len(unguided) / len(episodes),
+            "unscored": sum(episode.unscored is not None for episode in episodes),
+            "tokens_sampled": sum(turn.sampled_tokens for episode in episodes for turn in episode.turns),
+        }
+    )

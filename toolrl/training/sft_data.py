@@ -1,0 +1,110 @@
+"""SFT data: the logs and the teacher's episodes that the warm start imitates."""
+
+import json
+import random
+from dataclasses import replace
+
+from toolrl.envs.session import logged_episode
+from toolrl.episode import Episode, Task, Turn
+from toolrl.errors import InputError, WorkError
+from toolrl.recipe.schema import Teacher, WarmStart
+from toolrl.rollout.context import RolloutContext
+from toolrl.rollout.policies import RolloutRequest
+from toolrl.rollout.runner import RolloutRunner
+from toolrl.rollout.served import ServedSampler
+from toolrl.runs.folder import RunFolder
+from toolrl.runs.observer import Observer
+from toolrl.runtime.seeds import seed_of
+from toolrl.tasks.load import load_tasks
+from toolrl.tasks.records import LeftOut
+from toolrl.tasks.split import plain_words
+from toolrl.training.batch import TrainingSample, episode_samples
+
+_TEACHER_ROWS = "teacher_rows.json"
+
+
+def logged_episodes(context: RolloutContext, settings: WarmStart, left_out: LeftOut) -> list[Episode]:
+    if settings.logs is None:
+        own = [env for env in context.envs if env.spec.tasks.expects_calls and settings.teacher is None]
+        return [logged_episode(env, task) for env in own for task in env.train_tasks]
+    unseen = {plain_words(task.prompt) for env in context.envs for task in (*env.eval_tasks, *env.validation_tasks)}
+    tasks = load_tasks(settings.logs, left_out=left_out)
+    leaking = {task.conversation or task.origin for task in tasks if plain_words(task.prompt) in unseen}
+    episodes = []
+    for task in tasks:
+        if (task.conversation or task.origin) in leaking:
+            left_out.add("its conversation asks a held-out or validation task", task.origin)
+            continue
+        called = {call.name for call in task.expected_calls or ()}
+        env = max(context.envs, key=lambda env: len(called & env.executors.keys()))
+        if env.spec.system:  # RL and serving will see that one alone
+            task = replace(task, messages=[each for each in task.messages if each["role"] != "system"])
+        episodes.append(logged_episode(env, task))
+    return episodes
+
+
+def taught_episodes(context: RolloutContext, teacher: Teacher, observer: Observer) -> list[Episode]:
+    """Those that are right, keep the rules, and hold no mistake to imitate."""
+    rng = random.Random(context.recipe.train.seed)
+    requests = [
+        RolloutRequest(env, task, seed_of("teacher", task.index, sample), teacher.temperature, rewards=False)
+        for env in context.envs
+        for task in rng.sample(env.train_tasks, min(teacher.tasks, len(env.train_tasks)))
+        for sample in range(teacher.samples)
+    ]
+    served = ServedSampler(context.recipe, context.envs[0], teacher, teacher.max_tokens)
+    observer.begin(f"Asking {served.model}", len(requests))
+    played = RolloutRunner(served, context.envs).run(requests, lambda episode: observer.advance())
+    clean = [e for e in played if not e.broken_rules and not any(turn.malformed or turn.cut_off for turn in e.turns)]
+    kept = [replace(e, turns=[replace(turn, reasoning="") for turn in e.turns]) for e in clean if e.correct]
+    observer.note("Teacher", f"{len(kept)} of its {len(played)} episodes are correct, and are kept")
+    if not kept:
+        cause = next((f" One failed: {each.unscored}" for each in played if each.unscored), "")
+        raise WorkError(
+            f"The teacher got no episode right. Try it with `toolrl eval {teacher.url} --recipe ...`.{cause}"
+        )
+    return kept
+
+
+def tokenized_rows(context: RolloutContext, episodes: list[Episode], left_out: LeftOut) -> list[TrainingSample]:
+    """Rendered as RL renders them, so that only what the model itself would write carries loss."""
+    envs, rows = {env.name: env for env in context.envs}, []
+    for episode in episodes:
+        try:
+            own = episode_samples(context.with_tokens(envs[episode.env], episode))
+        except InputError as error:
+            left_out.add(str(error)[:200], episode.task.origin)
+            continue
+        if any(len(row.ids) > context.max_context for row in own):
+            left_out.add("it is longer than the context", episode.task.origin)
+        else:
+            rows += own
+    return rows
+
+
+def _as_episode(ids: list[int], trained: list[int]) -> Episode:
+    """`warm_start.batch_size` counts rows, so each row is an episode of one turn, with its tool results forced in."""
+    logprobs: list[float | None] = [None] * (len(ids) - trained[0])
+    for position in trained:
+        logprobs[position - trained[0]] = 0.0
+    turn = Turn("", prompt_ids=ids[: trained[0]], output_ids=ids[trained[0] :], logprobs=logprobs)
+    return Episode(Task(0, []), turns=[turn])
+
+
+def sft_episodes(context: RolloutContext, settings: WarmStart, run: RunFolder, observer: Observer) -> list[Episode]:
+    """All that the warm start imitates. A teacher's rows are saved, so a resumed run doesn't pay for them twice."""
+    left_out, saved = LeftOut(), run.path / _TEACHER_ROWS
+    rows = [vars(row) for row in tokenized_rows(context, logged_episodes(context, settings, left_out), left_out)]
+    if settings.teacher is not None:
+        if not saved.exists():
+            taught = taught_episodes(context, settings.teacher, observer)
+            run.save_episodes("teacher-0", taught)
+            kept = [{"ids": row.ids, "trained": row.trained} for row in tokenized_rows(context, taught, left_out)]
+            run.write(_TEACHER_ROWS, json.dumps(kept))
+        rows += json.loads(saved.read_bytes())
+    if left_out:
+        observer.warn(f"Warm start: {left_out}")
+    if not rows:
+        raise InputError("The warm start has nothing left to learn from.")
+    observer.note("Warm start", f"{len(rows):,} rows, with loss on {sum(len(row['trained']) for row in rows):,} tokens")
+    return [_as_episode(row["ids"], row["trained"]) for row in rows]

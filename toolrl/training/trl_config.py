@@ -1,0 +1,69 @@
+"""A recipe as TRL's settings."""
+
+import dataclasses
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from transformers.integrations import get_reporting_integration_callbacks
+from trl import GRPOConfig
+
+from toolrl.errors import InputError, describe, suggest
+from toolrl.modeling.hardware import Hardware
+from toolrl.recipe.schema import Recipe, WarmStart
+
+_TRACKERS = {"tensorboard", "wandb", "trackio"}
+
+
+def _config(
+    ours: dict[str, Any], theirs: dict[str, Any], place: str, recipe: Recipe, hardware: Hardware, folder: Path | None
+) -> GRPOConfig:
+    """`theirs` is what the recipe passes on, from `place`."""
+    known = [field.name for field in dataclasses.fields(GRPOConfig)]
+    if unknown := next((key for key in theirs if key not in known), None):
+        raise InputError(f"{place}.{unknown}: TRL's GRPOConfig has no such setting. {suggest(unknown, known)}")
+    checkpointing = next(name for name in ("activation_checkpointing", "gradient_checkpointing") if name in known)
+    shared = {
+        "output_dir": folder and str(folder),
+        "optim": "adamw_torch_fused",
+        checkpointing: recipe.train.recomputes(hardware.is_cuda),
+        "bf16": False,  # the passes choose their own precision, the same way as the sampler
+        "use_cpu": hardware.device.type == "cpu",
+        "seed": recipe.train.seed,
+        "loss_type": "dapo",
+        "vllm_importance_sampling_mode": "token_truncate",
+        "num_generations": recipe.train.group_size,
+        "per_device_train_batch_size": recipe.train.group_size,
+        "disable_dropout": True,  # the sampler has none
+        "ddp_find_unused_parameters": False,
+        "disable_tqdm": True,
+        "report_to": "none",
+    }
+    try:
+        config = GRPOConfig(**shared | ours | theirs)
+        get_reporting_integration_callbacks(config.report_to)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{place}: {describe(error)}") from error
+    for tracker in _TRACKERS & set(config.report_to):
+        if importlib.util.find_spec(tracker) is None:
+            raise InputError(f"{place}.report_to: {tracker} is not installed. Run: pip install {tracker}")
+    config._n_gpu = min(config.n_gpu, 1)  # TRL refuses a process that sees several
+    return config
+
+
+def rl_config(recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPOConfig:
+    ours = {
+        "max_steps": recipe.train.steps,
+        "learning_rate": recipe.learning_rate,
+        "lr_scheduler_type": "constant",
+        "temperature": recipe.generation.temperature,
+    }
+    return _config(ours, recipe.train.trl, "train.trl", recipe, hardware, folder)
+
+
+def warm_start_config(
+    recipe: Recipe, settings: WarmStart, hardware: Hardware, folder: Path | None, updates: int
+) -> GRPOConfig:
+    rate = settings.learning_rate or (5e-4 if recipe.model.lora else 1e-4)
+    ours = {"max_steps": updates, "learning_rate": rate, "lr_scheduler_type": "linear"}
+    return _config(ours, settings.trl, "warm_start.trl", recipe, hardware, folder)

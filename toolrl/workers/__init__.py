@@ -1,1 +1,0 @@
-"""Users' Python, run in processes that can be killed. Workers import this package, so it stays empty."""
