@@ -6,10 +6,11 @@ import torch
 
 from tests.support import tiny
 from tests.support.engines import generate
-from toolrl.engines import cache, local
 from toolrl.engines.batching import draw
 from toolrl.engines.factory import choose_engine
 from toolrl.engines.hf_generate import HFGenerateEngine
+from toolrl.engines.local import engine as local
+from toolrl.engines.local import kv_cache as cache
 from toolrl.engines.local.engine import LocalEngine
 from toolrl.errors import InputError
 from toolrl.modeling.hardware import Hardware

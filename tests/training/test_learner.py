@@ -37,12 +37,12 @@ def make_batch(model, temperature=1.0, gap=0.0):
 
 def by_hand(model, batch, temperature=1.0, extra=lambda row, logprobs: 0):
     """One plain padded pass."""
-    width = max(len(row.ids) for row in batch.rows)
-    ids = torch.tensor([row.ids + [0] * (width - len(row.ids)) for row in batch.rows])
-    mask = torch.tensor([[n < len(row.ids) for n in range(width)] for row in batch.rows])
+    width = max(len(row.ids) for row in batch.samples)
+    ids = torch.tensor([row.ids + [0] * (width - len(row.ids)) for row in batch.samples])
+    mask = torch.tensor([[n < len(row.ids) for n in range(width)] for row in batch.samples])
     everything = (model(input_ids=ids, attention_mask=mask).logits / temperature).log_softmax(-1)
     loss = 0
-    for row, all_tokens in zip(batch.rows, everything, strict=True):
+    for row, all_tokens in zip(batch.samples, everything, strict=True):
         here = all_tokens[[n - 1 for n in row.trained]]
         chosen = here[range(len(here)), [row.ids[n] for n in row.trained]]
         correction = (chosen.detach() - torch.tensor(row.logprobs)).nan_to_num(0).exp().clamp(max=3)
@@ -162,7 +162,7 @@ def test_the_trainers_logprobs_are_of_the_tempered_distribution():
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_micro_batches_keep_every_row_within_the_budget(shared):
-    rows = make_batch(tiny.model()).rows
+    rows = make_batch(tiny.model()).samples
     parts = list(micro_batches(rows, 150, shared))
     assert sorted(id(row) for part in parts for row in part) == sorted(map(id, rows))
     assert all(computed_tokens(part, shared) <= max(150, len(part[-1].ids) + 37) for part in parts)

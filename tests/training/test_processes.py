@@ -27,7 +27,7 @@ def same_gradient(folder):
     for sharded, changes in [(False, {}), (False, {"kind": "mistral", "sliding_window": 8}), (True, {})]:
         for first, count in [(None, 9), (4, 5), (4, 4), (0, 4)]:
             model = tiny.model(**changes)
-            rows = make_batch(model, gap=0.01).rows[:count]
+            rows = make_batch(model, gap=0.01).samples[:count]
             _, expected = by_hand(model, batch := TrainingBatch(rows, 100))
 
             def by_force(rows, processes, budget, shared, first=first):
