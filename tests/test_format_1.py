@@ -31,12 +31,19 @@ def test_the_run_is_evaluated_reported_exported_and_merged(old):
 
 def test_the_recipe_resumes_it_as_if_it_had_never_stopped(old):
     # The run was made in float32, and `auto` takes bfloat16 on a CPU that has it.
-    recipe = toolrl.load_recipe(old / "config.yaml", ["train.steps=3", "model.dtype=float32"])
+    changes = ["train.steps=3", "model.dtype=float32"]
+    recipe = toolrl.load_recipe(old / "config.yaml", changes)
     metrics = Project(old, None).metrics
     earlier = metrics()
     toolrl.train(recipe, old / "run", resume=True)
-    toolrl.train(recipe, old / "new")
+    assert toolrl.load_recipe(old / "run").train.advantage == "mt_grpo" != recipe.train.advantage
+    toolrl.train(toolrl.load_recipe(old / "config.yaml", [*changes, "train.advantage=mt_grpo"]), old / "new")
     assert metrics()[:2] == earlier and [line["reward"] for line in metrics()] == [e["reward"] for e in metrics("new")]
     resumed, start = weights(old / "run/final"), weights(old / "run/checkpoints/step-2")
     torch.testing.assert_close(resumed, weights(old / "new/final"), atol=1e-4, rtol=0)
     assert any(not torch.equal(resumed[name], start[name]) for name in start)
+
+
+def test_a_recipe_that_states_another_estimator_is_still_refused(old):
+    with pytest.raises(toolrl.InputError, match=r"train\.advantage: was 'mt_grpo'"):
+        toolrl.train(toolrl.load_recipe(old / "config.yaml", ["train.advantage=turn_return"]), old / "run", resume=True)

@@ -21,13 +21,13 @@ from toolrl.runs.trust import remember
 from toolrl.training.result import TrainResult
 
 
-def _check_folder(run: RunFolder, recipe: Recipe, resume: bool, observer: Observer) -> None:
+def _check_folder(run: RunFolder, recipe: Recipe, resume: bool, observer: Observer) -> Recipe:
     if resume and run.exists:
-        check_resume(run, recipe)
-        return
+        return check_resume(run, recipe)
     run.check_free()
     if resume:  # no error, so that a cluster job can always pass it
         observer.warn(f"There is no run to resume in {run.path}, so this one starts from the beginning.")
+    return recipe
 
 
 def _check_context(context: RolloutContext, observer: Observer) -> list[Finding]:
@@ -46,7 +46,7 @@ def launch(
     ranks = ProcessGroup.join()
     run = RunFolder(ranks.broadcast(lambda: out), writes=ranks.is_main)
     observer = observer if ranks.is_main else Observer()
-    ranks.broadcast(lambda: _check_folder(run, recipe, resume, observer))
+    recipe = ranks.broadcast(lambda: _check_folder(run, recipe, resume, observer))
     with open_context(recipe) as context, contextlib.ExitStack() as stack:
         inputs = describe_inputs(context)
         if any(each != inputs["tasks"] for each in ranks.all_gather(lambda: inputs["tasks"])):

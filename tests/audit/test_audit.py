@@ -71,8 +71,9 @@ def test_a_penalty_for_a_wrong_answer_makes_giving_up_pay(project):
 
 def test_a_flaw_that_only_the_advantages_show(project):
     env = {"rewards": {"turn": [own("k", 0.01)]}, "examples": EXAMPLES}
-    (found,) = warnings(project, env)
+    (found,) = warnings(project, env, train={"advantage": "mt_grpo"})
     assert found.strategy == "skip the tool" and "advantage" in found.message
+    assert warnings(project, env) == []
     assert warnings(project, env, train={"advantage": "grpo_merged"}) == []
 
 

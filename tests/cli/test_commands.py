@@ -48,7 +48,8 @@ def test_a_script_gives_the_documented_json(project):
         {"task": 5, "replies": ["1"]},
     ]
     project.write("s.jsonl", "\n".join(map(json.dumps, [*lines, {"task": 0, "replies": ["8"]}])))
-    first, alone, last = map(json.loads, project.run("rollout", "--script", "s.jsonl", "--json").stdout.splitlines())
+    printed = project.run("rollout", "--script", "s.jsonl", "--json", "--set", "train.advantage=mt_grpo").stdout
+    first, alone, last = map(json.loads, printed.splitlines())
     expected = {"task": 0, "prompt": "What is 3 plus 4?", "answer": "7", "correct": True, "stop_reason": "answered"}
     assert first.items() >= (expected | {"rewards": {"exact_match": 1}}).items()
     assert first["turns"][0]["calls"] == [

@@ -3,9 +3,10 @@ import math
 
 import pytest
 
+from tests.support.recipes import call
+from toolrl.algorithms import advantages
 from toolrl.algorithms.advantages import Scored
 from toolrl.errors import InputError, WorkError
-from toolrl.training import advantages
 
 # Three episodes of two, one and three turns. Their totals are 3, 0 and 3.
 GROUP = [Scored([1, 0], 2, ["q", "a"]), Scored([0], 0, ["q"]), Scored([0, 1, 1], 1, ["q", "a", "b"])]
@@ -22,6 +23,9 @@ def close(found, expected):
         ("grpo_outcome", 1, True, [[1, 1], [-1], [0, 0, 0]]),
         ("grpo_merged", 1, True, [[THIRD] * 2, [-2 * THIRD], [THIRD] * 3]),
         ("grpo_merged", 1, False, [[1, 1], [-2], [1, 1, 1]]),
+        # Returns from the three turns are (3, 0, 3), (2, 0, 3) and (2, 0, 2). The totals deviate by √3.
+        ("turn_return", 1, True, [[THIRD, THIRD / 3], [-2 * THIRD], [THIRD, 4 * THIRD / 3, 2 * THIRD / 3]]),
+        ("turn_return", 0.5, False, [[2 / 3, 0], [-5 / 6], [1 / 6, 1, 2 / 3]]),
         ("rloo", 1, True, [[1.5, 1.5], [-3], [1.5] * 3]),
         # By turn the z-scores are (2, -1, -1), (-1, -1, 2) and (-1, -1, 2), each over √3. The outcome's are (1, -1, 0).
         ("mt_grpo", 1, True, [[1, 1 - 2 * THIRD], [-3 * THIRD - 1], [3 * THIRD, 4 * THIRD, 2 * THIRD]]),
@@ -56,13 +60,33 @@ def test_the_default_does_not_favour_stopping_early(chance):
     assert push[-1] == pytest.approx(-push[1])
 
 
+def test_a_failed_call_never_ranks_above_one_that_works_at_the_same_outcome(project):
+    good, bad = call("calculator", expression="3+4"), call("calculator", expression="3+")
+    episodes = [[good, "7"]] * 4 + [[bad, good, "7"]] + [["1"]] * 3
+    env = {"rewards": {"turn": [{"type": "result_has_answer", "weight": 0.5}]}}
+    first = [each.turns[0].advantage for each in project.play(*episodes, env=env)]
+    assert first[0] == pytest.approx(0.724, abs=1e-3) and first[4] <= first[0]
+
+
+def test_a_small_cost_stays_small(project):
+    episodes = [[*[call("calculator", expression="3+4")] * 3, "7"]] * 4 + [["1"]] * 4
+    played = project.play(*episodes, env={"rewards": {"turn": [{"type": "call_cost", "weight": 0.02}]}})
+    assert [each.turns[0].advantage for each in played] == pytest.approx([0.935] * 4 + [-0.935] * 4, abs=1e-3)
+
+
+def test_without_turn_rewards_the_default_is_grpo_and_equal_totals_are_flat():
+    group = [Scored([0] * turns, outcome) for turns, outcome in ((2, 1), (1, 0), (4, 0.5), (0, 0))]
+    assert close(advantages.turn_return(group, 1, True), advantages.grpo_outcome(group, 1, True))
+    assert advantages.turn_return([Scored([1, 0], 0), Scored([0, 1], 0)], 1, True) == [[0, 0], [0, 0]]
+
+
 REWARD = """
 def score(answer):
     return {"none": None, "nan": float("nan"), "inf": float("inf")}[answer] if answer.isalpha() else float(answer)
 """
 
 
-@pytest.mark.parametrize("estimator", ["mt_grpo", "grpo_outcome", "grpo_merged"])
+@pytest.mark.parametrize("estimator", ["turn_return", "mt_grpo", "grpo_outcome", "grpo_merged"])
 def test_unscored_episodes_stay_out_of_the_baseline(project, estimator):
     project.write("reward.py", REWARD)
     sections = {"env": {"rewards": {"outcome": ["reward.py:score"]}}, "train": {"advantage": estimator}}

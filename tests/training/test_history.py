@@ -132,7 +132,13 @@ def test_a_thought_that_is_never_closed_still_costs(project):
 
 
 @pytest.mark.parametrize(
-    ("train", "told"), [({}, True), ({"advantage": "grpo_merged"}, False), ({"scale_advantages": False}, False)]
+    ("train", "told"),
+    [
+        ({"advantage": "mt_grpo"}, True),
+        ({}, False),
+        ({"advantage": "grpo_merged"}, False),
+        ({"advantage": "mt_grpo", "scale_advantages": False}, False),
+    ],
 )
 def test_the_dry_run_says_when_a_small_cost_is_scaled_up(project, train, told):
     report = toolrl.dry_run(project.recipe(env={"rewards": {"turn": ["thinking_cost"]}}, train=train))

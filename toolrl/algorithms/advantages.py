@@ -66,6 +66,24 @@ def rloo(group: list[Scored], alpha: float, scale: bool) -> Advantages:
     return _on_every_turn(group, [value * len(group) / (len(group) - 1) for value in centred])
 
 
+def turn_return(group: list[Scored], alpha: float, scale: bool) -> Advantages:
+    """Turn k gets (R(k) - b(k)) / s: its reward-to-go less the group's mean, over the deviation of the totals.
+
+    One scale for all turns keeps a small weight small. An episode that has ended stays in b(k) with its outcome.
+    """
+    totals, longest = [episode.total for episode in group], max(len(episode.turns) for episode in group)
+    if not any(z_scores(totals)):
+        return _on_every_turn(group, [0.0] * len(group))
+    returns = []  # (episodes, turns)
+    for episode in group:
+        rewards = [*episode.turns, *[0.0] * (max(longest, 1) - len(episode.turns))]
+        rewards[-1] += episode.outcome  # the outcome comes with the group's last turn
+        returns.append(_returns(rewards, alpha))
+    centred = [z_scores(of_turn, scale=False) for of_turn in zip(*returns, strict=True)]  # (turns, episodes)
+    spread = statistics.stdev(totals) + _EPSILON if scale else 1.0
+    return [[centred[k][n] / spread for k in range(len(episode.turns))] for n, episode in enumerate(group)]
+
+
 def mt_grpo(group: list[Scored], alpha: float, scale: bool) -> Advantages:
     """An episode that has ended stays in the later turns' baselines with a reward of 0, or stopping would be biased."""
     by_turn = [z_scores(rewards, scale) for rewards in itertools.zip_longest(*(e.turns for e in group), fillvalue=0.0)]
@@ -92,7 +110,9 @@ def gigpo(group: list[Scored], alpha: float, scale: bool) -> Advantages:
     return advantages
 
 
-ESTIMATORS: dict[str, Estimator] = {each.__name__: each for each in (mt_grpo, grpo_outcome, grpo_merged, rloo, gigpo)}
+ESTIMATORS: dict[str, Estimator] = {
+    each.__name__: each for each in (turn_return, mt_grpo, grpo_outcome, grpo_merged, rloo, gigpo)
+}
 
 
 def load_estimator(name: str) -> Estimator:

@@ -100,7 +100,7 @@ def _cost_findings(train: Train, env: Environment) -> _Found:
         return []
     message = (
         f"`mt_grpo` scales each turn's rewards apart, so {' and '.join(costs)} can count as much as the outcome at any "
-        "weight. To keep a cost small, set `train.advantage: grpo_merged` or `train.scale_advantages: false`."
+        "weight. To keep a cost small, set `train.advantage: turn_return` or `train.scale_advantages: false`."
     )
     return [("scaled_costs", "info", message)]
 

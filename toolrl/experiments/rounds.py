@@ -20,7 +20,7 @@ from toolrl.recipe.load import RECIPE_FILE, dump_recipe, load_recipe
 from toolrl.recipe.schema import Recipe
 from toolrl.runs.folder import LOCK_FILE, RunFolder
 from toolrl.runs.observer import Observer
-from toolrl.runs.resume import recipe_changes
+from toolrl.runs.resume import recipe_changes, with_saved_settings
 from toolrl.runtime.files import PARTIAL, read_json, write_atomically
 from toolrl.weights.merge.merge import MERGE_FILE, Parent, write_merge
 from toolrl.weights.merge.method import Method
@@ -35,6 +35,7 @@ class Rounds:
 
     def __init__(self, recipe: Recipe, folder: Path, method: Method, observer: Observer, scale: float = 1.0) -> None:
         """`scale` multiplies what each merge adds."""
+        recipe = with_saved_settings(recipe, folder / _PLAN_FILE)
         if len(recipe.environments) < 2:
             raise InputError("Specialists need a recipe with at least two `envs`.")
         if not 0 < scale < math.inf:

@@ -17,12 +17,12 @@ from toolrl.evaluation.evaluate import Evaluation
 from toolrl.evaluation.metrics import Estimate, mean_interval
 from toolrl.launch import check_inputs, describe_inputs, launch
 from toolrl.recipe.document import Document
-from toolrl.recipe.load import load_recipe
+from toolrl.recipe.load import RECIPE_FILE, load_recipe
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.context import open_context
 from toolrl.runs.folder import RunFolder
 from toolrl.runs.observer import Observer
-from toolrl.runs.resume import check_resume
+from toolrl.runs.resume import check_resume, with_saved_settings
 from toolrl.settings import Section
 
 _STEPS_AVERAGED = 5
@@ -161,14 +161,16 @@ def run_sweep(
 ) -> list[Variant]:
     choices, base = dict(map(_choices, vary)), load_recipe(recipe, overrides)
     combinations = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
-    trials = [  # seed by seed, so that a sweep which is stopped early has compared something
-        _Trial(
-            load_recipe(recipe, [*overrides, *_changes(base, settings), f"train.seed={seed}"]),
-            RunFolder(out / _folder_name(settings) / f"seed-{seed}"),
-        )
-        for seed in range(base.train.seed, base.train.seed + seeds)
-        for settings in combinations
-    ]
+
+    def make_trial(settings: dict[str, str], seed: int) -> _Trial:
+        """New runs are pooled with the earlier seeds, so they get the defaults that those had."""
+        loaded = load_recipe(recipe, [*overrides, *_changes(base, settings), f"train.seed={seed}"])
+        run = RunFolder(out / _folder_name(settings) / f"seed-{seed}")
+        earlier = run.path / RECIPE_FILE if run.exists else min(run.path.parent.glob(f"*/{RECIPE_FILE}"), default=None)
+        return _Trial(with_saved_settings(loaded, earlier) if earlier else loaded, run)
+
+    # Seed by seed, so that a sweep which is stopped early has compared something.
+    trials = [make_trial(each, base.train.seed + n) for n in range(seeds) for each in combinations]
     for trial in (each for each in trials if each.run.exists):
         check_resume(trial.run, trial.recipe, comparable=True)
     if not all(trial.result() for trial in trials):

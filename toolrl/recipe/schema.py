@@ -52,7 +52,7 @@ class WarmStart(Section):
         return self
 
 
-ESTIMATORS = ("mt_grpo", "grpo_outcome", "grpo_merged", "rloo", "gigpo")
+ESTIMATORS = ("turn_return", "mt_grpo", "grpo_outcome", "grpo_merged", "rloo", "gigpo")
 
 
 Alarm = Literal[
@@ -189,10 +189,10 @@ class Train(Section):
     """Episodes sampled for each task."""
     learning_rate: float | None = Field(None, gt=0)
     """The default is 3e-5 for all weights and 3e-4 for LoRA, which suit models well under 1B parameters."""
-    advantage: Annotated[str, AfterValidator(_estimator)] = "mt_grpo"
-    """`mt_grpo`, `grpo_outcome`, `grpo_merged`, `rloo`, `gigpo`, or your own `file.py:name`."""
+    advantage: Annotated[str, AfterValidator(_estimator)] = "turn_return"
+    """`turn_return`, `mt_grpo`, `grpo_outcome`, `grpo_merged`, `rloo`, `gigpo`, or your own `file.py:name`."""
     alpha: float = Field(1.0, ge=0, le=1)
-    """The discount for each later turn, in `mt_grpo` and `gigpo`."""
+    """The discount for each later turn, in `turn_return`, `mt_grpo` and `gigpo`."""
     scale_advantages: bool = True
     """Divide by the group's standard deviation."""
     resample_flat: int = Field(0, ge=0)
