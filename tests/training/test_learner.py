@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 from tests.support import tiny
 from tests.support.training import gradient, make_learner, sampled
+from toolrl.algorithms.losses import LossKind
 from toolrl.errors import InputError, WorkError
 from toolrl.modeling.logprobs import token_logprobs
 from toolrl.training.batch import TrainingBatch, computed_tokens, micro_batches
@@ -139,6 +140,21 @@ def test_guided_tokens_have_a_ratio_of_one_and_stay_out_of_the_gap(tmp_path):
     metrics = learner.backward(TrainingBatch([sampled([1, 2, 3], [1, 2], [1.0, 1.0], [math.nan] * 2)], 2))
     assert metrics["loss"] == pytest.approx(-1)
     assert "logprob_gap" not in metrics
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_imitation_is_cross_entropy_and_shares_a_batch_with_the_policy_gradient(tmp_path, kind):
+    model = tiny.model(kind, **{"layer_types": ["conv", "full_attention"]} if kind == "lfm2" else {})
+    batch = make_batch(model)
+    imitated, others = batch.samples[:4], TrainingBatch(batch.samples[4:], batch.total_tokens)
+    loss, expected = by_hand(model, others)
+    for row in imitated:
+        row.kinds, row.logprobs = [LossKind.IMITATION] * len(row.trained), [math.nan] * len(row.trained)
+        own = -tiny.plain_logprobs(model, row.ids)[[n - 1 for n in row.trained]] @ torch.tensor(row.weights)
+        (own / batch.total_tokens).backward()
+        loss += own.item() / batch.total_tokens
+    expected = loss, expected + gradient(model)
+    assert_same(make_learner(model, tiny.tokenizer(), tmp_path, micro_batch_tokens=64), batch, expected)
 
 
 def test_a_nan_stops_the_step(tmp_path):

@@ -15,8 +15,10 @@ import toolrl
 from tests.support import tiny
 from tests.support.engines import generate
 from tests.support.recipes import Listener
+from toolrl.algorithms.losses import LossKind
 from toolrl.engines.local.engine import LocalEngine
 from toolrl.errors import InputError, WorkError
+from toolrl.training.batch import episode_samples
 
 EXAMPLE = {"prompt": "Question 7", "calls": [{"name": "calculator", "arguments": {"expression": "2+2"}}], "answer": "4"}
 
@@ -82,6 +84,7 @@ def test_guided_episodes_are_imitated_without_the_examples_and_left_out_of_metri
     assert len(guided) == len(unguided) == 12
     assert guided[0].turns[0].unguided_prompt_ids == unguided[0].turns[0].prompt_ids
     assert len(guided[0].turns[0].prompt_ids) > len(unguided[0].turns[0].prompt_ids)
+    assert {kind for row in episode_samples(guided[0]) for kind in row.kinds} == {LossKind.IMITATION}
     assert min(turn.advantage for episode in guided for turn in episode.turns) >= 0
     assert sums.metrics()[0]["accuracy"] == pytest.approx(statistics.fmean(episode.correct for episode in unguided))
 

@@ -14,7 +14,9 @@ Signal = Callable[[Episode, Turn], tuple[LossKind, list[float]]]
 
 
 def reinforce(episode: Episode, turn: Turn) -> tuple[LossKind, list[float]]:
-    return LossKind.POLICY_GRADIENT, [turn.advantage] * len(turn.output_ids)
+    """A guided episode was sampled with the examples and is trained without them, which only imitation may do."""
+    kind = LossKind.IMITATION if episode.guided else LossKind.POLICY_GRADIENT
+    return kind, [turn.advantage] * len(turn.output_ids)
 
 
 def imitate(episode: Episode, turn: Turn) -> tuple[LossKind, list[float]]:
@@ -30,7 +32,7 @@ class TrainingSample:
     """Positions in `ids`."""
     weights: list[float] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    """The sampler's, or NaN for a token that was not sampled in this context."""
+    """The sampler's, or NaN for an imitated token."""
     kinds: list[LossKind] = field(default_factory=list)
 
 
@@ -63,14 +65,14 @@ def episode_samples(episode: Episode, signal: Signal = reinforce, skip_zeros: bo
         prompt = turn.unguided_prompt_ids or turn.prompt_ids
         if not samples or prompt[: len(samples[-1].ids)] != samples[-1].ids:
             samples.append(TrainingSample())
-        sample, sampled_here = samples[-1], kind != LossKind.IMITATION and not episode.guided
+        sample = samples[-1]
         sample.ids = prompt + turn.output_ids
         for position, (logprob, weight) in enumerate(zip(turn.logprobs, weights, strict=True), len(prompt)):
             if logprob is not None:  # the others were forced in
                 sample.trained.append(position)
                 sample.kinds.append(kind)
                 sample.weights.append(weight)
-                sample.logprobs.append(logprob if sampled_here else math.nan)
+                sample.logprobs.append(math.nan if kind == LossKind.IMITATION else logprob)
     return samples
 
 
