@@ -22,6 +22,8 @@ def gradient(model):
     return found
 
 
-def sampled(ids, trained, advantages, logprobs):
+def sampled(ids, trained, advantages, logprobs, version=0):
     """A row of the policy gradient."""
-    return TrainingSample(ids, trained, advantages, logprobs, [LossKind.POLICY_GRADIENT] * len(trained))
+    return TrainingSample(
+        ids, trained, advantages, logprobs, [LossKind.POLICY_GRADIENT] * len(trained), [version] * len(trained)
+    )

@@ -157,6 +157,32 @@ def test_imitation_is_cross_entropy_and_shares_a_batch_with_the_policy_gradient(
     assert_same(make_learner(model, tiny.tokenizer(), tmp_path, micro_batch_tokens=64), batch, expected)
 
 
+@pytest.mark.parametrize(
+    ("trl", "version", "ratio", "advantage", "slope", "clipped"),
+    [
+        ({"epsilon": 0.1}, 0, 1.15, 1, 0, 1),
+        ({"epsilon": 0.1}, 0, 1.15, -1, -1.15, 0),
+        ({"epsilon": 0.1}, 0, 0.85, -1, 0, 1),
+        ({}, 0, 1.15, 1, 1.15, 0),
+        ({}, 0, 3.5, -1, 0, 0),
+        ({"epsilon": 0.1}, 1, 1.15, 1, 1.15, 0),  # fresh, so the difference is the sampler's and is only corrected
+        ({"loss_type": "cispo"}, 1, 1, 1, 1, 0),
+        ({"loss_type": "cispo", "epsilon_high": 2.0}, 0, 3, 1, 2, 1),
+    ],
+)
+def test_stale_tokens_have_a_trust_region(tmp_path, trl, version, ratio, advantage, slope, clipped):
+    model, ids = tiny.model(), [1, 2, 3]
+    (logprobs := tiny.plain_logprobs(model, ids)).mean().backward()
+    expected, row = (
+        -slope * gradient(model),
+        sampled(ids, [1, 2], [advantage] * 2, (logprobs - math.log(ratio)).tolist(), version),
+    )
+    learner = make_learner(model, tiny.tokenizer(), tmp_path, max_staleness=2, trl=trl)
+    learner.version = 1
+    assert learner.backward(TrainingBatch([row], 2))["clipped_share"] == clipped
+    torch.testing.assert_close(gradient(model), expected, atol=1e-4, rtol=1e-3)
+
+
 def test_a_nan_stops_the_step(tmp_path):
     model = tiny.model()
     model.model.norm.weight.data[0] = math.nan

@@ -14,6 +14,7 @@ def test_it_learns_from_turns_that_are_at_most_so_old(sums):
             assert line["logprob_gap_max"] < 1e-4
         version += line["flat_share"] < 1
     assert any(line["staleness"] and line.get("logprob_gap_max", 0) > 1e-3 for line in lines)
+    assert any(line["clipped_share"] for line in lines) and not lines[0]["clipped_share"]
     assert {"dropped", "seconds/trainer_idle", "seconds/sampler_idle"} <= lines[0].keys()
 
 

@@ -38,6 +38,8 @@ class LossInputs:
     entropies: "Tensor"
     sampler_logprobs: "Tensor"
     """NaN where the token was not sampled in this context."""
+    versions: "Tensor"
+    """Of the weights that sampled each."""
 
     def weights_of(self, kind: LossKind) -> "Tensor":
         """0 for padding, and for tokens of other kinds."""

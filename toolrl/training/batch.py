@@ -34,6 +34,8 @@ class TrainingSample:
     logprobs: list[float] = field(default_factory=list)
     """The sampler's, or NaN for an imitated token."""
     kinds: list[LossKind] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    """Of the weights that sampled it."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ def episode_samples(episode: Episode, signal: Signal = reinforce, skip_zeros: bo
             if logprob is not None:  # the others were forced in
                 sample.trained.append(position)
                 sample.kinds.append(kind)
+                sample.versions.append(turn.policy_version)
                 sample.weights.append(weight)
                 sample.logprobs.append(math.nan if kind == LossKind.IMITATION else logprob)
     return samples

@@ -32,7 +32,12 @@ from toolrl.recipe.schema import Recipe
 from toolrl.runtime.seeds import seed_of
 from toolrl.training.batch import TrainingBatch, TrainingSample, computed_tokens, pad_evenly, split_across_ranks
 
-_TRL_METRICS = {"entropy": "entropy", "kl": "kl", "sampling/frac_modified_importance_sampling_ratio": "truncated_share"}
+_TRL_METRICS = {
+    "entropy": "entropy",
+    "kl": "kl",
+    "sampling/frac_modified_importance_sampling_ratio": "truncated_share",
+    **dict.fromkeys(("clip_ratio/region_mean", "cispo_clip_ratio"), "clipped_share"),
+}
 
 
 class Learner(GRPOTrainer):
@@ -117,10 +122,13 @@ class Learner(GRPOTrainer):
     def _loss(self, rows: list[TrainingSample], inputs: LossInputs, total_tokens: int) -> torch.Tensor:
         """This micro-batch's share of the step's loss, times the number of ranks, as DDP and FSDP take their mean."""
         mask, share = inputs.mask.long(), self.ranks.size / total_tokens
+        # π_old is the policy that sampled a token. For a fresh one that is this policy, so its ratio is 1.
+        stale = (inputs.versions < self.version) & ~inputs.sampler_logprobs.isnan()
         for_trl = {  # TRL sees the trained tokens alone, as completions with no prompt
             **dict.fromkeys(("prompt_ids", "prompt_mask"), mask[:, :0]),
             **dict.fromkeys(("completion_ids", "completion_mask"), mask),
             "advantages": inputs.weights_of(LossKind.POLICY_GRADIENT),
+            "old_per_token_logps": torch.where(stale & inputs.mask, inputs.sampler_logprobs, inputs.logprobs.detach()),
             "sampling_per_token_logps": inputs.sampler_logprobs,
             "num_items_in_batch": inputs.weights.new_tensor(total_tokens),
         }
@@ -156,6 +164,7 @@ class Learner(GRPOTrainer):
             "tokens_trained": sum(trained),
             "tokens_computed": sum(computed_tokens(rows, self.scorer.uses_tree) for own in by_rank for rows in own),
             "micro_batches": len(trained),
+            "clipped_share": 0.0,
         }
         if any(trained):
             metrics["mean_token_accuracy"] = sum(rights) / sum(trained)
@@ -239,4 +248,6 @@ def _loss_inputs(rows: list[TrainingSample], scores: TokenScores) -> LossInputs:
         return padded([value for row in rows for value in getattr(row, name)])
 
     logprobs, entropies = padded(scores.logprobs), padded(scores.entropies)
-    return LossInputs(mask, column("kinds"), column("weights"), logprobs, entropies, column("logprobs"))
+    return LossInputs(
+        mask, column("kinds"), column("weights"), logprobs, entropies, column("logprobs"), column("versions")
+    )

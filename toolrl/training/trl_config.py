@@ -57,6 +57,8 @@ def rl_config(recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPOCo
         "learning_rate": recipe.learning_rate,
         "lr_scheduler_type": "constant",
         "temperature": recipe.generation.temperature,
+        "delta": 3.0,  # PPO's clip leaves the ratio unbounded where the advantage is negative
+        "epsilon_high": 5.0 if recipe.train.trl.get("loss_type") == "cispo" else None,  # TRL would cap at 0.2
     }
     return _config(ours, recipe.train.trl, "train.trl", recipe, hardware, folder)
 
