@@ -67,7 +67,11 @@ def assert_same(learner, batch, expected):
         ("qwen2", {}, True),
         ("qwen3", {}, True),
         ("smollm3", {"no_rope_layers": [1, 0]}, True),
-        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, True),
+        (
+            "qwen3_moe",
+            {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "router_aux_loss_coef": 0.0},
+            True,
+        ),
         ("mistral", {"sliding_window": 8}, False),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
     ],
@@ -181,6 +185,21 @@ def test_stale_tokens_have_a_trust_region(tmp_path, trl, version, ratio, advanta
     learner.version = 1
     assert learner.backward(TrainingBatch([row], 2))["clipped_share"] == clipped
     torch.testing.assert_close(gradient(model), expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("tree", [True, False])
+def test_the_routers_loss_is_applied_once_a_step(tmp_path, tree):
+    model = tiny.model("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+    rows = [sampled(list(range(n, n + 41)), [40], [0.0], [math.nan]) for n in (0, 100, 200)]
+    for row in rows:  # the tree has no node for the last token
+        ids = torch.tensor([row.ids[:-1] if tree else row.ids])
+        (0.5 * model(input_ids=ids, output_router_logits=True).aux_loss / 3).backward()
+    expected = model.model.layers[0].mlp.gate.weight.grad.clone()
+    model.zero_grad()
+    learner = make_learner(model, tiny.tokenizer(), tmp_path, micro_batch_tokens=40, trl={"router_aux_loss_coef": 0.5})
+    learner.scorer.uses_tree = tree
+    assert learner.backward(TrainingBatch(rows, 9))["micro_batches"] == 3 and expected.norm() > 1e-3
+    torch.testing.assert_close(model.model.layers[0].mlp.gate.weight.grad, expected, atol=1e-6, rtol=1e-3)
 
 
 def test_a_nan_stops_the_step(tmp_path):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.utils.checkpoint import checkpoint
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 from trl.trainer.utils import add_fused_lm_head
 
 from toolrl.modeling.fused import FusedModel
@@ -32,6 +33,8 @@ class TokenScores(NamedTuple):
     logprobs: torch.Tensor
     entropies: torch.Tensor
     is_top1: torch.Tensor
+    aux_loss: torch.Tensor | None = None
+    """One number for the pass: a mixture of experts' load-balancing loss."""
 
 
 @dataclass
@@ -43,6 +46,7 @@ class TokenScorer:
     entropy_has_gradient: bool
     recompute: bool
     """Keep no logits for the backward pass."""
+    with_aux_loss: bool = False
 
     def attach(self, model: Any) -> None:
         """Scoring has to go through `forward`, or wrappers such as PEFT's, DDP's and FSDP's would be bypassed."""
@@ -59,8 +63,12 @@ class TokenScorer:
     def __call__(self, model: Any, rows: Sequence[Row], fused: FusedModel | None = None) -> TokenScores:
         """`rows` are sorted. `fused` stands in for the model's own layers."""
         if not self.uses_tree:
-            return _score_padded(model, rows)
+            return _score_padded(model, rows, **self._router_options)
         return TokenScores(*model(input_ids=None, run=functools.partial(self._score_tree, rows, fused)))
+
+    @property
+    def _router_options(self) -> dict[str, bool]:
+        return {"output_router_logits": True} if self.with_aux_loss else {}
 
     def _score_tree(self, rows: Sequence[Row], fused: FusedModel | None, model: Any) -> tuple[torch.Tensor, ...]:
         tree, nodes = PrefixTree(), []
@@ -70,8 +78,12 @@ class TokenScorer:
         targets = [row.ids[position] for row in rows for position in row.trained]
         attention = TreeAttention(tree.branches, model.device)
         if fused is None:
-            hidden = model.get_decoder()(**attention.model_inputs(tree.tokens, tree.positions)).last_hidden_state[0]
-            return self._score_targets(hidden, model.get_output_embeddings(), model.config.vocab_size, nodes, targets)
+            found = model.get_decoder()(**attention.model_inputs(tree.tokens, tree.positions), **self._router_options)
+            head, routers = model.get_output_embeddings(), found.get("router_logits")
+            scores = self._score_targets(found.last_hidden_state[0], head, model.config.vocab_size, nodes, targets)
+            if not routers:
+                return scores
+            return *scores, load_balancing_loss_func(routers, routers[0].shape[-1], model.config.num_experts_per_tok)
         with torch.autocast("cpu", enabled=False):  # it chooses each operation's precision itself
             hidden = fused.decoder(attention, torch.tensor(tree.tokens), torch.tensor(tree.positions))
             return self._score_targets(hidden, fused.head, model.config.vocab_size, nodes, targets)
@@ -98,7 +110,7 @@ class TokenScorer:
         return logprobs, entropies, is_top1
 
 
-def _score_padded(model: Any, rows: Sequence[Row]) -> TokenScores:
+def _score_padded(model: Any, rows: Sequence[Row], **options: Any) -> TokenScores:
     """transformers' own pass, with TRL's chunked head."""
     device, width = next(model.parameters()).device, max(len(row.ids) for row in rows)
     ids = torch.tensor([row.ids + [0] * (width - len(row.ids)) for row in rows], device=device)
@@ -106,8 +118,9 @@ def _score_padded(model: Any, rows: Sequence[Row]) -> TokenScores:
     scored = torch.zeros_like(present)
     scored[[n for n, row in enumerate(rows) for _ in row.trained], [p for row in rows for p in row.trained]] = True
     labels = ids.masked_fill(~scored, _NO_LABEL)
-    found = model(input_ids=ids, attention_mask=present.long(), labels=labels, fused_lm_head=True)
-    return TokenScores(*(each[scored[:, 1:]] for each in (found.log_probs, found.entropy, found.is_top1.bool())))
+    found = model(input_ids=ids, attention_mask=present.long(), labels=labels, fused_lm_head=True, **options)
+    logprobs, entropies, is_top1 = (each[scored[:, 1:]] for each in (found.log_probs, found.entropy, found.is_top1))
+    return TokenScores(logprobs, entropies, is_top1.bool(), found.aux_loss)
 
 
 class _ChosenLogprobs(torch.autograd.Function):

@@ -44,6 +44,7 @@ class Learner(GRPOTrainer):
     """Holds the model and its optimizer, and makes one update from each batch. TRL's own loop is never run."""
 
     entropy_coef: float
+    aux_loss_enabled: bool
     learning_rate_key = "train.learning_rate"
     """The setting to blame for a NaN."""
 
@@ -59,7 +60,7 @@ class Learner(GRPOTrainer):
         self.ref_model, self.beta, config.beta = reference and reference.eval(), beta, beta
         self.remove_callback(PrinterCallback)
         self.use_vllm = True  # only now, so that TRL corrects for the sampler without starting one
-        self.aux_loss_enabled, self.current_gradient_accumulation_steps = False, 1
+        self.current_gradient_accumulation_steps = 1
         self.recipe, self.ranks, self._hardware = recipe, ranks, hardware
         self.version, self.last_step = 0, config.max_steps
         """`version` counts the updates that the weights have had."""
@@ -68,6 +69,7 @@ class Learner(GRPOTrainer):
         self.scorer = TokenScorer(
             config.temperature, not why_not_tree(model.config), bool(self.entropy_coef), recompute
         )
+        self.scorer.with_aux_loss, self.aux_loss_enabled = self.aux_loss_enabled, False  # TRL adds it for each pass
         for each in filter(None, (model, reference)):
             self.scorer.attach(each)
         self._gradients: dict[torch.Tensor, torch.Tensor] = {}
@@ -107,6 +109,9 @@ class Learner(GRPOTrainer):
                     scores = self._score(model, rows, fused)
                     inputs = _loss_inputs(rows, scores)
                     loss = self._loss(rows, inputs, batch.total_tokens)
+                if scores.aux_loss is not None:  # the micro-batches' mean, weighted by their tokens
+                    share = len(scores.logprobs) * self.ranks.size / sum(len(row.trained) for row in batch.samples)
+                    loss = loss + self.router_aux_loss_coef * share * scores.aux_loss
                 self.accelerator.backward(loss)
             gap = (inputs.logprobs.detach() - inputs.sampler_logprobs).abs()[inputs.mask]
             total, right = total + loss.item(), right + int(scores.is_top1.sum())
@@ -117,7 +122,8 @@ class Learner(GRPOTrainer):
         if any(row.trained for row in rows):
             return self.scorer(model, rows, fused)
         # A rank that has only padding must still reach every weight, or the others would wait for its gradient.
-        return TokenScores(*(each[:0] for each in self.scorer(model, [TrainingSample([0, 0], [1])])))
+        logprobs, entropies, is_top1, _ = self.scorer(model, [TrainingSample([0, 0], [1])])
+        return TokenScores(logprobs[:0], entropies[:0], is_top1[:0])
 
     def _loss(self, rows: list[TrainingSample], inputs: LossInputs, total_tokens: int) -> torch.Tensor:
         """This micro-batch's share of the step's loss, times the number of ranks, as DDP and FSDP take their mean."""
