@@ -14,6 +14,7 @@ from toolrl.errors import InputError
 from toolrl.evaluation.evaluate import NONE_HELD_OUT
 from toolrl.findings import Finding, Level
 from toolrl.recipe.schema import Train, WarmStart
+from toolrl.recipe.trl_settings import OPTIMIZER_KEYS, RL_KEYS, unused_settings
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.guidance import example_problem
 from toolrl.tasks.records import LeftOut
@@ -72,8 +73,11 @@ def tool_modes(env: Environment) -> dict[str, str]:
 
 def check_environments(context: RolloutContext) -> list[Finding]:
     """The checks and the audit, which `train` makes too."""
-    load_estimator(context.recipe.train.advantage)
-    findings = []
+    train, warm = context.recipe.train, context.recipe.warm_start
+    load_estimator(train.advantage)
+    unused = unused_settings(train.trl, RL_KEYS, "train.trl", is_async=train.max_staleness > 0)
+    unused += unused_settings(warm.trl, OPTIMIZER_KEYS, "warm_start.trl") if warm else []
+    findings = [Finding("unused_setting", "warning", message) for message in unused]
     for env in context.envs:
         checked = _tool_findings(env) + _task_findings(env) + _example_findings(context, env)
         found = [Finding(*each) for each in checked + _cost_findings(context.recipe.train, env)]

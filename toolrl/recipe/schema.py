@@ -41,7 +41,7 @@ class WarmStart(Section):
     learning_rate: float | None = Field(None, gt=0)
     """The default is 1e-4 for all weights and 5e-4 for LoRA, which suit models well under 1B parameters."""
     trl: dict[str, Any] = Field(default_factory=dict)
-    """Passed on to TRL's `SFTConfig`."""
+    """The optimizer, schedule and clipping keys of TRL's `SFTConfig`, such as `weight_decay`."""
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
@@ -219,7 +219,7 @@ class Train(Section):
     """Keep only the newest ones, and the best. The default keeps all."""
     seed: int = Field(0, ge=0, lt=2**32)
     trl: dict[str, Any] = Field(default_factory=dict)
-    """Passed on to TRL's `GRPOConfig`, such as `beta` or `max_grad_norm`."""
+    """Keys of TRL's `GRPOConfig`, such as `beta` or `max_grad_norm`. One that has no effect here gets a warning."""
 
     _check_trl = field_validator("trl")(check_trl_settings)
 

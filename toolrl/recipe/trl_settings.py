@@ -1,4 +1,4 @@
-"""Which of TRL's settings a recipe may pass on."""
+"""Which of TRL's settings work in a recipe, which are refused, and which load but have no effect."""
 
 from typing import Any
 
@@ -41,6 +41,49 @@ _REFUSED |= dict.fromkeys(
     ),
     "toolrl's training step has no use for this. Remove this key",
 )
+
+
+OPTIMIZER_KEYS = (
+    *("optim", "optim_args", "optim_target_modules", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),
+)
+"""These work in `warm_start.trl` too."""
+_CLIPPING_KEYS = ("epsilon", "epsilon_high", "delta")
+RL_KEYS = (
+    *OPTIMIZER_KEYS,
+    *_CLIPPING_KEYS,
+    *("loss_type", "beta", "use_bias_correction_kl", "entropy_coef", "router_aux_loss_coef", "disable_dropout"),
+    *(f"vllm_importance_sampling_{end}" for end in ("correction", "mode", "clip_max", "clip_min", "cap")),
+    *("off_policy_mask_threshold", "tf32", "full_determinism", "log_level", "log_level_replica"),
+    *("gradient_checkpointing_kwargs", "ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers"),
+    *("report_to", "run_name", "project", "trackio_space_id", "trackio_bucket_id", "trackio_static_space_id"),
+)
+_WHY_UNUSED = {
+    "importance_sampling_level": "ratios are taken by token, as one for a sequence would erase the turns' credit",
+    "top_entropy_quantile": "its quantile would be of a micro-batch, so the gradient would depend on how a step is cut",
+    "shuffle_dataset": "tasks are always shuffled, by `train.seed`",
+    "vllm_": "toolrl starts vLLM itself, with `generation.vllm` and `generation.server`",
+    "gradient_accumulation_steps": "an update takes `warm_start.batch_size` rows",
+    "lr_scheduler_type": "this schedule waits for a validation loss, and there is none",
+}
+
+
+def working_settings(settings: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    needs_loss = settings.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
+    return {key: settings[key] for key in keys if key in settings and not (needs_loss and key.startswith("lr_sch"))}
+
+
+def unused_settings(settings: dict[str, Any], keys: tuple[str, ...], place: str, is_async: bool = False) -> list[str]:
+    """A warning for each that has no effect."""
+    working, reasons = working_settings(settings, keys), {}
+    for key in (key for key in settings if key not in working):
+        known = (reason for start, reason in _WHY_UNUSED.items() if key.startswith(start))
+        reasons[key] = next(known, "toolrl has its own training loop, which doesn't read it")
+    if working.get("loss_type") == "cispo":
+        reasons |= {key: "`cispo` clips at `epsilon_high` alone" for key in ("epsilon", "delta") if key in working}
+    elif not is_async:
+        reasons |= {key: "the ratio is 1 while `train.max_staleness` is 0" for key in _CLIPPING_KEYS if key in working}
+    return [f"`{place}.{key}` has no effect: {reason}. Remove it." for key, reason in reasons.items()]
 
 
 def check_trl_settings(settings: dict[str, Any]) -> dict[str, Any]:

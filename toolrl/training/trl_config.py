@@ -6,23 +6,28 @@ from pathlib import Path
 from typing import Any
 
 from transformers.integrations import get_reporting_integration_callbacks
-from trl import GRPOConfig
+from trl import GRPOConfig, SFTConfig
 
 from toolrl.errors import InputError, describe, suggest
 from toolrl.modeling.hardware import Hardware
 from toolrl.recipe.schema import Recipe, WarmStart
+from toolrl.recipe.trl_settings import OPTIMIZER_KEYS, RL_KEYS, working_settings
 
 _TRACKERS = {"tensorboard", "wandb", "trackio"}
 
 
+def _require_known(settings: dict[str, Any], kind: Any, place: str) -> None:
+    known = [field.name for field in dataclasses.fields(kind)]
+    if unknown := next((key for key in settings if key not in known), None):
+        raise InputError(f"{place}.{unknown}: TRL's {kind.__name__} has no such setting. {suggest(unknown, known)}")
+
+
 def _config(
-    ours: dict[str, Any], theirs: dict[str, Any], place: str, recipe: Recipe, hardware: Hardware, folder: Path | None
+    settings: dict[str, Any], place: str, recipe: Recipe, hardware: Hardware, folder: Path | None
 ) -> GRPOConfig:
-    """`theirs` is what the recipe passes on, from `place`."""
-    known = [field.name for field in dataclasses.fields(GRPOConfig)]
-    if unknown := next((key for key in theirs if key not in known), None):
-        raise InputError(f"{place}.{unknown}: TRL's GRPOConfig has no such setting. {suggest(unknown, known)}")
-    checkpointing = next(name for name in ("activation_checkpointing", "gradient_checkpointing") if name in known)
+    checkpointing = (
+        "activation_checkpointing" if hasattr(GRPOConfig, "activation_checkpointing") else "gradient_checkpointing"
+    )
     shared = {
         "output_dir": folder and str(folder),
         "optim": "adamw_torch_fused",
@@ -40,7 +45,7 @@ def _config(
         "report_to": "none",
     }
     try:
-        config = GRPOConfig(**shared | ours | theirs)
+        config = GRPOConfig(**shared | settings)
         get_reporting_integration_callbacks(config.report_to)
     except (ValueError, TypeError) as error:
         raise InputError(f"{place}: {describe(error)}") from error
@@ -60,7 +65,8 @@ def rl_config(recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPOCo
         "delta": 3.0,  # PPO's clip leaves the ratio unbounded where the advantage is negative
         "epsilon_high": 5.0 if recipe.train.trl.get("loss_type") == "cispo" else None,  # TRL would cap at 0.2
     }
-    return _config(ours, recipe.train.trl, "train.trl", recipe, hardware, folder)
+    _require_known(recipe.train.trl, GRPOConfig, "train.trl")
+    return _config(ours | working_settings(recipe.train.trl, RL_KEYS), "train.trl", recipe, hardware, folder)
 
 
 def warm_start_config(
@@ -68,4 +74,5 @@ def warm_start_config(
 ) -> GRPOConfig:
     rate = settings.learning_rate or (5e-4 if recipe.model.lora else 1e-4)
     ours = {"max_steps": updates, "learning_rate": rate, "lr_scheduler_type": "linear"}
-    return _config(ours, settings.trl, "warm_start.trl", recipe, hardware, folder)
+    _require_known(settings.trl, SFTConfig, "warm_start.trl")
+    return _config(ours | working_settings(settings.trl, OPTIMIZER_KEYS), "warm_start.trl", recipe, hardware, folder)
