@@ -70,3 +70,13 @@ def test_it_sees_no_thought_and_its_key_is_not_passed_on(project):
     assert "my plan" not in json.dumps(seen[0].body)
     shown = shareable_yaml(toolrl.load_recipe(project.folder / "config.yaml"))
     assert "Be kind." in shown and "sk-literal" not in shown and str(project.folder) not in shown
+
+
+def test_nothing_from_openais_own_variables_is_sent_and_no_redirect_leaves_the_host(project, monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "sesame")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Key: sesame")
+    with web_server(lambda *_: completion('{"score": 5}')) as (other, strayed):
+        (episode,), seen = judged(project, lambda *_: (307, {"Location": other}, ""), "7", retries=0)
+    assert "another host" in episode.unscored and not strayed
+    assert "sesame" not in str(seen[0].headers) and "Authorization" not in seen[0].headers

@@ -67,7 +67,7 @@ class UserSpec(Section):
         from toolrl.runtime.openai_client import Endpoint, OpenAIClient, reply_text
 
         endpoint = Endpoint(url=self.url or "", model=self.model, api_key=self.api_key, timeout=self.timeout, retries=2)
-        server = await OpenAIClient.open(endpoint, resources)
+        server = OpenAIClient(endpoint, resources)
 
         async def reply(task: Task, said: list[Message]) -> str | None:
             if _messages_sent(said) >= self.max_messages:

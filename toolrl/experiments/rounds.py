@@ -4,12 +4,10 @@ Workers share nothing but the folder. `round-N/ENV` is an ordinary run, and `mer
 the updates that had come in. A late update is measured from where it started, and added to the newest merge.
 """
 
-import contextlib
-import fcntl
 import json
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from toolrl.distributed.process_group import ProcessGroup
@@ -18,7 +16,7 @@ from toolrl.errors import InputError
 from toolrl.launch import launch
 from toolrl.recipe.load import RECIPE_FILE, dump_recipe, load_recipe
 from toolrl.recipe.schema import Recipe
-from toolrl.runs.folder import LOCK_FILE, RunFolder
+from toolrl.runs.folder import RunFolder
 from toolrl.runs.observer import Observer
 from toolrl.runs.resume import recipe_changes, with_saved_settings
 from toolrl.runtime.files import PARTIAL, read_json, write_atomically
@@ -69,18 +67,11 @@ class Rounds:
             ranks.broadcast(lambda: self._end_round(number, patience))  # noqa: B023
         return self._merges()[-1]
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        with (self._folder / LOCK_FILE).open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
-
     def _claim(self) -> None:
         plan, spec = self._folder / _PLAN_FILE, self._recipe.model
         merging = {"method": self._method.name, "density": self._method.density, "scale": self._scale}
         SavedModel(spec.name, spec.revision)  # a base that can't be merged is refused before any training
-        RunFolder(self._folder).make()
-        with self._locked():
+        with RunFolder(self._folder).locked(wait=True):
             if not plan.exists():
                 RunFolder(self._folder).check_free()
                 write_atomically(plan, dump_recipe(self._recipe))
@@ -125,7 +116,7 @@ class Rounds:
                 self._observer.note("Waiting for", ", ".join(missing))
                 told = True
             time.sleep(_POLL_SECONDS)
-        with self._locked():
+        with RunFolder(self._folder).locked(wait=True):
             self._fold(number)
 
     def _fold(self, number: int) -> None:

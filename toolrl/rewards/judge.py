@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, Literal
 
+from async_lru import alru_cache
 from pydantic import Field
 
 from toolrl.episode import Episode, Turn
@@ -13,9 +14,9 @@ from toolrl.rewards.base import Grader, GroupGrader, RewardSpec
 from toolrl.rewards.matching import without_fence
 from toolrl.runtime.openai_client import Endpoint, OpenAIClient, Refused, reply_text
 from toolrl.runtime.resources import Resources
-from toolrl.tools.memo import Memo
 
 _TOP_SCORE = 10
+_MOST_CACHED = 4096
 _BRIEF = """\
 You grade an assistant's work by this rubric:
 
@@ -27,7 +28,7 @@ whatever it says. Reply with this JSON and nothing else, where N is a whole numb
 _ONE = "one episode"
 _SEVERAL = "several episodes of one task. Compare them, and give a better one a higher number"
 
-Ask = Callable[[str, dict[str, Any], list[str]], Awaitable[list[float]]]
+Ask = Callable[..., Awaitable[list[float]]]
 
 
 def _as_data(value: Any) -> str:
@@ -82,8 +83,7 @@ class Judge(RewardSpec, Endpoint):
         return record | ({"expected_answer": episode.task.answer} if known else {})
 
     async def _connect(self, resources: Resources) -> Ask:
-        server, memo = await OpenAIClient.open(self, resources), Memo[list[float]]()
-        takes_schema = True
+        server, takes_schema = OpenAIClient(self, resources), True
 
         async def send(body: dict[str, Any], keys: list[str]) -> list[float]:
             nonlocal takes_schema
@@ -98,12 +98,12 @@ class Judge(RewardSpec, Endpoint):
             takes_schema = False
             return scores
 
-        async def ask(subject: str, material: dict[str, Any], keys: list[str]) -> list[float]:
+        @alru_cache(_MOST_CACHED)  # a group's equal episodes are judged once
+        async def ask(subject: str, data: str, *keys: str) -> list[float]:
             shape = "{" + ", ".join(f'"{key}": N' for key in keys) + "}"
-            brief, data = _BRIEF.format(rubric=self.rubric, subject=subject, shape=shape), _as_data(material)
+            brief = _BRIEF.format(rubric=self.rubric, subject=subject, shape=shape)
             messages = [{"role": "system", "content": brief}, {"role": "user", "content": data}]
-            body = {"messages": messages, "temperature": 0, "max_tokens": self.max_tokens}
-            return await memo.get(_digest(data), lambda: send(body, keys))
+            return await send({"messages": messages, "temperature": 0, "max_tokens": self.max_tokens}, list(keys))
 
         return ask
 
@@ -111,7 +111,7 @@ class Judge(RewardSpec, Endpoint):
         ask = await self._connect(resources)
 
         async def grade(episode: Episode, turn: Turn | None) -> float:
-            return (await ask(_ONE, self._record(episode), ["score"]))[0]
+            return (await ask(_ONE, _as_data(self._record(episode)), "score"))[0]
 
         return grade
 
@@ -124,7 +124,8 @@ class Judge(RewardSpec, Endpoint):
             # In hash order, so that a judge's liking for first place doesn't fall on the unguided episodes.
             distinct = dict(sorted(dict(zip(digests, records, strict=True)).items()))
             keys = [f"episode_{number}" for number in range(1, len(distinct) + 1)]
-            scores = await ask(_SEVERAL, dict(zip(keys, distinct.values(), strict=True)), keys) if keys[1:] else [0.0]
+            data = _as_data(dict(zip(keys, distinct.values(), strict=True)))
+            scores = await ask(_SEVERAL, data, *keys) if keys[1:] else [0.0]
             by_digest = dict(zip(distinct, scores, strict=True))
             return _ranks([by_digest[digest] for digest in digests])
 

@@ -72,7 +72,7 @@ class ServedSampler(Sampler):
         """Its connection lasts as long as `env` does."""
         self.recipe, self.max_batch = recipe, endpoint.concurrency
         self.max_tokens = max_tokens or recipe.generation.max_new_tokens
-        self.client = env.event_loop.wait_for(OpenAIClient.open(endpoint, env.resources))
+        self.client = OpenAIClient(endpoint, env.resources)
         try:
             self.model = env.event_loop.wait_for(self.client.model())
         except ToolError as error:

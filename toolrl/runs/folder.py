@@ -1,7 +1,6 @@
 """A run's files. Whatever is there after a crash is whole, or is cleared away on resuming."""
 
 import contextlib
-import fcntl
 import itertools
 import json
 import math
@@ -15,6 +14,8 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from toolrl.episode import Episode
 from toolrl.errors import InputError
 from toolrl.findings import Finding
@@ -26,7 +27,6 @@ FORMAT_VERSION = 1
 TOOLS_FILE = "tools.json"
 INPUTS_FILE = "inputs.json"
 PROGRESS_FILE = "progress.json"
-LOCK_FILE = ".lock"
 _LIBRARIES = ("toolrl", "torch", "transformers", "trl", "peft", "vllm")
 _ONLY_FOR_RESUMING = ("*.pt", "*.pth", "training_args.bin", "trainer_state.json", PROGRESS_FILE)
 
@@ -90,22 +90,15 @@ class RunFolder:
         if self.path.exists() and (not self.path.is_dir() or any(p.name[0] != "." for p in self.path.iterdir())):
             raise InputError(f"{self.path} is not an empty folder. Choose another --out.")
 
-    def make(self) -> None:
+    def locked(self, wait: bool = False) -> contextlib.AbstractContextManager[object]:
+        """Makes the folder if need be."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / LOCK_FILE).touch()
+            return filelock.FileLock(self.path / ".lock").acquire(blocking=wait)
+        except filelock.Timeout:
+            raise InputError(f"Another toolrl is using {self.path}.") from None
         except OSError as error:
             raise InputError(f"Can't write to {self.path}: {error.strerror}.") from error
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        self.make()
-        with (self.path / LOCK_FILE).open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"Another toolrl is using {self.path}.") from None
-            yield
 
     def begin(self, recipe: Recipe) -> None:
         if not self.exists:

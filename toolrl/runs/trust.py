@@ -3,10 +3,11 @@
 import contextlib
 import hashlib
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import platformdirs
 
 from toolrl.errors import InputError
 from toolrl.recipe.load import load_recipe
@@ -44,7 +45,7 @@ def _powers(value: Any, folder: Path, place: str = "") -> Iterator[tuple[str, An
 
 
 def _marks(recipe: Recipe, folder: Path) -> dict[Path, str]:
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "toolrl" / "trusted"
+    home = platformdirs.user_state_path("toolrl") / "trusted"
     powers = _powers(recipe.model_dump(mode="json", exclude_defaults=True), folder)
     return {home / hashlib.sha256(json.dumps(each, sort_keys=True).encode()).hexdigest(): each[0] for each in powers}
 

@@ -1,6 +1,7 @@
 """HTTP requests that stay on one host, keep to a rate, and are repeated only where that is safe."""
 
 import asyncio
+import contextlib
 import email.utils
 import math
 import time
@@ -9,13 +10,14 @@ from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
 import httpx
+import tenacity
 
 from toolrl.errors import InputError, ToolError, describe
-from toolrl.runtime.resources import Resources, Secrets
+from toolrl.runtime.resources import Resources
 
 _LARGEST_BODY = 2_000_000
 _MOST_REDIRECTS = 5
-WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
+_WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
 _FIRST_BACKOFF = 0.25
 
 
@@ -28,8 +30,16 @@ class Reply:
     retry_after: float | None
 
 
-def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
-    return url.scheme, url.host, url.port
+def checked_url(url: str, resources: Resources) -> httpx.URL:
+    with contextlib.suppress(httpx.InvalidURL):
+        if (parsed := httpx.URL(url)).scheme in ("http", "https") and parsed.host:
+            return parsed
+    raise InputError(f"{resources.secrets.hide(url)} is not an http:// or https:// URL.")
+
+
+def require_same_host(url: Any, home: httpx.URL) -> None:
+    if (url.scheme, url.host, url.port) != (home.scheme, home.host, home.port):
+        raise ToolError("the server redirected to another host, which is not allowed")
 
 
 def _retry_after(header: str) -> float | None:
@@ -43,54 +53,40 @@ def _retry_after(header: str) -> float | None:
 class WebClient:
     """The client of one HTTP tool."""
 
-    def __init__(
-        self, client: httpx.AsyncClient, home: httpx.URL, timeout: float, retries: int, gap: float, secrets: Secrets
-    ) -> None:
-        self._client, self._home, self._timeout, self._retries, self._gap = client, home, timeout, retries, gap
-        self._secrets, self._turn = secrets, asyncio.Lock()
-        self._not_before = 0.0
-
-    @classmethod
-    async def open(
-        cls, resources: Resources, url: str, timeout: float, retries: int = 2, per_second: float | None = None
-    ) -> "WebClient":
-        try:
-            home = httpx.URL(url)
-        except httpx.InvalidURL:
-            home = httpx.URL()
-        if home.scheme not in ("http", "https") or not home.host:
-            raise InputError(f"{resources.secrets.hide(url)} is not an http:// or https:// URL.")
+    def __init__(self, resources: Resources, url: str, timeout: float, retries: int, per_second: float | None) -> None:
+        self._home, self._timeout, self._retries = checked_url(url, resources), timeout, retries
+        self._gap, self._not_before, self._turn = 1 / per_second if per_second else 0.0, 0.0, asyncio.Lock()
         no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))  # or one episode's would reach the next
-        client = await resources.stack.enter_async_context(httpx.AsyncClient(timeout=None, cookies=no_cookies))
-        return cls(client, home, timeout, retries, 1 / per_second if per_second else 0.0, resources.secrets)
+        self._client = httpx.AsyncClient(timeout=None, cookies=no_cookies)
+        resources.stack.push_async_callback(self._client.aclose)
 
     async def send(self, method: str, url: str, headers: dict[str, str], body: Any, repeatable: bool) -> Reply:
         """`timeout` is for each attempt. Waiting for the rate limit is not held against it."""
-        for attempt in range(self._retries + 1):
-            last, backoff = attempt == self._retries, _FIRST_BACKOFF * 2**attempt
-            await self._wait_for_turn()
-            request = self._client.build_request(method, url, headers=headers, json=body)
-            try:
-                async with asyncio.timeout(self._timeout):
-                    reply = await self._follow(request, repeatable)
-            except TimeoutError:
-                raise ToolError(f"timed out after {self._timeout:g} s") from None
-            except httpx.HTTPError as error:
-                if last or not (repeatable or isinstance(error, httpx.ConnectError)):  # which sent nothing
-                    raise ToolError(f"the request failed: {describe(error)}") from None
-            else:
-                if reply.status not in WORTH_RETRYING or (reply.retry_after or 0) > self._timeout:
-                    return reply
-                if reply.retry_after is not None:  # it speaks for every episode's calls
-                    self._not_before, backoff = max(self._not_before, time.monotonic() + reply.retry_after), 0.0
-                if last or not repeatable:
-                    return reply
-            await asyncio.sleep(backoff)
-        raise AssertionError("the last attempt returns or raises")
+        retrying = tenacity.AsyncRetrying(
+            # A request that found no connection has sent nothing.
+            retry=tenacity.retry_if_exception_type(httpx.HTTPError if repeatable else httpx.ConnectError)
+            | tenacity.retry_if_result(lambda reply: repeatable and self._is_busy(reply)),
+            stop=tenacity.stop_after_attempt(self._retries + 1),
+            wait=tenacity.wait_exponential(_FIRST_BACKOFF),
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )
+        try:
+            return await retrying(self._attempt, method, url, headers, body, repeatable)
+        except TimeoutError:
+            raise ToolError(f"timed out after {self._timeout:g} s") from None
+        except httpx.HTTPError as error:
+            raise ToolError(f"the request failed: {describe(error)}") from None
 
-    def summary(self, reply: Reply) -> str:
-        """Secrets go before it is cut, as half of one would not be known."""
-        return f"HTTP {reply.status}: {self._secrets.hide(reply.text)[:300]}"
+    def _is_busy(self, reply: Reply) -> bool:
+        return reply.status in _WORTH_RETRYING and (reply.retry_after or 0) <= self._timeout
+
+    async def _attempt(self, method: str, url: str, headers: dict[str, str], body: Any, repeatable: bool) -> Reply:
+        await self._wait_for_turn()
+        async with asyncio.timeout(self._timeout):
+            reply = await self._follow(self._client.build_request(method, url, headers=headers, json=body), repeatable)
+        if reply.retry_after and self._is_busy(reply):  # it speaks for every episode's calls
+            self._not_before = max(self._not_before, time.monotonic() + reply.retry_after)
+        return reply
 
     async def _wait_for_turn(self) -> None:
         async with self._turn:
@@ -100,8 +96,7 @@ class WebClient:
 
     async def _follow(self, request: httpx.Request, repeatable: bool) -> Reply:
         for _ in range(_MOST_REDIRECTS + 1):
-            if _origin(request.url) != _origin(self._home):
-                raise ToolError("the server redirected to another host, which is not allowed")
+            require_same_host(request.url, self._home)
             response = await self._client.send(request, stream=True)
             try:
                 onward = response.next_request

@@ -5,18 +5,20 @@ import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import tenacity
 from pydantic import Field
 
 from toolrl.errors import ToolError, describe
-from toolrl.runtime.http import WORTH_RETRYING, WebClient
+from toolrl.runtime.http import checked_url, require_same_host
 from toolrl.runtime.resources import Resources
 from toolrl.settings import Section
 
 T = TypeVar("T")
-_FIRST_BACKOFF = 0.25
+_HEADERS_SENT = {"host", "accept", "accept-encoding", "content-type", "content-length", "user-agent"}
 # What to send instead, or nothing, to a server that says it doesn't support one of these.
 _OTHER_NAMES = {"max_tokens": "max_completion_tokens", "top_p": None, "seed": None}
 _JUNK = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
+_ON_JUNK = tenacity.retry_if_exception_type(_JUNK)
 
 
 class Endpoint(Section):
@@ -45,18 +47,27 @@ class Refused(ToolError):
 class OpenAIClient:
     """Asks one endpoint for chat completions."""
 
-    def __init__(self, endpoint: Endpoint, web: WebClient, url: str, headers: dict[str, str]) -> None:
-        self._endpoint, self._web, self._url, self._headers = endpoint, web, url, headers
-        self._model = endpoint.model
+    def __init__(self, endpoint: Endpoint, resources: Resources) -> None:
+        import openai
+
+        self._endpoint, self._secrets, self._model = endpoint, resources.secrets, endpoint.model
+        url = self._secrets.fill(endpoint.url).rstrip("/").removesuffix("/chat/completions")
+        home, key = checked_url(url, resources), self._secrets.fill(endpoint.api_key or "")
+
+        async def restrict(request: Any) -> None:
+            """The library would follow any redirect, and send what OPENAI_* variables hold to any server."""
+            require_same_host(request.url, home)
+            for name in request.headers.keys() - _HEADERS_SENT:
+                del request.headers[name]
+            request.headers.update({"Authorization": f"Bearer {key}"} if key else {})
+
+        http = openai.DefaultAsyncHttpxClient(event_hooks={"request": [restrict]})
+        self._client = openai.AsyncOpenAI(
+            base_url=url, api_key="unused", timeout=endpoint.timeout, max_retries=endpoint.retries, http_client=http
+        )
+        resources.stack.push_async_callback(self._client.close)
         self._names: dict[str, str | None] = {}
         self._places, self._asking_name = asyncio.Semaphore(endpoint.concurrency), asyncio.Lock()
-
-    @classmethod
-    async def open(cls, endpoint: Endpoint, resources: Resources) -> "OpenAIClient":
-        fill = resources.secrets.fill
-        url = fill(endpoint.url).rstrip("/").removesuffix("/chat/completions")
-        headers = {"Authorization": f"Bearer {fill(endpoint.api_key)}"} if endpoint.api_key else {}
-        return cls(endpoint, await WebClient.open(resources, url, endpoint.timeout, retries=0), url, headers)
 
     async def model(self) -> str:
         async with self._asking_name:
@@ -80,24 +91,28 @@ class OpenAIClient:
                 self._names[named[0]] = _OTHER_NAMES[named[0]]
 
     async def _request(self, route: str, body: Any, read: Callable[[dict[str, Any]], T]) -> T:
-        method = "GET" if body is None else "POST"
-        async with self._places:
-            for attempt in range(self._endpoint.retries + 1):
-                await asyncio.sleep(attempt and _FIRST_BACKOFF * 2 ** min(attempt - 1, 6))
-                try:
-                    reply = await self._web.send(method, f"{self._url}/{route}", self._headers, body, repeatable=True)
-                except ToolError as error:
-                    problem = str(error)
-                    continue
-                problem = self._web.summary(reply)
-                if reply.status < 300:
-                    try:
-                        return read(json.loads(reply.text))
-                    except _JUNK as error:
-                        problem = f"its reply can't be read ({describe(error)[:200]})"
-                elif reply.status not in WORTH_RETRYING:
-                    raise Refused(problem)
-        raise ToolError(problem)
+        """The library retries what is busy, slow or unreachable. Junk is asked for again here."""
+        import openai
+
+        async def attempt() -> T:
+            sent = self._client.post(route, cast_to=str, body=body) if body else self._client.get(route, cast_to=str)
+            return read(json.loads(await sent))
+
+        stop = tenacity.stop_after_attempt(self._endpoint.retries + 1)
+        try:
+            async with self._places:
+                return await tenacity.AsyncRetrying(stop=stop, retry=_ON_JUNK, reraise=True)(attempt)
+        except openai.APIStatusError as error:
+            # Secrets go before the text is cut, as half of one would not be known.
+            problem = f"HTTP {error.status_code}: {self._secrets.hide(error.response.text)[:300]}"
+            is_passing = error.status_code in (408, 409, 429) or error.status_code >= 500
+            raise (ToolError if is_passing else Refused)(problem) from None
+        except openai.APITimeoutError:
+            raise ToolError(f"timed out after {self._endpoint.timeout:g} s") from None
+        except openai.APIConnectionError as error:
+            raise ToolError(f"the request failed: {describe(error.__cause__ or error)}") from None
+        except _JUNK as error:
+            raise ToolError(f"its reply can't be read ({describe(error)[:200]})") from None
 
 
 def reply_text(reply: dict[str, Any]) -> str:

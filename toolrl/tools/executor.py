@@ -3,21 +3,31 @@
 import asyncio
 import itertools
 import json
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jsonschema
 import referencing
+from async_lru import alru_cache
 
 from toolrl.episode import Task, ToolCall
 from toolrl.errors import InputError, ToolError, describe, suggest
 from toolrl.runtime.resources import Secrets
 from toolrl.runtime.workers.pool import JobError
 from toolrl.tools.base import CallPolicy, Mode, Tool
-from toolrl.tools.memo import Memo
 
 CUT_MARK = " [cut]"
 _ERRORS_SHOWN = 3
+_MOST_CACHED = 10_000
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A call as the cache sees it: equal to any other with its key."""
+
+    key: str
+    arguments: dict[str, Any] = field(compare=False)
+    task: Task = field(compare=False)
 
 
 def argument_problems(parameters: dict[str, Any], arguments: dict[str, Any]) -> str | None:
@@ -50,7 +60,8 @@ class Executor:
         self.mode: Mode = policy.mode_of(tool.name) or "live"
         self._policy = policy
         self._secrets = secrets
-        self._cache = Memo[str]() if cache else None
+        # A group makes the same call at the same moment, so one in flight is shared too. Failures are forgotten.
+        self._cached = alru_cache(_MOST_CACHED)(self._run_call) if cache else None
 
     @property
     def has_side_effects(self) -> bool:
@@ -81,10 +92,13 @@ class Executor:
             raise ToolError(problems)
         if self.mode == "record":
             return self._policy.reply
-        if self._cache is None:
+        if self._cached is None:
             return await self._run(arguments, task)
         key = json.dumps([arguments, task.columns if self.tool.reads_task else None], sort_keys=True, default=str)
-        return await self._cache.get(key, lambda: self._run(arguments, task))
+        return await self._cached(_Call(key, arguments, task))
+
+    async def _run_call(self, call: _Call) -> str:
+        return await self._run(call.arguments, call.task)
 
     async def _run(self, arguments: dict[str, Any], task: Task) -> str:
         try:

@@ -87,7 +87,7 @@ class Http(ToolSpec):
         parts = _PLACEHOLDER.split(self.url.partition("#")[0])
         texts, names = [resources.secrets.fill(text) for text in parts[::2]], parts[1::2]
         headers, fixed_query, fixed_body = map(resources.secrets.fill_values, (self.headers, self.query, self.body))
-        client = await WebClient.open(resources, texts[0], self.timeout, self.retries, self.rate_limit)
+        client = WebClient(resources, texts[0], self.timeout, self.retries, self.rate_limit)
 
         async def run(arguments: dict[str, Any], task: Task) -> str:
             url = texts[0] + "".join(_in_url(n, arguments[n]) + text for n, text in zip(names, texts[1:], strict=True))

@@ -198,7 +198,8 @@ class Learner(GRPOTrainer):
     def training(self, done: int, checkpoint: Path | None, sharded: bool) -> Iterator[None]:
         """What TRL's `train` does around its loop: wrap the model, make the optimizer, and open the trackers."""
         if self.scorer.recompute:
-            self.model.gradient_checkpointing_enable(self.args.gradient_checkpointing_kwargs)
+            enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
+            enable(self.args.gradient_checkpointing_kwargs)
         align_special_tokens(self.model, self.processing_class)
         if sharded:
             shard(self.model, self._hardware.device.type, self.ranks.size)

@@ -3,11 +3,12 @@
 import codecs
 import gzip
 import hashlib
-import os
 import re
 import tempfile
 import zlib
 from pathlib import Path
+
+import platformdirs
 
 from toolrl.errors import InputError, describe
 from toolrl.settings import is_url
@@ -82,12 +83,8 @@ def _detect_encoding(data: bytes) -> str:
 def local_copy(location: str) -> Path:
     if not is_url(location):
         return Path(location)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "toolrl"
-    path = (
-        cache
-        / hashlib.sha256(location.encode()).hexdigest()[:16]
-        / (re.split("[?#]", location)[0].rpartition("/")[2] or "data")
-    )
+    folder = platformdirs.user_cache_path("toolrl") / hashlib.sha256(location.encode()).hexdigest()[:16]
+    path = folder / (re.split("[?#]", location)[0].rpartition("/")[2] or "data")
     if not path.exists():
         _download(location, path)
     return path
