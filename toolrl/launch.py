@@ -76,7 +76,7 @@ def _python_files(value: Any) -> Iterator[str]:
 
 
 def describe_inputs(context: RolloutContext) -> dict[str, Any]:
-    tasks = {}
+    tasks, data = {}, dict[str, str]()
     for env in context.envs:
         for kind, own in {
             "training": env.train_tasks,
@@ -86,22 +86,33 @@ def describe_inputs(context: RolloutContext) -> dict[str, Any]:
             source = env.spec.eval_tasks if kind == "held-out" and env.spec.eval_tasks else env.spec.tasks
             where = source.path or source.hub or source.generator or "BFCL"
             tasks[f"the {kind} tasks of `{env.name}`"] = {"from": where, "count": len(own), "hash": tasks_digest(own)}
+            data |= {where: files_digest([Path(where)])} if where not in data and Path(where).is_file() else {}
     files = [Path(path) for path in _python_files(context.recipe.model_dump(mode="json"))]
-    return {"tasks": tasks, "code": {str(path): files_digest([path]) for path in files if path.is_file()}}
+    return {"tasks": tasks, "data": data, "code": {str(path): files_digest([path]) for path in files if path.is_file()}}
 
 
 def check_inputs(run: RunFolder, now: dict[str, Any], observer: Observer, remedy: str = "") -> None:
-    """Changed data is refused, as the run's place in it would be lost. Changed code may be a repair."""
+    """Changed data is refused, as the run would lose its place in it. Changed code or reading may be a repair."""
     try:
         then = json.loads((run.path / INPUTS_FILE).read_text(encoding="utf-8"))
     except (FileNotFoundError, ValueError):  # the first runs of format 1 have none
         return
-    changes = [
-        f"\n  {name}, from {new['from']}: "
-        + (f"were {old['count']:,}, are {new['count']:,}" if old["count"] != new["count"] else "edited or reordered")
-        for name, new in now["tasks"].items()
-        if (old := then["tasks"].get(name, new))["hash"] != new["hash"]
-    ]
+
+    def is_untouched(file: str) -> bool:
+        if "data" in then:
+            return file in now["data"] and then["data"].get(file) == now["data"][file]
+        # Earlier runs have no hashes of their files.
+        return file in now["data"] and Path(file).stat().st_mtime <= (run.path / INPUTS_FILE).stat().st_mtime
+
+    changes = []
+    for name, new in now["tasks"].items():
+        if (old := then["tasks"].get(name, new))["hash"] == new["hash"]:
+            continue
+        how = f"were {old['count']:,}, are {new['count']:,}" if old["count"] != new["count"] else "edited or reordered"
+        if is_untouched(new["from"]):
+            observer.warn(f"This version of toolrl reads {new['from']} differently, so {name} have changed ({how}).")
+        else:
+            changes.append(f"\n  {name}, from {new['from']}: {how}")
     if changes:
         anew = f"Restore it, or start a new run from this one's weights: --set model={run.path}/checkpoints/step-N"
         raise InputError(f"The data differs from that of {run.path}:{''.join(changes)}\n{remedy or anew}")

@@ -147,3 +147,18 @@ def test_the_quickstart_has_many_wordings_and_others_that_it_never_sees():
         {text for texts in WORDINGS[name].values() for text in texts} for name in ("training", "unseen")
     )
     assert len(training) >= 20 and len(unseen) >= 10 and not training & unseen
+
+
+@pytest.mark.parametrize(
+    ("encoding", "question"),
+    [
+        ("cp1251", "Какой город является столицей России и где находится Красная площадь?"),
+        ("cp1250", "Które miasto jest stolicą Polski i gdzie płynie Wisła, największa rzeka?"),
+        ("shift_jis", "日本の首都はどこですか。そして一番高い山の名前は何ですか。"),
+        ("utf-8", "Is it naïve?"),
+    ],
+)
+def test_the_encoding_is_found_even_far_into_a_file(tmp_path, encoding, question):
+    rows = "x,1\n" * (100_000 if encoding == "utf-8" else 0) + f'"{question}",1\n'
+    (tmp_path / "a.csv").write_bytes(f"prompt,answer\n{rows}".encode(encoding))
+    assert load_tasks(TasksSpec(path=str(tmp_path / "a.csv")))[-1].prompt == question

@@ -174,3 +174,13 @@ def test_someone_elses_run_runs_nothing_unasked(sums, monkeypatch):
 def test_doctor_names_the_engine(project):
     found = json.loads(project.run("doctor", "--json").stdout)
     assert found["engine"] in ("local", "vllm") and found["versions"]["torch"].startswith(torch.__version__[:4])
+
+
+@pytest.mark.parametrize("has_hashes", [True, False])
+def test_a_file_that_is_only_read_differently_resumes_with_a_warning(sums, has_hashes):
+    saved, listener = sums.train().run / "inputs.json", Listener()
+    inputs = json.loads(saved.read_text())
+    inputs["tasks"]["the training tasks of `env`"]["hash"] = "as an older reader had them"
+    saved.write_text(json.dumps({key: value for key, value in inputs.items() if has_hashes or key != "data"}))
+    sums.train(resume=True, observer=listener, train={"steps": 3})
+    assert "tasks.jsonl differently" in listener.warnings[0] and len(sums.metrics()) == 3

@@ -1,13 +1,15 @@
 """Gets a file's text: downloaded once if it is a URL, unzipped, and decoded."""
 
-import codecs
 import gzip
 import hashlib
+import logging
 import re
 import tempfile
 import zlib
 from pathlib import Path
+from typing import Any
 
+import chardet
 import platformdirs
 
 from toolrl.errors import InputError, describe
@@ -18,13 +20,7 @@ LARGEST_FILE = 4 * 10**9
 _LONGEST_LINE = 6 * LARGEST_ROW  # JSON may spell a character in six bytes
 _BLOCK = 2**20
 _GZIP = b"\x1f\x8b"
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_DETECTION: dict[str, Any] = {"encoding_era": chardet.EncodingEra.MODERN_WEB, "prefer_superset": True}
 
 
 def _check_size(path: Path, in_lines: bool) -> None:
@@ -57,7 +53,8 @@ def read_text(path: Path, encoding: str | None = None, in_lines: bool = False) -
         raise InputError(f"{path}: can't be read: {describe(error)}") from error
     if data.startswith(b"PK\x03\x04"):
         raise InputError(f"{path.name} is a zip archive or an Excel workbook. If it is a workbook, name it .xlsx.")
-    encoding = encoding or _detect_encoding(data)
+    encoding = encoding or chardet.detect(data, max_bytes=len(data) + 1, **_DETECTION)["encoding"] or "utf-8"
+    logging.getLogger(__name__).info("%s is read as %s", path, encoding)
     try:
         return data.decode(encoding).removeprefix("\ufeff")
     except LookupError:
@@ -67,17 +64,6 @@ def read_text(path: Path, encoding: str | None = None, in_lines: bool = False) -
         raise InputError(
             f"{path.name}, line {line}: the text is not valid {encoding}. Save the file as UTF-8, or set `encoding`."
         ) from None
-
-
-def _detect_encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    start = data[:200]
-    if start.count(0) > len(start) / 4:
-        return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    # A file with some valid UTF-8 sequences is damaged UTF-8: as Windows-1252 they would all be garbled.
-    return "utf-8" if data.isascii() or not data.decode("utf-8", "ignore").isascii() else "cp1252"
 
 
 def local_copy(location: str) -> Path:
