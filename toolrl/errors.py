@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import logging
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -47,6 +48,8 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def describe(error: BaseException) -> str:
+    """One line for the user. The traceback that it stands for goes to the debug log."""
+    logging.getLogger(__name__).debug("An error was caught", exc_info=error)
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

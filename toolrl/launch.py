@@ -18,6 +18,7 @@ from toolrl.runs.folder import INPUTS_FILE, RunFolder
 from toolrl.runs.observer import Observer
 from toolrl.runs.resume import check_resume
 from toolrl.runs.trust import remember
+from toolrl.runtime.debug_log import DEBUG_LOG, debug_log
 from toolrl.training.result import TrainResult
 
 
@@ -47,7 +48,7 @@ def launch(
     run = RunFolder(ranks.broadcast(lambda: out), writes=ranks.is_main)
     observer = observer if ranks.is_main else Observer()
     recipe = ranks.broadcast(lambda: _check_folder(run, recipe, resume, observer))
-    with open_context(recipe) as context, contextlib.ExitStack() as stack:
+    with debug_log() as open_log, open_context(recipe) as context, contextlib.ExitStack() as stack:
         inputs = describe_inputs(context)
         if any(each != inputs["tasks"] for each in ranks.all_gather(lambda: inputs["tasks"])):
             raise InputError("The processes have loaded different tasks. Each machine needs the same data.")
@@ -60,6 +61,7 @@ def launch(
             remember(recipe, run.path)
 
         ranks.broadcast(claim)
+        open_log(run.path / (DEBUG_LOG if ranks.is_main else f"{DEBUG_LOG}.rank{ranks.rank}"))
         observer.note("Tool format", context.chat.note)
         observer.note("Run folder", str(run.path))
         from toolrl.training.run import Run

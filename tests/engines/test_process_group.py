@@ -10,7 +10,7 @@ import sys, time, torch
 from toolrl.distributed.process_group import ProcessGroup
 
 ranks, held_as_by_ddp = ProcessGroup.join(), torch.distributed.group.WORLD
-ranks.barrier()
+ranks.all_gather(lambda: None)
 sys.setswitchinterval(5)
 torch.distributed.all_reduce(torch.ones(4), async_op=True)
 until = time.monotonic() + 0.2

@@ -1,10 +1,12 @@
 import json
+import signal
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import toolrl
-from tests.support import logs
+from tests.support import logs, tiny
 from tests.support.recipes import Listener
 from tests.support.servers import completion, web_server
 from tests.training.test_run import StopAt, weights
@@ -74,3 +76,45 @@ def test_a_teacher_plays_the_real_tools_and_is_asked_once_even_across_a_resume(s
     assert 0 < len(kept) < asked / 4 and {each["turns"][0]["calls"][0]["result"] for each in kept} == {"4"}
     expected = weights(whole.run / "final")
     assert all(torch.equal(expected[name], value) for name, value in weights(resumed.run / "final").items())
+
+
+class StopWarmStartAt(Listener):
+    def __init__(self, update, stop):
+        super().__init__()
+        self._update, self._stop = update, stop
+
+    def warm_start_step(self, metrics):
+        if metrics["update"] == self._update:
+            self._stop()
+
+
+def crash():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(("lora", "stop", "saved"), [(False, crash, 4), (True, lambda: signal.raise_signal(2), 5)])
+def test_a_stopped_warm_start_goes_on_from_its_checkpoint_bit_for_bit(logged, lora, stop, saved):
+    sections = {"model": {"lora": lora}, "warm_start": {"batch_size": 3, "epochs": 3}, "train": {"save_every": 2}}
+    whole, listener = logged.train("whole", **sections), Listener()
+    with pytest.raises(KeyboardInterrupt):
+        logged.train(observer=StopWarmStartAt(5, stop), **sections)
+    assert [path.name for path in (logged.folder / "run/checkpoints").iterdir()] == [f"warm-{saved}"]
+    run = logged.train(resume=True, observer=listener, **sections).run
+    assert listener.notes["Resuming"] == f"the warm start from update {saved}"
+    torch.testing.assert_close(weights(run / "warm_start"), weights(whole.run / "warm_start"), atol=0, rtol=0)
+    ours, theirs = ([(e["update"], e["loss"]) for e in logged.metrics(out, "warm_start")] for out in ("run", "whole"))
+    assert ours == theirs and [path.name for path in (run / "checkpoints").iterdir()] == ["step-1"]
+
+
+def test_an_update_is_the_mean_cross_entropy_and_computes_shared_prefixes_once(logged):
+    logged.base["warm_start"] = {"epochs": 1, "batch_size": 99, "learning_rate": 0.1}
+    logged.base["generation"]["temperature"] = 0.5  # which is RL's alone
+    run = logged.train(warm_start={"trl": {"optim": "sgd", "max_grad_norm": 0}}).run
+    with open_context(recipe := toolrl.load_recipe(run)) as context:
+        rows = tokenized_rows(context, logged_episodes(context, recipe.warm_start, LeftOut()), LeftOut())
+    model, (line,) = AutoModelForCausalLM.from_pretrained(recipe.model.name), logged.metrics(kind="warm_start")
+    loss = -torch.cat([tiny.plain_logprobs(model, row.ids)[[n - 1 for n in row.trained]] for row in rows]).mean()
+    loss.backward()
+    expected = {name: weight.detach() - 0.1 * weight.grad for name, weight in model.named_parameters()}
+    torch.testing.assert_close(weights(run / "warm_start"), expected, atol=1e-5, rtol=0)
+    assert line["loss"] == pytest.approx(loss.item()) and line["tokens_computed"] < line["num_tokens"] / 2

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.console import Group
 
-from toolrl.cli.options import AsJson, Overrides, RecipeOption, Trust, json_output
+from toolrl.cli.options import AsJson, Overrides, RecipeOption, Trust, Verbose, json_output
 from toolrl.display.text import labelled, make_console
 from toolrl.errors import WorkError
 
@@ -30,6 +30,7 @@ def evaluate(
     against_api_key_env: Annotated[str | None, typer.Option(help="As --api-key-env, where both are URLs.")] = None,
     trust: Trust = False,
     overrides: Overrides = None,
+    verbose: Verbose = False,
     as_json: AsJson = False,
 ) -> None:
     """Measure a model on the held-out tasks, without guidance."""

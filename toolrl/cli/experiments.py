@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from toolrl.cli.options import AsJson, Overrides, RecipeArgument, RecipeOption, Trust, json_output
+from toolrl.cli.options import AsJson, Overrides, RecipeArgument, RecipeOption, Trust, Verbose, json_output
 from toolrl.display.text import labelled, make_console
 from toolrl.errors import InputError, WorkError
 
@@ -17,6 +17,7 @@ def sweep(
     threshold: Annotated[float, typer.Option(min=0, max=1, help="The training accuracy to count steps to.")] = 0.5,
     out: Annotated[Path | None, typer.Option(help="The folder for the runs. The default is runs/RECIPE-sweep.")] = None,
     overrides: Overrides = None,
+    verbose: Verbose = False,
     as_json: AsJson = False,
 ) -> None:
     """Compare settings over several seeds. Run it again to go on after a stop."""
@@ -52,6 +53,7 @@ def merge(
     recipe: RecipeOption = None,
     trust: Trust = False,
     overrides: Overrides = None,
+    verbose: Verbose = False,
     as_json: AsJson = False,
 ) -> None:
     """Merge models, and show how orthogonal their updates are."""
@@ -89,6 +91,7 @@ def rounds(
     density: Density = 0.5,
     scale: Annotated[float, typer.Option(help="Multiplies what each merge adds.")] = 1.0,
     overrides: Overrides = None,
+    verbose: Verbose = False,
 ) -> None:
     """Train a specialist for each of a recipe's `envs`, merge them, and repeat. Run it again to go on after a stop."""
     from toolrl.display.progress import show_progress

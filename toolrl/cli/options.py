@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from toolrl.display.text import make_console, safe
 from toolrl.recipe.shipped import shipped_recipes
 
 
@@ -32,6 +34,23 @@ Overrides = Annotated[
 ]
 Trust = Annotated[bool, typer.Option("--trust", help="Let someone else's run use its Python, commands and variables.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+
+
+class _LiveLog(logging.Handler):
+    """Prints the debug log as it is written, to wherever standard error then is."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        make_console(stderr=True).print(safe(self.format(record), "dim"), soft_wrap=True)
+
+
+def _show_log(context: typer.Context, wanted: bool) -> None:
+    if wanted:
+        from toolrl.runtime.debug_log import logging_to
+
+        context.with_resource(logging_to(_LiveLog()))
+
+
+Verbose = Annotated[bool, typer.Option("--verbose", callback=_show_log, help="Show the debug log on standard error.")]
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from toolrl.cli.options import (
     Overrides,
     RecipeOption,
     Trust,
+    Verbose,
     complete_recipe,
     json_output,
 )
@@ -37,6 +38,7 @@ def rollout(
     tokens: Annotated[bool, typer.Option("--tokens", help="With --json: add each turn's token ids.")] = False,
     trust: Trust = False,
     overrides: Overrides = None,
+    verbose: Verbose = False,
     as_json: AsJson = False,
 ) -> None:
     """Sample episodes, show each turn's rewards and advantage, and say where they fail."""
@@ -105,6 +107,7 @@ def chat(
     remember: Annotated[bool, typer.Option("--remember", help="Keep earlier messages in the context.")] = False,
     trust: Trust = False,
     overrides: Overrides = None,
+    verbose: Verbose = False,
 ) -> None:
     """Talk to a model, with its tools."""
     from toolrl.display.episodes import speakers, turn_lines

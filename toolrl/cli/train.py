@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from toolrl.cli.options import AsJson, Overrides, RecipeArgument, json_output
+from toolrl.cli.options import AsJson, Overrides, RecipeArgument, Verbose, json_output
 from toolrl.display.text import duration, labelled, make_console
 
 
@@ -17,6 +17,7 @@ def train(
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the run's last checkpoint.")] = False,
     processes: Annotated[int, typer.Option(min=1, help="Train in this many processes, one for each GPU.")] = 1,
     overrides: Overrides = None,
+    verbose: Verbose = False,
     as_json: AsJson = False,
 ) -> None:
     """Train a model, and evaluate it before and after."""

@@ -87,6 +87,3 @@ class ProcessGroup:
     def broadcast(self, work: Callable[[], T]) -> T:
         """The first process does the work, and all get its result."""
         return self.all_gather(work if self.is_main else lambda: None)[0]  # type: ignore[return-value]
-
-    def barrier(self) -> None:
-        self.all_gather(lambda: None)

@@ -21,6 +21,7 @@ from toolrl.errors import InputError
 from toolrl.findings import Finding
 from toolrl.recipe.load import RECIPE_FILE, dump_recipe
 from toolrl.recipe.schema import Recipe
+from toolrl.runtime.debug_log import DEBUG_LOG
 from toolrl.runtime.files import PARTIAL, flush, new_folder, write_atomically
 
 FORMAT_VERSION = 1
@@ -87,7 +88,11 @@ class RunFolder:
             raise InputError(
                 f"{self.path} already holds a run. Add --resume to go on with it, or choose another --out."
             )
-        if self.path.exists() and (not self.path.is_dir() or any(p.name[0] != "." for p in self.path.iterdir())):
+
+        def is_ours(path: Path) -> bool:  # what a start that failed leaves behind
+            return path.name.startswith((".", DEBUG_LOG))
+
+        if self.path.exists() and (not self.path.is_dir() or not all(map(is_ours, self.path.iterdir()))):
             raise InputError(f"{self.path} is not an empty folder. Choose another --out.")
 
     def locked(self, wait: bool = False) -> contextlib.AbstractContextManager[object]:

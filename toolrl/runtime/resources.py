@@ -4,7 +4,7 @@ import json
 import os
 import re
 from contextlib import AsyncExitStack
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import quote, quote_plus
 
 from toolrl.errors import InputError
@@ -17,6 +17,8 @@ _SHORTEST_SECRET = 4
 
 class Secrets:
     """`${VARIABLE}`s, which are filled in at the last moment and struck from results."""
+
+    _ever_filled: ClassVar[dict[str, str]] = {}
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
@@ -39,12 +41,22 @@ class Secrets:
         if len(value) >= _SHORTEST_SECRET:
             spellings = (value, quote(value, safe=""), quote(value), quote_plus(value), json.dumps(value)[1:-1])
             self._names |= dict.fromkeys((*spellings, repr(value)[1:-1]), name)
+            Secrets._ever_filled |= self._names
         return value
 
     def hide(self, text: str) -> str:
-        for spelling in sorted(self._names, key=len, reverse=True):
-            text = text.replace(spelling, f"${{{self._names[spelling]}}}")
-        return text
+        return _hidden(text, self._names)
+
+    @classmethod
+    def hide_all(cls, text: str) -> str:
+        """For logs, which no one command owns."""
+        return _hidden(text, cls._ever_filled)
+
+
+def _hidden(text: str, names: dict[str, str]) -> str:
+    for spelling in sorted(names, key=len, reverse=True):
+        text = text.replace(spelling, f"${{{names[spelling]}}}")
+    return text
 
 
 DEFAULT_WORKERS = 32

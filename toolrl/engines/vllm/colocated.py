@@ -21,7 +21,7 @@ from toolrl.modeling.source import ModelSource
 
 VLLM_SHARE_IN_TRAINING = 0.3
 _ENVIRONMENT = QUIET_VLLM | {
-    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_CONFIGURE_LOGGING": "0",  # so that its warnings reach the debug log
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # standard output may be promised to --json
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # its weights must be in reach of the trainer's
 }

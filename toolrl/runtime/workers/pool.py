@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import pickle
 import signal
@@ -59,6 +60,7 @@ class Worker:
             await self.kill()
             raise
         if "error" in reply:
+            logging.getLogger(__name__).debug("A worker's %s failed\n%s", job, reply["traceback"])
             raise JobError(reply["error"])
         return reply["value"]
 

@@ -10,6 +10,7 @@ import struct
 import sys
 import threading
 import time
+import traceback
 
 from toolrl.errors import describe
 from toolrl.runtime.workers.jobs import Jobs
@@ -42,7 +43,9 @@ def main() -> None:
         try:
             reply = json.dumps({"value": getattr(jobs, job)(**arguments)}, default=str).encode()
         except BaseException as error:  # sys.exit() in a tool is that call's error too
-            reply = json.dumps({"error": describe(error)[:10_000]}).encode()
+            reply = json.dumps(
+                {"error": describe(error)[:10_000], "traceback": traceback.format_exc()[-10_000:]}
+            ).encode()
         with contextlib.suppress(BrokenPipeError):
             replies.write(LENGTH.pack(len(reply)) + reply)
             replies.flush()
