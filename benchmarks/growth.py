@@ -66,7 +66,7 @@ def merge_two(folder: str, method: str) -> dict[str, Any]:
 def write_models(folder: str) -> dict[str, Any]:
     import torch
 
-    from toolrl.weights.merge.tensors import Layout, write_tensors
+    from toolrl.weights.merge.saved import Layout, write_tensors
 
     layouts = {f"layers.{n}.weight": Layout((8192, 4096), torch.bfloat16) for n in range(15)}
     layouts["embed_tokens.weight"] = Layout((128_000, 4096), torch.bfloat16)

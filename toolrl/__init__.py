@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from toolrl.envs.worlds import Instance, World, WorldSpec
     from toolrl.episode import Episode, Group, StopReason, Task, ToolCall, Turn
     from toolrl.errors import InputError, ToolError, ToolrlError, WorkError
-    from toolrl.evaluation.compare import Comparison
+    from toolrl.evaluation.compare import Comparison, TrainResult
     from toolrl.evaluation.evaluate import Evaluation
     from toolrl.findings import Diagnosis, Finding
     from toolrl.recipe.load import load_recipe
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from toolrl.runtime.openai_client import Endpoint
     from toolrl.runtime.resources import Resources
     from toolrl.tools.base import Tool, ToolSpec
-    from toolrl.training.result import TrainResult
     from toolrl.weights.export.export import Export
     from toolrl.weights.merge.method import Merge
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from toolrl.checks.dry_run import DryRun, check_recipe
 from toolrl.episode import Episode, Group
-from toolrl.evaluation.compare import Comparison, compare_results
+from toolrl.evaluation.compare import Comparison, TrainResult, compare_results
 from toolrl.evaluation.diagnosis import diagnose
 from toolrl.evaluation.evaluate import Evaluation
 from toolrl.evaluation.subjects import RecipeLike, Subject, choose_recipe, measure, open_sampler
@@ -19,7 +19,6 @@ from toolrl.rollout.script import play_script, read_script
 from toolrl.runs.folder import default_run_folder, find_checkpoint
 from toolrl.runs.observer import Observer
 from toolrl.runtime.openai_client import Endpoint
-from toolrl.training.result import TrainResult
 from toolrl.training.rollouts import SyncRollouts, score_groups
 from toolrl.weights.export.export import Export, export_model
 from toolrl.weights.merge.method import Merge, Method

@@ -9,8 +9,9 @@ from typing import Any
 from toolrl.checks.dry_run import check_environments
 from toolrl.distributed.process_group import ProcessGroup
 from toolrl.errors import InputError
+from toolrl.evaluation.compare import TrainResult
 from toolrl.evaluation.evaluate import Evaluation
-from toolrl.evaluation.provenance import files_digest, tasks_digest
+from toolrl.evaluation.subjects import files_digest, tasks_digest
 from toolrl.findings import Finding
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.context import RolloutContext, open_context
@@ -19,7 +20,6 @@ from toolrl.runs.observer import Observer
 from toolrl.runs.resume import check_resume
 from toolrl.runs.trust import remember
 from toolrl.runtime.debug_log import DEBUG_LOG, debug_log
-from toolrl.training.result import TrainResult
 
 
 def _check_folder(run: RunFolder, recipe: Recipe, resume: bool, observer: Observer) -> Recipe:
@@ -80,11 +80,8 @@ def _python_files(value: Any) -> Iterator[str]:
 def describe_inputs(context: RolloutContext) -> dict[str, Any]:
     tasks, data = {}, dict[str, str]()
     for env in context.envs:
-        for kind, own in {
-            "training": env.train_tasks,
-            "validation": env.validation_tasks,
-            "held-out": env.eval_tasks,
-        }.items():
+        splits = {"training": env.train_tasks, "validation": env.validation_tasks, "held-out": env.eval_tasks}
+        for kind, own in splits.items():
             source = env.spec.eval_tasks if kind == "held-out" and env.spec.eval_tasks else env.spec.tasks
             where = source.path or source.hub or source.generator or "BFCL"
             tasks[f"the {kind} tasks of `{env.name}`"] = {"from": where, "count": len(own), "hash": tasks_digest(own)}

@@ -10,7 +10,6 @@ from toolrl.engines.batching import draw
 from toolrl.engines.factory import choose_engine
 from toolrl.engines.hf_generate import HFGenerateEngine
 from toolrl.engines.local import engine as local
-from toolrl.engines.local import kv_cache as cache
 from toolrl.engines.local.engine import LocalEngine
 from toolrl.errors import InputError
 from toolrl.modeling.hardware import Hardware
@@ -51,7 +50,7 @@ def test_logprobs_equal_a_plain_pass_across_turns(kind):
 
 
 def test_long_prompts_and_a_cache_that_is_swept_and_grown(monkeypatch):
-    monkeypatch.setattr(cache, "_FIRST_SLOTS", 64)
+    monkeypatch.setattr(local, "_FIRST_SLOTS", 64)
     monkeypatch.setitem(local._TOKENS_A_PASS, "cpu", 290)
     model = tiny.model()
     engine = LocalEngine(model, torch.float32)
@@ -63,7 +62,7 @@ def test_long_prompts_and_a_cache_that_is_swept_and_grown(monkeypatch):
 @pytest.mark.parametrize("kind", PLAIN)
 def test_other_architectures_take_the_plain_path_and_say_so(kind):
     model = tiny.model(kind, **PLAIN[kind])
-    assert "plain path" in choose_engine("local", Hardware.detect(), model.config).note
+    assert "plain path" in choose_engine("local", Hardware.detect(), model.config)[1]
     assert_plain_pass_agrees(model, prompts(), generate(HFGenerateEngine(model, torch.float32), prompts()))
 
 
@@ -122,9 +121,9 @@ def test_draws_follow_the_distribution():
 def test_auto_takes_vllm_only_on_a_gpu_and_says_how_to_get_it(monkeypatch):
     config, gpu = tiny.model().config, Hardware(torch.device("cuda"), torch.bfloat16)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: object())
-    assert choose_engine("auto", gpu, config).name == "vllm"
-    assert choose_engine("auto", Hardware(torch.device("cpu"), torch.float32), config).name == "local"
+    assert choose_engine("auto", gpu, config)[0] == "vllm"
+    assert choose_engine("auto", Hardware(torch.device("cpu"), torch.float32), config)[0] == "local"
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    assert "[vllm]" in choose_engine("auto", gpu, config).note
+    assert "[vllm]" in choose_engine("auto", gpu, config)[1]
     with pytest.raises(InputError, match=r"\[vllm\]"):
         choose_engine("vllm", gpu, config)

@@ -6,7 +6,7 @@ import toolrl
 from tests.support.recipes import call, public_data
 from tests.support.servers import running_children, web_server
 from toolrl.errors import InputError
-from toolrl.tasks.readers.bfcl import bfcl_tasks
+from toolrl.tasks.function_calls import bfcl_tasks
 
 COUNTER = '''
 import os

@@ -6,7 +6,7 @@ import pytest
 import toolrl
 from tests.support.recipes import call
 from tests.support.servers import completion, web_server
-from toolrl.recipe.shareable import shareable_yaml
+from toolrl.recipe.load import shareable_yaml
 
 
 def judged(project, answer, *replies, **settings):

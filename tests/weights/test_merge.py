@@ -15,7 +15,7 @@ from toolrl.modeling.source import ModelSource
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    monkeypatch.setattr("toolrl.weights.merge.tensors.BLOCK", 3000)
+    monkeypatch.setattr("toolrl.weights.merge.saved.BLOCK", 3000)
 
 
 def loaded(folder):
@@ -42,7 +42,7 @@ def adapter(folder, base, seed, **settings):
 
 @pytest.mark.parametrize("method", ["average", "task_arithmetic", "ties"])
 def test_block_by_block_across_shards_equals_whole_tensors(tmp_path, plain_model, method, monkeypatch):
-    monkeypatch.setattr("toolrl.weights.merge.tensors._SHARD_BYTES", 200_000)
+    monkeypatch.setattr("toolrl.weights.merge.saved._SHARD_BYTES", 200_000)
     folders = [moved(tmp_path / name, n, shard) for n, (name, shard) in enumerate({"a": "60KB", "b": "1GB"}.items())]
     toolrl.merge(folders, tmp_path / "out", method, weights=[3, 1], base=plain_model, density=0.3)
     base, parents, weights = loaded(plain_model), list(map(loaded, folders)), torch.tensor([3.0, 1.0])

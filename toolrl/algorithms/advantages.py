@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from toolrl.episode import Episode, Group
 from toolrl.errors import InputError, WorkError, describe
 from toolrl.recipe.schema import Train
-from toolrl.runtime.workers.refs import load_ref
+from toolrl.runtime.workers.jobs import load_ref
 
 _EPSILON = 1e-4
 _TIER_GAP = 1.0
@@ -110,9 +110,7 @@ def gigpo(group: list[Scored], alpha: float, scale: bool) -> Advantages:
     return advantages
 
 
-ESTIMATORS: dict[str, Estimator] = {
-    each.__name__: each for each in (turn_return, mt_grpo, grpo_outcome, grpo_merged, rloo, gigpo)
-}
+ESTIMATORS = {each.__name__: each for each in (turn_return, mt_grpo, grpo_outcome, grpo_merged, rloo, gigpo)}
 
 
 def load_estimator(name: str) -> Estimator:

@@ -29,17 +29,13 @@ class LossKind(IntEnum):
 class LossInputs:
     """A micro-batch's trained tokens. Each tensor is (rows, tokens), with a row's tokens at its left."""
 
-    mask: "Tensor"
-    """False for padding."""
+    mask: "Tensor"  # False for padding.
     kinds: "Tensor"
     weights: "Tensor"
-    logprobs: "Tensor"
-    """log π, which carries the gradient."""
+    logprobs: "Tensor"  # log π, which carries the gradient.
     entropies: "Tensor"
-    sampler_logprobs: "Tensor"
-    """NaN where the token was not sampled in this context."""
-    versions: "Tensor"
-    """Of the weights that sampled each."""
+    sampler_logprobs: "Tensor"  # NaN where the token was not sampled in this context.
+    versions: "Tensor"  # Of the weights that sampled each.
 
     def weights_of(self, kind: LossKind) -> "Tensor":
         """0 for padding, and for tokens of other kinds."""

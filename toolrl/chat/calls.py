@@ -34,8 +34,7 @@ class Syntax:
 
     name: str
     parse: Callable[[str, list[ToolSchema]], Turn]
-    knows_prompt: bool = False
-    """It needs no telling that the prompt has opened a reasoning block."""
+    knows_prompt: bool = False  # It needs no telling that the prompt has opened a reasoning block.
 
 
 def _finite(text: str) -> float:

@@ -23,23 +23,10 @@ Render = Callable[..., str]
 """Takes messages, tools and `prompt`, which says whether to start a new turn."""
 
 SAMPLE_CALL = ToolCall("sample_tool", {"place": "Sample Town", "days": 3})
-SAMPLE_TOOLS: list[ToolSchema] = [
-    {
-        "type": "function",
-        "function": {
-            "name": SAMPLE_CALL.name,
-            "description": "Sample description.",
-            "parameters": {
-                "type": "object",
-                "properties": {
-                    "place": {"type": "string", "description": "Where."},
-                    "days": {"type": "integer", "description": "When."},
-                },
-                "required": ["place"],
-            },
-        },
-    }
-]
+_PLACE, _DAYS = {"type": "string", "description": "Where."}, {"type": "integer", "description": "When."}
+_PARAMETERS = {"type": "object", "properties": {"place": _PLACE, "days": _DAYS}, "required": ["place"]}
+_FUNCTION = {"name": SAMPLE_CALL.name, "description": "Sample description.", "parameters": _PARAMETERS}
+SAMPLE_TOOLS: list[ToolSchema] = [{"type": "function", "function": _FUNCTION}]
 SAMPLE_QUESTION: list[Message] = [{"role": "user", "content": "Sample question"}]
 SAMPLE_ANSWER: Message = {"role": "assistant", "content": "Sample answer"}
 SAMPLE_EXCHANGE: list[Message] = [

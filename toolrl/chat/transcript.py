@@ -87,12 +87,8 @@ class Transcript:
         for position, turn in enumerate(self._turns[:-1]):
             if len(self.ids) <= limit:
                 return
-            said = [
-                each | {"content": SHORTENED}
-                if each["role"] == "tool" and len(each["content"]) > len(SHORTENED)
-                else each
-                for each in turn.observations
-            ]
+            long = [each for each in turn.observations if each["role"] == "tool" and each["content"][len(SHORTENED) :]]
+            said = [each | {"content": SHORTENED} if each in long else each for each in turn.observations]
             if said != turn.observations:
                 self._turns[position] = replace(turn, observations=said)
                 self.ids = self._rendered()

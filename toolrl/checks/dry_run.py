@@ -90,12 +90,10 @@ _Found = list[tuple[str, Level, str]]
 
 
 def _tool_findings(env: Environment) -> _Found:
-    live = [name for name, mode in tool_modes(env).items() if mode == "live"]
+    live = ", ".join(name for name, mode in tool_modes(env).items() if mode == "live")
     if not any(env.schemas(task) for task in env.tasks):
         return [("no_tools", "warning", "There are no tools. Add some under `env.tools`.")]
-    return (
-        [("live_tools", "info", f"These run live, with whatever the model sends: {', '.join(live)}.")] if live else []
-    )
+    return [("live_tools", "info", f"These run live, with whatever the model sends: {live}.")] if live else []
 
 
 def _cost_findings(train: Train, env: Environment) -> _Found:
@@ -125,9 +123,7 @@ def _task_findings(env: Environment) -> _Found:
         found.append(("lopsided_split", "warning", message))
     user = env.spec.user
     if user and user.script and (most := max(len(user.lines(task)) for task in env.tasks)) >= env.spec.max_turns:
-        found.append(
-            ("too_few_turns", "warning", f"A user speaks {most} more times. Raise `env.max_turns` above that.")
-        )
+        found.append(("too_few_turns", "warning", f"A user speaks {most} more times. Raise `env.max_turns` past that."))
     return found
 
 
@@ -183,10 +179,8 @@ def _preview(context: RolloutContext, env: Environment, findings: list[Finding])
     grown = [len(turn.prompt_ids) - len(each.turns[0].prompt_ids) for each in examples for turn in each.turns]
     longest = min(context.max_context, max(map(len, prompts)) + max(grown, default=0) + env.spec.max_turns * cap)
     counts = len(env.train_tasks), len(env.eval_tasks)
-    shown = [_runs_of_text(context, row) for row in rows]
-    return Preview(
-        env.name, *counts, tool_modes(env), context.chat.decode(prompts[0]), len(prompts[0]), examples, shown
-    ), longest
+    first, shown = context.chat.decode(prompts[0]), [_runs_of_text(context, row) for row in rows]
+    return Preview(env.name, *counts, tool_modes(env), first, len(prompts[0]), examples, shown), longest
 
 
 def check_recipe(context: RolloutContext) -> DryRun:
@@ -198,8 +192,8 @@ def check_recipe(context: RolloutContext) -> DryRun:
     hardware = Hardware.detect(recipe.model.dtype)
     findings = [Finding("tool_format", "info", f"Tool format: {context.chat.note}.")]
     try:
-        engine = choose_engine(recipe.generation.engine, hardware, context.source.config, training=True)
-        findings.append(Finding("engine", "info", f"Engine: {engine.note}."))
+        _, why = choose_engine(recipe.generation.engine, hardware, context.source.config, training=True)
+        findings.append(Finding("engine", "info", f"Engine: {why}."))
     except InputError as error:  # the recipe may be meant for another machine
         findings.append(Finding("engine", "warning", str(error)))
     if recipe.train.trl or (recipe.warm_start and recipe.warm_start.trl):
@@ -213,11 +207,9 @@ def check_recipe(context: RolloutContext) -> DryRun:
     findings += check_environments(context)
     previews, lengths = zip(*(_preview(context, env, findings) for env in context.envs), strict=True)
     in_flight = recipe.generation.max_batch or default_max_batch(hardware.is_cuda)
-    shape = Shape.of(context.source.config)
-    cached = min(in_flight, max(recipe.eval.tasks, recipe.train.tasks_per_step * recipe.train.group_size)) * max(
-        lengths
-    )
-    memory = estimate_memory(recipe, shape, hardware.is_cuda, hardware.dtype.itemsize, max(lengths), cached)
+    shape, longest = Shape.of(context.source.config), max(lengths)
+    cached = min(in_flight, max(recipe.eval.tasks, recipe.train.tasks_per_step * recipe.train.group_size))
+    memory = estimate_memory(recipe, shape, hardware.is_cuda, hardware.dtype.itemsize, longest, cached * longest)
     findings.append(_memory_finding(memory, hardware.memory))
     if hardware.is_cuda and recipe.generation.engine in ("auto", "vllm"):
         share = recipe.generation.vllm.get("gpu_memory_utilization", VLLM_SHARE_IN_TRAINING)

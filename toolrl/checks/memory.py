@@ -69,7 +69,5 @@ def vllm_problem(shape: Shape, memory: dict[str, float], share: float, available
     if needed > share * available:
         return f"vLLM needs about {needed / 1e9:.1f} GB, and its share of the GPU is {share * available / 1e9:.1f} GB."
     if resting > (1 - share) * available:
-        return (
-            f"The trainer keeps about {resting / 1e9:.1f} GB, which doesn't fit beside vLLM's {share:.0%} of the GPU."
-        )
+        return f"The trainer keeps about {resting / 1e9:.1f} GB, which doesn't fit beside vLLM's {share:.0%} share."
     return None

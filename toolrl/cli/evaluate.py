@@ -19,9 +19,7 @@ def evaluate(
     against: Annotated[str | None, typer.Option(help="Another of the same, to compare with task by task.")] = None,
     samples: Annotated[int | None, typer.Option(min=1, help="Episodes for each task, for pass@k and pass^k.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0, help="The default is the recipe's, else greedy.")] = None,
-    reliance: Annotated[
-        bool, typer.Option("--reliance", help="Also without tools, and with corrupted results.")
-    ] = False,
+    reliance: Annotated[bool, typer.Option("--reliance", help="Also with no tools, and with wrong results.")] = False,
     minimums: Annotated[list[str] | None, typer.Option("--min", metavar="METRIC=X", help="Exit 1 below this.")] = None,
     maximums: Annotated[list[str] | None, typer.Option("--max", metavar="METRIC=X", help="Exit 1 above this.")] = None,
     model: Annotated[str | None, typer.Option(help="For a URL: the model, if the server has several.")] = None,

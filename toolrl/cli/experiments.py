@@ -31,8 +31,7 @@ def sweep(
         with show_progress(console) as observer:
             folder = out or RUNS / f"{Path(recipe).stem}-sweep"
             variants = run_sweep(recipe, vary or (), seeds, folder, overrides or (), threshold, observer)
-        if as_json:
-            print_json({"threshold": threshold, "variants": [variant.to_json() for variant in variants]})
+        print_json({"threshold": threshold, "variants": [variant.to_json() for variant in variants]})
     console.print(sweep_table(variants, threshold))
     if failures := [f"\n  {run}: {reason}" for variant in variants for run, reason in variant.failures.items()]:
         raise WorkError(f"These runs failed, and the table leaves them out:{''.join(failures)}")
@@ -59,7 +58,7 @@ def merge(
     """Merge models, and show how orthogonal their updates are."""
     from toolrl import api
     from toolrl.display.progress import show_progress
-    from toolrl.display.results import crosswise_table, orthogonality_view
+    from toolrl.display.results import cross_eval_table, orthogonality_view
     from toolrl.experiments.cross_eval import BASE, MERGE, cross_eval, recipes_of
 
     try:
@@ -75,9 +74,8 @@ def merge(
             made = api.merge(models, out, method, weights=numbers, base=base, density=density, observer=observer)
             scored = ({BASE: made.base} if made.base else {}) | made.models | {MERGE: str(out.absolute())}
             columns = cross_eval(scored, recipes, observer)
-        if as_json:
-            print_json(made.to_json() | ({"eval": {k: each.to_json() for k, each in columns.items()}} if score else {}))
-    console.print(*orthogonality_view(made), *([crosswise_table(columns)] if score else []))
+        print_json(made.to_json() | ({"eval": {k: each.to_json() for k, each in columns.items()}} if score else {}))
+    console.print(*orthogonality_view(made), *([cross_eval_table(columns)] if score else []))
     console.print(labelled("Merged", out), soft_wrap=True)
 
 

@@ -24,7 +24,7 @@ def complete_recipe(incomplete: str) -> list[str]:
 RECIPE_HELP = "A recipe file, or the name of a shipped recipe."
 RecipeArgument = Annotated[str, typer.Argument(help=RECIPE_HELP, autocompletion=complete_recipe, show_default=False)]
 CheckpointArgument = Annotated[
-    str, typer.Argument(help="A run folder, a checkpoint, a model folder or a hub id.", show_default=False)
+    str, typer.Argument(help="A run, checkpoint, model folder or hub id.", show_default=False)
 ]
 RecipeOption = Annotated[
     str | None, typer.Option(help=f"{RECIPE_HELP} A run or checkpoint knows its own.", autocompletion=complete_recipe)
@@ -55,7 +55,7 @@ Verbose = Annotated[bool, typer.Option("--verbose", callback=_show_log, help="Sh
 
 @contextlib.contextmanager
 def json_output(wanted: bool) -> Iterator[Callable[[Any], None]]:
-    """Gives the function that prints a line of JSON. Whatever a library prints meanwhile goes to standard error."""
+    """Gives the function that prints a line of JSON, if it is wanted. Libraries then print to standard error."""
     promised = sys.stdout
     with contextlib.redirect_stdout(sys.stderr if wanted else promised):
-        yield lambda value: print(json.dumps(value, default=str), file=promised, flush=True)
+        yield lambda value: print(json.dumps(value, default=str), file=promised, flush=True) if wanted else None

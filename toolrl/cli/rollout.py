@@ -8,22 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
-from toolrl.cli.options import (
-    RECIPE_HELP,
-    AsJson,
-    CheckpointArgument,
-    Overrides,
-    RecipeOption,
-    Trust,
-    Verbose,
-    complete_recipe,
-    json_output,
-)
+from toolrl.cli import options
+from toolrl.cli.options import AsJson, CheckpointArgument, Overrides, RecipeOption, Trust, Verbose, json_output
 from toolrl.display.text import labelled, make_console, safe
 from toolrl.errors import InputError
 
 _RECIPE = typer.Argument(
-    help=f"{RECIPE_HELP} The default is ./config.yaml, else quickstart.", autocompletion=complete_recipe
+    help=f"{options.RECIPE_HELP} The default is ./config.yaml, else quickstart.", autocompletion=options.complete_recipe
 )
 
 
@@ -43,8 +34,7 @@ def rollout(
 ) -> None:
     """Sample episodes, show each turn's rewards and advantage, and say where they fail."""
     from toolrl import api
-    from toolrl.display.episodes import episode_panel
-    from toolrl.display.findings import diagnosis_view
+    from toolrl.display.episodes import diagnosis_view, episode_panel
     from toolrl.display.progress import show_progress
     from toolrl.recipe.load import load_recipe
     from toolrl.runs.folder import find_checkpoint
@@ -83,7 +73,7 @@ def rollout(
 def _dry_run(recipe: str, overrides: list[str], strict: bool, print_json: Callable[[Any], None] | None) -> int:
     from toolrl import api
     from toolrl.checks.dry_run import DryRun
-    from toolrl.display.findings import dry_run_view
+    from toolrl.display.episodes import dry_run_view
     from toolrl.findings import Finding
     from toolrl.recipe.load import load_recipe
 
@@ -114,7 +104,7 @@ def chat(
     from toolrl.episode import StopReason
     from toolrl.evaluation.subjects import choose_recipe, open_sampler
     from toolrl.rollout.context import open_context
-    from toolrl.rollout.conversation import Conversation
+    from toolrl.rollout.script import Conversation
     from toolrl.runs.folder import find_checkpoint
     from toolrl.runs.observer import Observer
 

@@ -32,8 +32,7 @@ def export(
     console = make_console(stderr=as_json)
     with json_output(as_json) as print_json:
         result = api.export(checkpoint, out, recipe, format=format, adapter_only=adapter_only, dtype=dtype, trust=trust)
-        if as_json:
-            print_json({"path": str(result.path), "commands": result.commands})
+        print_json({"path": str(result.path), "commands": result.commands})
     console.print(labelled("Exported", result.path), soft_wrap=True)
     for server, command in result.commands.items():
         console.print(labelled(_HOW[server], f"\n{command}"), soft_wrap=True)
@@ -46,9 +45,7 @@ def serve(
     recipe: RecipeArgument,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
-    api_key_env: Annotated[
-        str | None, typer.Option(help="The variable with a key to demand. The default is the recipe's.")
-    ] = None,
+    api_key_env: Annotated[str | None, typer.Option(help="The variable with a key, if not the recipe's.")] = None,
     show: Annotated[bool, typer.Option("--print", help="Print the command instead of running it.")] = False,
     overrides: Overrides = None,
 ) -> None:

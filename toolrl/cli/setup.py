@@ -20,9 +20,7 @@ def init(
     template: Annotated[
         str | None, typer.Option(help="A shipped recipe to copy.", autocompletion=lambda: list(shipped_recipes()))
     ] = None,
-    tasks: Annotated[
-        Path | None, typer.Option(help="Your task file: CSV, TSV, JSON, JSON Lines, Parquet or Excel.")
-    ] = None,
+    tasks: Annotated[Path | None, typer.Option(help="Your tasks: CSV, TSV, JSON, JSONL, Parquet or Excel.")] = None,
     prompt: Annotated[str | None, typer.Option(help="Its column of prompts. The default is guessed.")] = None,
     answer: Annotated[str | None, typer.Option(help="Its column of answers. The default is guessed.")] = None,
     tool: Annotated[list[str] | None, typer.Option(help=_TOOL_HELP)] = None,
@@ -44,9 +42,7 @@ def init(
     console = make_console()
     console.print(labelled("Wrote", ", ".join(map(str, files))), soft_wrap=True)
     if "  # examples:" in files[path]:
-        console.print(
-            labelled("To do", "fill in three or four `examples`. A small model learns its first calls from them.")
-        )
+        console.print(labelled("To do", "fill in three or four `examples`, which teach a small model its first calls."))
     console.print(labelled("Next", f"toolrl rollout {shlex.quote(str(path))} --dry-run"), soft_wrap=True)
 
 
@@ -88,20 +84,17 @@ def _examine() -> dict[str, Any]:
     from toolrl.runs.folder import library_versions
 
     hardware = Hardware.detect()
-    choice = choose_engine("auto", hardware, None)
+    engine, why = choose_engine("auto", hardware, None)
+    missing = [extra for extra, modules in _EXTRAS.items() if not all(map(importlib.util.find_spec, modules))]
     return {
         "platform": platform.platform(),
         "devices": describe_devices(),
         "dtype": hardware.dtype_name,
-        "engine": choice.name,
-        "why": choice.note,
+        "engine": engine,
+        "why": why,
         "free_disk_gb": round(shutil.disk_usage(".").free / 1e9, 1),
         "versions": library_versions(),
-        "missing_extras": {
-            extra: install_hint(extra)
-            for extra, modules in _EXTRAS.items()
-            if not all(map(importlib.util.find_spec, modules))
-        },
+        "missing_extras": {extra: install_hint(extra) for extra in missing},
     }
 
 

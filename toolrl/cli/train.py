@@ -46,11 +46,8 @@ def train(
                 console.print(labelled("Stopped. To go on", f"toolrl train {folder} --resume"), soft_wrap=True)
             raise
         stages = {"before": result.before, "warm_start": result.warm_start, "after": result.after}
-        if as_json:
-            evaluations = {name: each.to_json() for name, each in stages.items() if each}
-            print_json(
-                {"run": str(result.run), "seconds": result.seconds, "best_step": result.best_step, **evaluations}
-            )
+        evaluations = {name: each.to_json() for name, each in stages.items() if each}
+        print_json({"run": str(result.run), "seconds": result.seconds, "best_step": result.best_step, **evaluations})
     console.print(*evaluation_tables({name.replace("_", " ").capitalize(): e for name, e in stages.items() if e}))
     console.print(labelled(f"Trained in {duration(result.seconds)}", out / "final"), soft_wrap=True)
     if result.best_step not in (None, loaded.train.steps):

@@ -13,8 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from toolrl.display.episodes import recent_episode
-from toolrl.display.findings import evidence_panel
+from toolrl.display.episodes import evidence_panel, recent_episode
 from toolrl.display.text import labelled, one_line, safe
 from toolrl.episode import Episode
 from toolrl.findings import Diagnosis, Finding

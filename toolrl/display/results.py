@@ -22,9 +22,7 @@ _FLIPS_SHOWN = 5
 def estimate_cells(estimate: Estimate | None, is_share: bool = True, style: str = "") -> list[Text]:
     if estimate is None:
         return [Text("–"), Text("")]
-    mean, low, high = (
-        format(value, ".1%" if is_share else ".1f") for value in (estimate.mean, estimate.low, estimate.high)
-    )
+    mean, low, high = (format(x, ".1%" if is_share else ".1f") for x in (estimate.mean, estimate.low, estimate.high))
     return [Text(mean, style), Text(f"{low.removesuffix('%')} to {high}", "dim")]
 
 
@@ -107,7 +105,7 @@ def orthogonality_view(merge: Merge) -> Iterator[RenderableType]:
     yield table
 
 
-def crosswise_table(columns: dict[str, Column]) -> Table:
+def cross_eval_table(columns: dict[str, Column]) -> Table:
     table = Table("Correct", box=box.SIMPLE_HEAD, pad_edge=False)
     for env in columns:
         table.add_column(safe(env), justify="right", overflow="fold")

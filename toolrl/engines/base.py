@@ -20,23 +20,18 @@ class GenerationRequest:
     prompt_ids: list[int]
     max_tokens: int
     stop_ids: frozenset[int]
-    temperature: float
-    """0 is greedy."""
+    temperature: float  # 0 is greedy.
     seed: int
-    hints: Hints = ()
-    """Outputs that this one may resemble. They can make it faster, and never change it."""
+    hints: Hints = ()  # Outputs that this one may resemble. They can make it faster, and never change it.
 
 
 @dataclass(frozen=True, slots=True)
 class Completion:
     """The tokens that were sampled for a request."""
 
-    ids: list[int]
-    """With the stop token, if there was one."""
-    logprobs: list[float]
-    """Under the tempered distribution that was sampled from."""
-    finished: bool
-    """It ended with a stop token, rather than at the cap."""
+    ids: list[int]  # With the stop token, if there was one.
+    logprobs: list[float]  # Under the tempered distribution that was sampled from.
+    finished: bool  # It ended with a stop token, rather than at the cap.
     policy_version: int = 0
 
 

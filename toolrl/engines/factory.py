@@ -1,12 +1,15 @@
-"""Chooses the engine that samples from a model, and opens it."""
+"""Chooses and opens an engine, and lets it sample while the learner's weights are sharded or changing."""
 
+import asyncio
+import contextlib
+import copy
 import importlib.util
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from toolrl.engines.base import Engine
+from toolrl.distributed.fsdp import full_state_dict
+from toolrl.engines.base import Busy, Completion, Engine, GenerationRequest
 from toolrl.engines.hf_generate import HFGenerateEngine
 from toolrl.engines.local.engine import LocalEngine
 from toolrl.errors import InputError, install_hint
@@ -15,18 +18,11 @@ from toolrl.modeling.loading import load_model
 from toolrl.modeling.source import ModelSource
 from toolrl.modeling.tree_attention import why_not_tree
 from toolrl.recipe.schema import Recipe
+from toolrl.runtime.event_loop import EventLoopThread
 
 
-@dataclass(frozen=True)
-class EngineChoice:
-    """An engine, and why it was chosen."""
-
-    name: str
-    note: str
-
-
-def choose_engine(wanted: str, hardware: Hardware, config: Any, training: bool = False) -> EngineChoice:
-    """Servers are for training. Other commands would have to change their weights, and so choose as `auto` does."""
+def choose_engine(wanted: str, hardware: Hardware, config: Any, training: bool = False) -> tuple[str, str]:
+    """An engine's name, and why. Servers are for training: other commands would have to change their weights."""
     wanted = "auto" if wanted == "server" and not training else wanted
     has_vllm = importlib.util.find_spec("vllm") is not None
     if wanted == "vllm" and not has_vllm:
@@ -37,7 +33,7 @@ def choose_engine(wanted: str, hardware: Hardware, config: Any, training: bool =
         note += f". vLLM would be faster. {install_hint('vllm')}" if hardware.is_cuda else ", as there is no NVIDIA GPU"
     if config is not None and (why := why_not_tree(config)):
         note += f". This model takes the plain path, without shared prefixes, because {why}"
-    return EngineChoice(name, note)
+    return name, note
 
 
 def open_engine(
@@ -55,3 +51,79 @@ def open_engine(
         saved_in_full = hardware.device.type == "cpu" and getattr(source.config, "dtype", None) == torch.float32
         trained = load_model(source, hardware.device, torch.float32 if saved_in_full else hardware.dtype)
     return (HFGenerateEngine if why_not_tree(trained.config) else LocalEngine)(trained, hardware.dtype)
+
+
+class _Wrapper(Engine):
+    """Passes everything on to another engine."""
+
+    def __init__(self, inner: Engine) -> None:
+        self.inner, self.max_batch = inner, inner.max_batch
+        self._busy = Busy()
+        self._synced: int | None = None
+
+    async def generate(self, request: GenerationRequest) -> Completion:
+        with self._busy.working(self):
+            return await self.inner.generate(request)
+
+    def episode(self, number: int) -> contextlib.AbstractContextManager[None]:
+        return self.inner.episode(number)
+
+    def metrics(self) -> dict[str, float]:
+        return self.inner.metrics()
+
+    def close(self) -> None:
+        self.inner.close()
+
+
+class WithOwnWeights(_Wrapper):
+    """For an engine that would otherwise share the trainer's model."""
+
+    def __init__(self, inner: Engine, model: Any) -> None:
+        super().__init__(inner)
+        self._copy = copy.deepcopy(model).requires_grad_(False)
+
+    def load_weights(self, model: Any, version: int) -> None:
+        if version != self._synced:
+            self.inner.sleep()
+            own = dict(self._copy.named_parameters())
+            with torch.no_grad():
+                for name, weight in full_state_dict(model, trained_only=True):
+                    own[name].copy_(weight)
+        self._synced = version
+        self.inner.load_weights(self._copy, version)
+
+    def sleep(self) -> None:
+        self.inner.sleep()
+
+
+class AsyncEngine(_Wrapper):
+    """Samples on a loop of its own. A sync waits for the turns in flight, so each turn has one policy version."""
+
+    def __init__(self, inner: Engine) -> None:
+        super().__init__(inner)
+        self.event_loop: EventLoopThread = EventLoopThread()
+        self._open = asyncio.Event()
+
+    async def generate(self, request: GenerationRequest) -> Completion:
+        while not self._open.is_set():
+            await self._open.wait()
+        return await super().generate(request)
+
+    def load_weights(self, model: Any, version: int) -> None:
+        async def shut() -> None:
+            self._open.clear()
+            while self._busy.count:
+                await asyncio.sleep(0.002)
+
+        async def reopen() -> None:
+            self._open.set()
+
+        if version != self._synced:
+            self.event_loop.wait_for(shut())
+            self.inner.load_weights(model, version)
+            self._synced = version
+            self.event_loop.wait_for(reopen())
+
+    def close(self) -> None:
+        self.event_loop.close()
+        super().close()

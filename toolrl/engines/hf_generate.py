@@ -10,7 +10,13 @@ from toolrl.engines.batching import BatchingEngine, draw, uniforms_for
 from toolrl.modeling.hardware import computing_in
 
 # A model's own generation settings would otherwise reshape the distribution.
-_UNSHAPED = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+_UNSHAPED = {
+    "do_sample": False,
+    "num_beams": 1,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "use_cache": True,
+}
 
 
 class _Batch:
@@ -64,15 +70,13 @@ class HFGenerateEngine(BatchingEngine):
         width, device = max(map(len, prompts)), self._model.device
         cap = max(request.max_tokens for request in batch.requests)
         stop = min(batch.requests[0].stop_ids)
-        settings = GenerationConfig(
-            max_new_tokens=cap, pad_token_id=stop, eos_token_id=stop, use_cache=True, **_UNSHAPED
-        )
+        settings = GenerationConfig(max_new_tokens=cap, pad_token_id=stop, eos_token_id=stop, **_UNSHAPED)
+        settings.use_cache = True  # a checkpoint may have been saved with it off
+        present = [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts]
         with computing_in(self._dtype, device):
             self._model.eval().generate(
                 input_ids=torch.tensor([[stop] * (width - len(ids)) + ids for ids in prompts], device=device),
-                attention_mask=torch.tensor(
-                    [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device
-                ),
+                attention_mask=torch.tensor(present, device=device),
                 generation_config=settings,
                 logits_processor=LogitsProcessorList([batch.choose]),
                 stopping_criteria=StoppingCriteriaList([batch.ended]),

@@ -15,9 +15,8 @@ from toolrl.rewards.base import RewardSpec
 from toolrl.rewards.rubric import Rubric
 from toolrl.runtime.event_loop import EventLoopThread
 from toolrl.runtime.resources import Resources, Secrets
-from toolrl.tasks.load import load_tasks
+from toolrl.tasks.load import load_tasks, set_aside, split_tasks
 from toolrl.tasks.records import LeftOut
-from toolrl.tasks.split import set_aside, split_tasks
 from toolrl.tools.base import CallPolicy
 from toolrl.tools.executor import Executor
 
@@ -134,20 +133,8 @@ async def _open(spec: EnvSpec, resources: Resources, event_loop: EventLoopThread
 
     rubric = await Rubric.open(spec.rewards.turn, outcome, check, resources)
     user = await spec.user.open(resources) if spec.user else None
-    env = Environment(
-        spec,
-        tasks,
-        train,
-        held_out,
-        executors,
-        world,
-        user,
-        rubric,
-        resources,
-        event_loop,
-        [*held_out],
-        left_out=left_out,
-    )
+    parts = executors, world, user, rubric, resources, event_loop
+    env = Environment(spec, tasks, train, held_out, *parts, eval_tasks_as_read=[*held_out], left_out=left_out)
     if validation_tasks:
         env.train_tasks, env.validation_tasks = set_aside(train, validation_tasks)
     return env

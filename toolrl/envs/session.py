@@ -7,7 +7,7 @@ import string
 import time
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from toolrl.envs.environment import Environment
 from toolrl.envs.worlds import Instance
@@ -39,7 +39,7 @@ class Session:
             try:
                 self._instance = await self._stack.enter_async_context(env.world.start(self.episode.task))
             except Exception as error:
-                return self.fail("the environment failed to start", error)
+                return self._fail("the environment failed to start", error)
             for described in env.world.tools:
                 tool = Tool(**described, run=functools.partial(self._call_world, described["name"]), keeps_time=True)
                 self._executors[tool.name] = Executor(tool, env.spec.world, env.secrets)
@@ -120,7 +120,7 @@ class Session:
             try:
                 reply = await self._user(self.episode.task, self._dialogue)
             except Exception as error:
-                return self.fail("the user failed to reply", error)
+                return self._fail("the user failed to reply", error)
             if reply is not None:
                 turn.observations.append({"role": "user", "content": reply})
                 self._dialogue.append(turn.observations[-1])
@@ -136,7 +136,7 @@ class Session:
                 episode.env_score, episode.state = await self._instance.finish(episode.answer)
         except Exception as error:
             if self.env.world and self.env.world.scores:
-                self.fail("the environment failed to score", error)
+                self._fail("the environment failed to score", error)
         await self.close()
         if episode.unscored is None:
             await self.env.rubric.score(episode, rewards)
@@ -144,7 +144,7 @@ class Session:
     async def close(self) -> None:
         await self._stack.aclose()
 
-    def fail(self, what: str, error: Exception) -> StopReason:
+    def _fail(self, what: str, error: Exception) -> StopReason:
         cause = str(error) if isinstance(error, JobError | ToolError) else describe(error)
         self.episode.unscored = self.episode.unscored or self.env.secrets.hide(f"{what}: {cause}")
         return StopReason.ENV_FAILED
@@ -164,12 +164,6 @@ def corrupted(result: str) -> str:
     return re.sub(r'"\w{1,100}"\s?:|[^\W_]', other, result)
 
 
-if TYPE_CHECKING:
-    from toolrl.envs.environment import Environment
-
-_NOT_LOGGED = "that call has no result"
-
-
 class Replay:
     """Answers a model's calls from a log. Nothing is run."""
 
@@ -186,7 +180,7 @@ class Replay:
         place = next((n for n, logged in enumerate(self._unused) if matches(logged)), None)
         found = next(filter(matches, reversed(self._logged)), None) if place is None else self._unused.pop(place)
         if found is None:
-            call.result, call.error = None, call.error or _NOT_LOGGED
+            call.result, call.error = None, call.error or "that call has no result"
         else:
             call.result, call.error = "Done." if found.result is None else found.result, None
 
@@ -198,7 +192,7 @@ class Replay:
         return open_calls > 0 and (open_calls == len(self._logged) or (reached and not self._unused))
 
 
-def logged_episode(env: "Environment", task: Task) -> Episode:
+def logged_episode(env: Environment, task: Task) -> Episode:
     """A task's log or expected calls, as an episode that got it right."""
     calls = [expected.as_call() for expected in task.expected_calls or ()]
     turns = task.logged or [Turn("", calls=calls) if calls else Turn("", content=str(task.answer or "No tool fits."))]

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from toolrl.errors import InputError, suggest
@@ -18,8 +19,7 @@ _SHOULD_MATCH = ("tools", "template", "sampling")
 class Flip:
     """A task on which two models differ."""
 
-    task: str
-    """`environment/row`."""
+    task: str  # `environment/row`.
     prompt: str | None
     accuracy: float
     against: float
@@ -84,8 +84,7 @@ class Bound:
     """A figure that a result must reach, or stay under."""
 
     metric: str
-    end: str
-    """`mean`, or the interval's `low` or `high`."""
+    end: str  # `mean`, or the interval's `low` or `high`.
     value: float
     is_minimum: bool
 
@@ -118,3 +117,17 @@ def read_bounds(minimums: Sequence[str], maximums: Sequence[str]) -> list[Bound]
     if bounds and not any(bound.metric == "unscored_rate" for bound in bounds):
         bounds.append(Bound("unscored_rate", "mean", _MOST_UNSCORED, False))
     return bounds
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """A run's folder, and its evaluations."""
+
+    run: Path
+    before: Evaluation
+    after: Evaluation
+    seconds: float
+    best_step: int | None = None
+    """With `eval.every`: the step whose model is in the run's `best/`."""
+    warm_start: Evaluation | None = None
+    """With `warm_start`: the evaluation between the two stages."""

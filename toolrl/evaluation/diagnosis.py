@@ -81,12 +81,11 @@ def diagnose(groups: list[Group], context: RolloutContext) -> Diagnosis:
     }
     # Guided episodes are what an untrained model learns from, so their failures are the ones to mend.
     side = "guided" if sides["guided"] else "unguided"
+    total = sides[side].total()
     findings = [
-        Finding(
-            name, "info", f"{count} of {sides[side].total()} {side} episodes: {name.replace('_', ' ')}. {FATES[name]}"
-        )
+        Finding(name, "info", f"{count} of {total} {side} episodes: {name.replace('_', ' ')}. {FATES[name]}")
         for name, count in sides[side].most_common()
-        if FATES[name] and count >= _NOTABLE_SHARE * sides[side].total()
+        if FATES[name] and count >= _NOTABLE_SHARE * total
     ]
     findings += _near_misses(groups, context)
     if flat := [group for group in groups if group.flat and len(group.episodes) > 1]:

@@ -55,11 +55,9 @@ class Metric:
     """A number that each episode has, and how it is shown."""
 
     label: str
-    of: Callable[[Episode], float | None]
-    """None leaves the episode out."""
+    of: Callable[[Episode], float | None]  # None leaves the episode out.
     is_share: bool = True
-    only_if_seen: bool = False
-    """Left out of a result in which it is always 0."""
+    only_if_seen: bool = False  # Left out of a result in which it is always 0.
 
 
 def _accuracy_where(calls_are_expected: bool) -> Callable[[Episode], float | None]:

@@ -1,15 +1,17 @@
-"""Opens what is to be evaluated: weights, a server, or a saved result."""
+"""Opens what is to be evaluated, and hashes what it is measured with, so that unlike results can be told apart."""
 
 import contextlib
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-from toolrl.envs.environment import open_environments
+from toolrl.envs.environment import Environment, open_environments
+from toolrl.episode import Task
 from toolrl.errors import InputError, describe
 from toolrl.evaluation.evaluate import Evaluation, evaluate_with
-from toolrl.evaluation.provenance import files_digest, provenance
 from toolrl.modeling.source import weight_files
 from toolrl.recipe.load import load_recipe
 from toolrl.recipe.schema import Recipe
@@ -24,6 +26,66 @@ from toolrl.runtime.openai_client import Endpoint
 from toolrl.settings import is_url
 from toolrl.tasks.readers.text import read_text
 
+_OF_NO_CONSEQUENCE = {"name", "weight", "timeout", "retries", "concurrency", "api_key"}
+
+
+def digest(value: Any) -> str:
+    def plain(other: Any) -> Any:
+        return sorted(other) if isinstance(other, frozenset) else str(other)
+
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=plain).encode()).hexdigest()[:16]
+
+
+def files_digest(paths: list[Path]) -> str:
+    hashes = []
+    for path in paths:
+        with path.open("rb") as file:
+            hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digest(hashes)
+
+
+def tasks_digest(tasks: list[Task]) -> str:
+    """Where a task came from is left out, so that a file can move."""
+    found = hashlib.sha256()
+    for task in tasks:
+        calls = [asdict(call) for call in task.expected_calls or ()]
+        found.update(digest([task.index, task.messages, task.answer, task.columns, task.tools, calls]).encode())
+    return found.hexdigest()[:16]
+
+
+def _by_content(value: Any) -> Any:
+    """A setting that names a file stands for what the file holds."""
+    if isinstance(value, str) and value.startswith("/"):
+        for path, name in ((value, ""), value.rpartition(":")[::2]):
+            if len(path) < 1024 and Path(path).is_file():
+                return [files_digest([Path(path)]), name]
+    return value
+
+
+def _check(env: Environment) -> Any:
+    spec = env.rubric.check.spec
+    settings = spec.model_dump(mode="json", exclude=_OF_NO_CONSEQUENCE, exclude_defaults=True)
+    world = getattr(env.spec.world, "ref", None) if spec.type == "env_score" else None
+    return [{key: _by_content(value) for key, value in settings.items()}, _by_content(world)]
+
+
+def provenance(recipe: Recipe, envs: list[Environment], model: str, template: str | None) -> dict[str, Any]:
+    """A served model's template can't be seen, so it has none."""
+    held_out = {env.name: env.eval_tasks_as_read[: recipe.eval.tasks] for env in envs}
+    return {
+        "model": model,
+        "tasks": digest({name: tasks_digest(tasks) for name, tasks in held_out.items()}),
+        "template": template and digest([template, recipe.model.template_options]),
+        "check": digest([_check(env) for env in envs]),
+        "tools": digest([[env.spec.system, env.spec.max_turns, env.schemas(Task(0, []))] for env in envs]),
+        "sampling": {
+            "temperature": recipe.eval.temperature,
+            "samples": recipe.eval.samples,
+            **recipe.generation.model_dump(include={"max_new_tokens", "max_thinking_tokens", "history"}),
+        },
+    }
+
+
 RecipeLike = Recipe | str | Path
 """A loaded recipe, a file, a run folder or the name of a shipped recipe."""
 
@@ -35,8 +97,7 @@ class Subject:
     weights: str | None = None
     endpoint: Endpoint | None = None
     saved: Evaluation | None = None
-    recipe: Path | None = None
-    """The one that it was trained with."""
+    recipe: Path | None = None  # The one that it was trained with.
 
     @classmethod
     def find(cls, name: str | Path | Endpoint) -> "Subject":
@@ -73,12 +134,10 @@ def open_sampler(context: RolloutContext, observer: Observer) -> Iterator[Engine
     from toolrl.modeling.hardware import Hardware
 
     hardware = Hardware.detect(context.recipe.model.dtype)
-    choice = choose_engine(context.recipe.generation.engine, hardware, context.source.config)
+    name, why = choose_engine(context.recipe.generation.engine, hardware, context.source.config)
     observer.note("Tool format", context.chat.note)
-    observer.note("Engine", choice.note)
-    with contextlib.closing(
-        open_engine(choice.name, context.recipe, context.source, context.max_context, hardware)
-    ) as engine:
+    observer.note("Engine", why)
+    with contextlib.closing(open_engine(name, context.recipe, context.source, context.max_context, hardware)) as engine:
         yield EngineSampler(context, engine)
 
 

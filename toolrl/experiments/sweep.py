@@ -41,12 +41,9 @@ class Variant:
 
     settings: dict[str, str]
     runs: list[Path]
-    results: list[Evaluation | None]
-    """For each seed; None if its run failed."""
-    steps_to_threshold: list[int | None]
-    """For each seed; None if it never got there."""
-    failures: dict[str, str]
-    """Why, by the run's folder."""
+    results: list[Evaluation | None]  # For each seed; None if its run failed.
+    steps_to_threshold: list[int | None]  # For each seed; None if it never got there.
+    failures: dict[str, str]  # Why, by the run's folder.
 
     def estimate(self, metric: str) -> Estimate | None:
         """Over the seeds that finished. They share their tasks, so seeds that agree leave the doubt over tasks."""

@@ -10,9 +10,7 @@ from toolrl.modeling.source import ModelSource, load_failure
 from toolrl.modeling.tree_attention import ATTENTION_NAME, why_not_tree
 
 
-def load_model(
-    source: ModelSource, device: torch.device, dtype: torch.dtype | str, trainable_adapter: bool = False
-) -> Any:
+def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype | str, trainable: bool = False) -> Any:
     """An adapter is merged in, unless it is to be trained further."""
     tune_memory()
     attention = {} if why_not_tree(source.config) else {"attn_implementation": ATTENTION_NAME}
@@ -23,8 +21,8 @@ def load_model(
         if source.adapter is not None:
             from peft import PeftModel
 
-            model = PeftModel.from_pretrained(model, source.adapter, is_trainable=trainable_adapter)
-            model = model if trainable_adapter else model.merge_and_unload().requires_grad_()
+            model = PeftModel.from_pretrained(model, source.adapter, is_trainable=trainable)
+            model = model if trainable else model.merge_and_unload().requires_grad_()
     except Exception as error:
         raise load_failure(source.adapter or source.base, error) from error
     return model.to(device)

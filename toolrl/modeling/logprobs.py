@@ -44,8 +44,7 @@ class TokenScorer:
     temperature: float
     uses_tree: bool
     entropy_has_gradient: bool
-    recompute: bool
-    """Keep no logits for the backward pass."""
+    recompute: bool  # Keep no logits for the backward pass.
     with_aux_loss: bool = False
 
     def attach(self, model: Any) -> None:
@@ -101,9 +100,8 @@ class TokenScorer:
         if self.recompute:
             score = functools.partial(checkpoint, score, use_reentrant=False)
         height = max(1, _LOGITS_AT_ONCE // vocabulary)
-        logprobs, entropies, is_top1 = (
-            tokens.new_zeros(len(tokens), dtype=each) for each in (torch.float32,) * 2 + (torch.bool,)
-        )
+        logprobs, entropies = (hidden.new_zeros(len(tokens), dtype=torch.float32) for _ in range(2))
+        is_top1 = torch.zeros_like(tokens, dtype=torch.bool)
         for number, states in enumerate(hidden[distinct].split(height)):
             here = (row_of // height == number).nonzero()[:, 0]
             logprobs[here], entropies[here], is_top1[here] = score(states, row_of[here] % height, tokens[here])

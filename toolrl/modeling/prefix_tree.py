@@ -15,12 +15,9 @@ def shared_length(left: list[int], right: list[int]) -> int:
 class Branch:
     """A run of nodes to compute, with the path that leads to them."""
 
-    path: list[int]
-    """The key index of every node from the root on."""
-    first_query: int
-    """Where its new nodes start in the flat sequence."""
-    new: int
-    """How many nodes at the end of the path are new."""
+    path: list[int]  # The key index of every node from the root on.
+    first_query: int  # Where its new nodes start in the flat sequence.
+    new: int  # How many nodes at the end of the path are new.
 
 
 @dataclass
@@ -28,8 +25,7 @@ class PrefixTree:
     """The distinct tokens of some rows as one flat sequence of nodes. Add the rows in sorted order."""
 
     tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    """Each node's place in its rows."""
+    positions: list[int] = field(default_factory=list)  # Each node's place in its rows.
     branches: list[Branch] = field(default_factory=list)
     _last: tuple[list[int], list[int]] = ([], [])
 

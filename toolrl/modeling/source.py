@@ -64,11 +64,9 @@ class Adapter:
 class ModelSource:
     """A model's configuration and tokenizer, and where its weights are."""
 
-    base: str
-    """The hub id or folder with the weights."""
+    base: str  # The hub id or folder with the weights.
     revision: str | None
-    adapter: str | None
-    """A folder with a LoRA adapter to put on top of them."""
+    adapter: str | None  # A folder with a LoRA adapter to put on top of them.
     config: Any
     tokenizer: Any
     stop_ids: list[int]

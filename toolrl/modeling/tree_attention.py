@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -132,19 +133,16 @@ class _Bucket:
 class _Layout:
     """Where each tile finds its inputs. A row is one key head of one node, so that one gather lays out every batch."""
 
-    def __init__(self, buckets: list[_Bucket], query: torch.Tensor, key_heads: int) -> None:
+    def __init__(self, buckets: list[_Bucket], query: Tensor, key_heads: int) -> None:
         def rows(nodes: np.ndarray) -> np.ndarray:
             return (nodes[:, None] * key_heads + np.arange(key_heads)[:, None]).ravel()
 
-        queries, keys = (
-            np.concatenate([rows(getattr(each, side)) for each in buckets]) for side in ("queries", "keys")
-        )
+        queries = np.concatenate([rows(each.queries) for each in buckets])
+        keys = np.concatenate([rows(each.keys) for each in buckets])
         filled = np.concatenate([each.filled.repeat(key_heads, 0).ravel() for each in buckets])
         place = np.zeros(len(query) * key_heads, np.int64)
         place[queries[filled]] = filled.nonzero()[0]
-        self.queries, self.keys, self.place = (
-            torch.from_numpy(each).to(query.device) for each in (queries, keys, place)
-        )
+        self.queries, self.keys, self.place = (torch.from_numpy(a).to(query.device) for a in (queries, keys, place))
         self.query_counts = [each.queries.size * key_heads for each in buckets]
         self.key_counts = [each.keys.size * key_heads for each in buckets]
         self.biases = []
@@ -156,9 +154,7 @@ class _Layout:
             self.biases.append(bias.repeat_interleave(key_heads, dim=0) if by_products else bias[:, None])
 
 
-def _attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: torch.Tensor, scale: float
-) -> torch.Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
     size, (height, width) = key.shape[1], bias.shape[-2:]
     if bias.dim() == 3:
         scores = torch.baddbmm(bias, query.view(-1, height, size), key.view(-1, width, size).mT, alpha=scale)
@@ -175,16 +171,14 @@ class TreeAttention:
         self,
         branches: list[Branch],
         device: torch.device,
-        update_kv_cache: Callable[[int, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]] | None = None,
+        update_kv_cache: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None,
     ) -> None:
         """`update_kv_cache` stores a layer's new keys and values, and returns the cache that the paths index."""
         self._device, self._update_kv_cache = device, update_kv_cache
         self._buckets = [_Bucket.of(tiles) for tiles in _buckets(_tiles(branches))]
         self._layout: _Layout | None = None
 
-    def attend(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
-    ) -> torch.Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Takes and returns (nodes, heads, size)."""
         query, key = query.to(value.dtype), key.to(value.dtype)
         if self._update_kv_cache is not None:
@@ -192,10 +186,7 @@ class TreeAttention:
         _, key_heads, size = key.shape
         layout = self._layout = self._layout or _Layout(self._buckets, query, key_heads)
         queries = query.reshape(len(query) * key_heads, -1).index_select(0, layout.queries)
-        keys, values = (
-            key.reshape(-1, size).index_select(0, layout.keys),
-            value.reshape(-1, size).index_select(0, layout.keys),
-        )
+        keys, values = (each.reshape(-1, size).index_select(0, layout.keys) for each in (key, value))
         if len(layout.biases) == 1:
             attended = _attend(queries, keys, values, layout.biases[0], scale)
         else:
@@ -216,13 +207,13 @@ class TreeAttention:
 
 def _attention(
     module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
     tree: TreeAttention | None = None,
     **options: Any,
-) -> tuple[torch.Tensor, None]:
+) -> tuple[Tensor, None]:
     if tree is None:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))

@@ -57,12 +57,8 @@ def recipe_schema() -> dict[str, Any]:
             {"if": {"properties": {"type": {"const": name}}}, "then": refs[kind, "validation"]}
             for name, kind in by_name.items()
         ]
-        mapping = {
-            "type": "object",
-            "required": ["type"],
-            "properties": {"type": {"enum": [*by_name]}},
-            "allOf": chosen,
-        }
+        named = {"type": {"enum": [*by_name]}}
+        mapping = {"type": "object", "required": ["type"], "properties": named, "allOf": chosen}
         parts[registry.base.__name__] = {"anyOf": [{"enum": [*by_name]}, {"type": "string", "pattern": ":"}, mapping]}
     # These take more forms than their types say.
     for section, key, kind in (

@@ -1,6 +1,7 @@
-"""Finds, reads and checks a recipe."""
+"""Reads a recipe, with its `--set` changes, and writes it again."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,20 +14,14 @@ from toolrl.errors import InputError, suggest
 from toolrl.recipe.document import Document, Place, to_yaml
 from toolrl.recipe.schema import Eval, Generation, ModelSpec, Recipe, Train
 from toolrl.recipe.shipped import shipped_recipes
-from toolrl.settings import Section, is_url
+from toolrl.settings import is_url
 from toolrl.tasks.readers.text import read_text
 
 RECIPE_FILE = "recipe.yaml"
 """Its name in a run, or beside a model."""
 LARGEST_RECIPE = 2_000_000
 _PROBLEMS_SHOWN = 5
-_SECTIONS: dict[str, type[Section]] = {
-    "train": Train,
-    "generation": Generation,
-    "env": EnvSpec,
-    "model": ModelSpec,
-    "eval": Eval,
-}
+_SECTIONS: dict[str, Any] = {"train": Train, "generation": Generation, "env": EnvSpec, "model": ModelSpec, "eval": Eval}
 _PLAINER = {
     "missing": "this key is required",
     "model_type": "expected a mapping of keys and values",
@@ -171,3 +166,26 @@ def texts_in(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for member in value.values() if isinstance(value, dict) else value:
             yield from texts_in(member)
+
+
+_SECRET_KEY = re.compile(r"api_key|password|.*_token|token")
+_SENT_TO_A_TOOL = ("headers", "query", "body", "env", "command")
+_LOGIN_OR_QUERY = re.compile(r"(://)(?:[^/@\s]*@)?([^?\s]*)(?:\?\S*)?")
+
+
+def _shareable(value: Any, key: str = "", parent: dict[str, Any] | None = None) -> Any:
+    on_a_tool = parent is not None and ("url" in parent or "command" in parent)
+    if _SECRET_KEY.fullmatch(str(key)) or (on_a_tool and key in _SENT_TO_A_TOOL):
+        return "(left out)"
+    if isinstance(value, dict):
+        return {name: _shareable(member, name, value) for name, member in value.items()}
+    if isinstance(value, list):
+        return [_shareable(member) for member in value]
+    if not isinstance(value, str):
+        return value
+    return os.path.basename(value) if re.fullmatch(r"/[^\n]+/[^\n]+", value) else _LOGIN_OR_QUERY.sub(r"\1\2", value)
+
+
+def shareable_yaml(recipe: Recipe) -> str:
+    """For a model card or a report. Those get passed on, so it has no local folders and no passwords."""
+    return to_yaml(_shareable(recipe.model_dump(mode="json", exclude_defaults=True)))

@@ -11,12 +11,11 @@ from typing import Any
 from toolrl.errors import InputError, describe, suggest
 from toolrl.recipe.shipped import CONFIGS, shipped_recipes
 from toolrl.settings import is_url
-from toolrl.tasks.load import load_tasks
+from toolrl.tasks.load import load_tasks, split_tasks
 from toolrl.tasks.readers.files import read_rows
 from toolrl.tasks.readers.text import read_text
 from toolrl.tasks.records import Record, loose
 from toolrl.tasks.spec import TasksSpec
-from toolrl.tasks.split import split_tasks
 
 _PROMPT_NAMES = ("prompt", "question", "query", "input", "instruction", "problem", "messages", "task", "text")
 _ANSWER_NAMES = ("answer", "answers", "expected", "target", "output", "solution", "result", "label")
@@ -115,9 +114,7 @@ def _functions(tool: str) -> dict[str, list[str]]:
     """The refs that a `--tool` names, with their parameters. The file is read, not run."""
     file, _, name = tool.rpartition(":") if not tool.endswith(".py") else (tool, "", "")
     if not file.endswith(".py"):
-        raise InputError(
-            f"--tool {tool}: expected file.py, file.py:function, or one of {', '.join(_NEED_NO_SETTINGS)}."
-        )
+        raise InputError(f"--tool {tool}: expected file.py, file.py:function or one of {', '.join(_NEED_NO_SETTINGS)}.")
     try:
         body = ast.parse(read_text(Path(file))).body
     except (SyntaxError, ValueError) as error:

@@ -30,10 +30,7 @@ _INSTEAD = {
     "--out": ("output_dir",),
 }
 _REFUSED = {key: f"toolrl sets this. Use `{instead}`" for instead, keys in _INSTEAD.items() for key in keys}
-_REFUSED |= dict.fromkeys(
-    ("top_k", "top_p", "min_p", "repetition_penalty", "generation_kwargs"),
-    WHOLE_DISTRIBUTION,
-)
+_REFUSED |= dict.fromkeys(("top_k", "top_p", "min_p", "repetition_penalty", "generation_kwargs"), WHOLE_DISTRIBUTION)
 _REFUSED |= dict.fromkeys(
     (
         *("num_iterations", "use_liger_kernel", "mask_truncated_completions", "logging_steps", "eval_strategy"),

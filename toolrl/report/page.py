@@ -12,8 +12,7 @@ from typing import Any
 from toolrl.errors import InputError, describe
 from toolrl.evaluation.diagnosis import FATES, fate
 from toolrl.evaluation.metrics import METRICS
-from toolrl.recipe.load import RECIPE_FILE, load_recipe
-from toolrl.recipe.shareable import shareable_yaml
+from toolrl.recipe.load import RECIPE_FILE, load_recipe, shareable_yaml
 from toolrl.runs.folder import RunFolder
 from toolrl.runs.observer import Observer
 from toolrl.runtime.files import write_atomically
@@ -103,14 +102,8 @@ class ReportData:
                 try:
                     episode = _strict(line)
                     env = self.envs.setdefault(str(episode.get("env", "")), len(self.envs))
-                    entry = (
-                        number,
-                        kinds.index(kind),
-                        step,
-                        env,
-                        fates.index(fate(episode)),
-                        bool(episode.get("guided")),
-                    )
+                    ended, guided = fates.index(fate(episode)), bool(episode.get("guided"))
+                    entry = number, kinds.index(kind), step, env, ended, guided
                 except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
                     self.problems.append(f"{path}, line {row} is left out: {describe(error)}")
                     continue

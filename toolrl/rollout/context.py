@@ -26,8 +26,7 @@ class RolloutContext:
     source: ModelSource
     chat: ChatFormat
     envs: list[Environment]
-    max_context: int
-    """The most tokens in an episode's context."""
+    max_context: int  # The most tokens in an episode's context.
 
     def transcript(
         self, env: Environment, task: Task, opening: list[Message], before: list[int] | None = None
@@ -76,10 +75,8 @@ def open_context(recipe: Recipe, model: str | None = None) -> Iterator[RolloutCo
     with open_environments(recipe.environments, recipe.eval.validation_tasks if recipe.eval.every else 0) as envs:
         for env in envs:
             env.examples = play_examples(env)
-        spec = recipe.model
-        source = ModelSource.find(
-            model or spec.name, spec.revision if model in (None, spec.name) else None, spec.trust_remote_code
-        )
+        spec, name = recipe.model, model or recipe.model.name
+        source = ModelSource.find(name, spec.revision if name == spec.name else None, spec.trust_remote_code)
         chat = ChatFormat(source.tokenizer, source.stop_ids, spec.tool_format, spec.template_options)
         context = RolloutContext(recipe, source, chat, envs, source.context(recipe.generation.max_context))
         for env in envs:
@@ -90,30 +87,22 @@ def open_context(recipe: Recipe, model: str | None = None) -> Iterator[RolloutCo
 def _check_prompts(context: RolloutContext, env: Environment) -> None:
     """Find a task that can't be played before any sampling. A token is at least a byte, so few need encoding."""
     frames: dict[tuple[object, ...], int] = {}
+    limit, remedy = context.max_context, "Shorten or remove it, or raise `generation.max_context`."
 
     def fits(task: Task) -> bool:
         shape = tuple((message["role"], len(message.get("tool_calls") or ())) for message in task.messages)
-        size = len(json.dumps(task.messages, default=str)) + (
-            len(json.dumps(task.tools, indent=4)) if task.tools else 0
-        )
+        letters = sum(len(message["content"] or "") for message in task.messages)
+        schemas = json.dumps(task.tools, indent=4) if task.tools else ""
+        size = len(json.dumps(task.messages, default=str)) + len(schemas)
         try:
-            if (
-                letters := sum(len(message["content"] or "") for message in task.messages)
-            ) > _LONGEST_TOKEN * context.max_context:
-                raise InputError(
-                    f"{task.origin}: this task is {letters:,} characters, and the context holds "
-                    f"{context.max_context:,} tokens. Shorten or remove it, or raise `generation.max_context`."
-                )
+            if letters > _LONGEST_TOKEN * limit:
+                problem = f"this task is {letters:,} characters, and the context holds {limit:,} tokens"
+                raise InputError(f"{task.origin}: {problem}. {remedy}")
             if shape not in frames:
                 frames[shape] = len(context.prompt_ids(env, task))
-            if (
-                frames[shape] + size >= context.max_context
-                and (length := len(context.prompt_ids(env, task))) >= context.max_context
-            ):
-                raise InputError(
-                    f"{task.origin}: with the system prompt and tool schemas, this task is {length:,} tokens, and the "
-                    f"context holds {context.max_context:,}. Shorten or remove it, or raise `generation.max_context`."
-                )
+            if frames[shape] + size >= limit and (length := len(context.prompt_ids(env, task))) >= limit:
+                problem = f"this task is {length:,} tokens, and the context holds {limit:,}"
+                raise InputError(f"{task.origin}: with the system prompt and tool schemas, {problem}. {remedy}")
         except InputError as error:
             if not task.logged:
                 raise

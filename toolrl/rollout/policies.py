@@ -6,12 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from toolrl.chat.thinking import closing_ids, thinking_tokens
+from toolrl.chat.format import closing_ids, thinking_tokens
 from toolrl.chat.transcript import Transcript
 from toolrl.engines.base import Engine, GenerationRequest, ScriptEnded
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, StopReason, Task, Turn
-from toolrl.errors import ToolError
 from toolrl.recipe.schema import Recipe
 from toolrl.runtime.event_loop import EventLoopThread
 from toolrl.runtime.seeds import seed_of
@@ -28,14 +27,8 @@ class RolloutRequest:
     task: Task
     seed: int = 0
     temperature: float = 0.0
-    guided: bool = False
-    """Put the worked examples before the task."""
-    rewards: bool = True
-    """Score the training rewards, and not only the check and the rules."""
-
-
-class PolicyFailed(ToolError):
-    """No turn could be had, through no fault of the model's. The episode is left unscored."""
+    guided: bool = False  # Put the worked examples before the task.
+    rewards: bool = True  # Score the training rewards, and not only the check and the rules.
 
 
 class Policy(ABC):

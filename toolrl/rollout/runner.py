@@ -10,7 +10,7 @@ from toolrl.distributed.process_group import ProcessGroup
 from toolrl.envs.environment import Environment
 from toolrl.envs.session import Session
 from toolrl.episode import Episode, StopReason
-from toolrl.rollout.policies import Policy, PolicyFailed, RolloutRequest, Sampler
+from toolrl.rollout.policies import Policy, RolloutRequest, Sampler
 from toolrl.runtime.event_loop import run_to_end
 
 OnEpisode = Callable[[Episode], None]
@@ -27,11 +27,7 @@ async def run_episode(policy: Policy, session: Session, rewards: bool = True) ->
     try:
         stop = await in_env(session.start())
         while stop is None:
-            try:
-                turn = await policy.next_turn(session.episode)
-            except PolicyFailed as error:
-                stop = session.fail("the model's server failed", error)
-                break
+            turn = await policy.next_turn(session.episode)
             stop = turn if isinstance(turn, StopReason) else await in_env(session.respond(turn))
         await in_env(session.finish(policy.explain(stop, session.episode), rewards))
     except BaseException:
@@ -62,9 +58,7 @@ class RolloutRunner:
             on_episode(episode)
         return list(itertools.chain(*parts))
 
-    async def run_async(
-        self, requests: list[RolloutRequest], on_episode: OnEpisode = lambda episode: None
-    ) -> list[Episode]:
+    async def run_async(self, requests: list[RolloutRequest], on_episode: OnEpisode = lambda _: None) -> list[Episode]:
         """As `run`, on this rank alone."""
         episodes: dict[int, Episode] = {}
         numbers = [next(self._numbers) for _ in requests]

@@ -12,7 +12,7 @@ from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, Message, StopReason, Turn, call_id
 from toolrl.errors import ToolError, WorkError
 from toolrl.recipe.schema import Recipe
-from toolrl.rollout.policies import Policy, PolicyFailed, RolloutRequest, Sampler
+from toolrl.rollout.policies import Policy, RolloutRequest, Sampler
 from toolrl.runtime.openai_client import Endpoint, OpenAIClient, Refused
 from toolrl.runtime.seeds import seed_of
 
@@ -103,4 +103,5 @@ class ServedPolicy(Policy):
         except ToolError as error:
             if isinstance(error, Refused) and _TOO_LONG.search(str(error)):
                 return StopReason.CONTEXT_FULL
-            raise PolicyFailed(str(error)) from error
+            episode.unscored = env.secrets.hide(f"the model's server failed: {error}")  # no fault of the model's
+            return StopReason.ENV_FAILED

@@ -85,14 +85,10 @@ class RunFolder:
 
     def check_free(self) -> None:
         if self.exists:
-            raise InputError(
-                f"{self.path} already holds a run. Add --resume to go on with it, or choose another --out."
-            )
+            raise InputError(f"{self.path} already holds a run. Add --resume to continue it, or choose another --out.")
 
-        def is_ours(path: Path) -> bool:  # what a start that failed leaves behind
-            return path.name.startswith((".", DEBUG_LOG))
-
-        if self.path.exists() and (not self.path.is_dir() or not all(map(is_ours, self.path.iterdir()))):
+        ours = ".", DEBUG_LOG  # what a start that failed leaves behind
+        if self.path.is_file() or not all(path.name.startswith(ours) for path in self.path.glob("*")):
             raise InputError(f"{self.path} is not an empty folder. Choose another --out.")
 
     def locked(self, wait: bool = False) -> contextlib.AbstractContextManager[object]:
@@ -233,8 +229,7 @@ RUNS = Path("runs")
 class Checkpoint:
     """The model that a name on the command line stands for, and where it came from."""
 
-    model: str
-    """A folder with weights, or a hub id."""
+    model: str  # A folder with weights, or a hub id.
     recipe: Path | None
     run: RunFolder | None = None
     step: int | None = None

@@ -19,7 +19,7 @@ class _Formatter(logging.Formatter):
     """Strikes out secrets, which a traceback can hold."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return Secrets.hide_all(super().format(record))
+        return Secrets().hide(super().format(record))
 
 
 _FORMATTER = _Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")

@@ -42,11 +42,7 @@ async def _cancel_others() -> None:
 
 
 def run_to_end(work: Coroutine[Any, Any, Any]) -> Any:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:  # a notebook has a loop of its own on this thread
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, work).result()
-    return asyncio.run(work)
+    if asyncio._get_running_loop() is None:
+        return asyncio.run(work)
+    with ThreadPoolExecutor(1) as thread:  # a notebook has a loop of its own on this thread
+        return thread.submit(asyncio.run, work).result()

@@ -18,10 +18,7 @@ _SHORTEST_SECRET = 4
 class Secrets:
     """`${VARIABLE}`s, which are filled in at the last moment and struck from results."""
 
-    _ever_filled: ClassVar[dict[str, str]] = {}
-
-    def __init__(self) -> None:
-        self._names: dict[str, str] = {}
+    _names: ClassVar[dict[str, str]] = {}  # shared, so that the debug log hides what any command has filled in
 
     def fill(self, text: str) -> str:
         return VARIABLE.sub(lambda match: self._value(match[1]), text)
@@ -40,23 +37,13 @@ class Secrets:
             raise InputError(f"The recipe uses ${{{name}}}, which is not set. Run: export {name}=...")
         if len(value) >= _SHORTEST_SECRET:
             spellings = (value, quote(value, safe=""), quote(value), quote_plus(value), json.dumps(value)[1:-1])
-            self._names |= dict.fromkeys((*spellings, repr(value)[1:-1]), name)
-            Secrets._ever_filled |= self._names
+            self._names.update(dict.fromkeys((*spellings, repr(value)[1:-1]), name))
         return value
 
     def hide(self, text: str) -> str:
-        return _hidden(text, self._names)
-
-    @classmethod
-    def hide_all(cls, text: str) -> str:
-        """For logs, which no one command owns."""
-        return _hidden(text, cls._ever_filled)
-
-
-def _hidden(text: str, names: dict[str, str]) -> str:
-    for spelling in sorted(names, key=len, reverse=True):
-        text = text.replace(spelling, f"${{{names[spelling]}}}")
-    return text
+        for spelling in sorted(self._names, key=len, reverse=True):
+            text = text.replace(spelling, f"${{{self._names[spelling]}}}")
+        return text
 
 
 DEFAULT_WORKERS = 32

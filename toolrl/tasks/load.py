@@ -1,20 +1,25 @@
-"""Turns a `tasks` section into tasks."""
+"""Turns a `tasks` section into tasks, and holds a share of them out.
+
+That share depends on what a task says, so it survives added, removed and reordered rows.
+"""
 
 import contextlib
+import hashlib
+import heapq
 import itertools
+import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from toolrl.episode import Message, Task
 from toolrl.errors import InputError, ToolrlError, describe
-from toolrl.runtime.workers.refs import load_ref
-from toolrl.tasks.function_calls import read_expected_calls, read_tools
+from toolrl.runtime.workers.jobs import load_ref
+from toolrl.tasks.function_calls import bfcl_tasks, read_expected_calls, read_tools
 from toolrl.tasks.logs import conversation_tasks
-from toolrl.tasks.readers.bfcl import bfcl_tasks
 from toolrl.tasks.readers.files import read_rows
-from toolrl.tasks.records import MISSING, LeftOut, Record, placeholders
+from toolrl.tasks.records import MISSING, LeftOut, Record, placeholders, plain_words
 from toolrl.tasks.spec import GENERATORS, TasksSpec
 
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?\d[\d. \u00a0\u202f]*,\d+")
@@ -113,9 +118,7 @@ def _message(message: Any, row: Record) -> Message:
         raise row.error("each message needs a `role`: system, user, assistant or tool.")
     if not isinstance(message.get("content") or "", str):
         raise row.error("a message's `content` must be text.")
-    return {key: value for key, value in message.items() if value is not None} | {
-        "content": message.get("content") or ""
-    }
+    return {key: each for key, each in message.items() if each is not None} | {"content": message.get("content") or ""}
 
 
 def _answer(row: Record, spec: TasksSpec, needed: bool) -> Any:
@@ -153,3 +156,47 @@ def _with_decimal_point(answer: str, row: Record, spec: TasksSpec) -> str:
             'or `decimal: "."` if it is not.'
         )
     return answer
+
+
+def wording(task: Task) -> str:
+    """What a task asks. One from a log goes by its conversation."""
+    if task.conversation is not None:
+        return task.conversation
+    return plain_words(" ".join(message["content"] for message in task.messages if message["role"] != "system"))
+
+
+def _columns(task: Task) -> str:
+    return json.dumps(task.columns, sort_keys=True, default=str)
+
+
+def identity(tasks: list[Task]) -> Callable[[Task], str]:
+    """What tells these tasks apart: their wording, or their columns where all share one prompt."""
+    first = wording(tasks[0])
+    return wording if any(wording(task) != first for task in tasks) else _columns
+
+
+def _place(key: str) -> float:
+    return int.from_bytes(hashlib.sha256(key.encode(errors="replace")).digest()[:8]) / 2**64
+
+
+def split_tasks(tasks: list[Task], share: float) -> tuple[list[Task], list[Task]]:
+    """Training and held-out tasks. The latter are in hash order, so that their first n are a fair sample."""
+    key = identity(tasks)
+    places = [_place(key(task)) for task in tasks]
+    lowest, highest = min(places), max(places)
+    # However few the tasks, each side gets one.
+    held = [(place < share or place == lowest) and place != highest for place in places]
+    held_out = sorted((n for n in range(len(tasks)) if held[n]), key=places.__getitem__)
+    return [task for task, out in zip(tasks, held, strict=True) if not out], [tasks[n] for n in held_out]
+
+
+def set_aside(tasks: list[Task], count: int) -> tuple[list[Task], list[Task]]:
+    """The tasks left to train on, and up to `count` for validation. Those are never over a fifth."""
+    key = identity(tasks)
+    keys = [key(task) for task in tasks]
+    distinct = dict(zip(keys, tasks, strict=True))
+    if len(distinct) < 2:
+        raise InputError("There are too few tasks to set some aside for validation. Remove `eval.every`.")
+    chosen = heapq.nsmallest(min(count, max(1, len(distinct) // 5)), distinct, key=lambda each: _place(f"v {each}"))
+    aside = {each: distinct[each] for each in chosen}
+    return [task for task, each in zip(tasks, keys, strict=True) if each not in aside], list(aside.values())

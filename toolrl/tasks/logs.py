@@ -16,9 +16,8 @@ from toolrl.episode import ExpectedCall, Message, Task, ToolCall, ToolSchema, Tu
 from toolrl.errors import InputError
 from toolrl.runtime.workers.jobs import as_text
 from toolrl.tasks.function_calls import read_tools
-from toolrl.tasks.records import MISSING, LeftOut, Record
+from toolrl.tasks.records import MISSING, LeftOut, Record, plain_words
 from toolrl.tasks.spec import TasksSpec
-from toolrl.tasks.split import plain_words
 
 _ROLES = {"developer": "system", "human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _ROLES |= dict.fromkeys(("function", "observation", "function_response", "tool_response"), "tool")

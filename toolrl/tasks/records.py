@@ -18,6 +18,11 @@ def loose(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
+def plain_words(text: str) -> str:
+    """A text without its case, spacing or punctuation. Operators stay: 3+4 is not 3*4."""
+    return "".join(re.findall(r"\w+|[+*/^%<>=]|-(?=\s*\d)|(?<=\d)\.(?=\d)", text.casefold()))
+
+
 def placeholders(template: str) -> list[str]:
     return [match[1] for match in _PLACEHOLDER.finditer(template) if match[1]]
 

@@ -62,15 +62,12 @@ class Mcp(ToolSpec):
             cause = resources.secrets.hide(f"{error}\n{connection.last_words()}".strip())
             raise InputError(f"The MCP server `{self.url or self.command}` can't be used: {cause}") from None
         if missing := next((name for name in self.allow or () if name not in listed), None):
-            raise InputError(
-                f"`allow` names `{missing}`, which the MCP server doesn't have. {suggest(missing, listed)}"
-            )
+            raise InputError(f"`allow` names `{missing}`, which the MCP server lacks. {suggest(missing, listed)}")
 
         async def run(name: str, read_only: bool, arguments: dict[str, Any], task: Task) -> str:
             result = await connection.call(name, arguments, repeatable=read_only)
-            text = result_text(
-                [part.model_dump(exclude_none=True) for part in result.content], result.structured_content
-            )
+            parts = [part.model_dump(exclude_none=True) for part in result.content]
+            text = result_text(parts, result.structured_content)
             if result.is_error:
                 raise ToolError(text or "the tool failed")
             return text

@@ -29,8 +29,7 @@ class History:
     context: RolloutContext
     steps: list[Line]
     validations: list[Line]
-    groups: list[Group]
-    """The latest step's."""
+    groups: list[Group]  # The latest step's.
 
     @property
     def step(self) -> int:

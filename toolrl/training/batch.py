@@ -28,14 +28,14 @@ class TrainingSample:
     """One row: a context as the sampler saw it. The lists after `ids` have an entry for each token that is trained."""
 
     ids: list[int] = field(default_factory=list)
-    trained: list[int] = field(default_factory=list)
-    """Positions in `ids`."""
+    trained: list[int] = field(default_factory=list)  # Positions in `ids`.
     weights: list[float] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    """The sampler's, or NaN for an imitated token."""
+    logprobs: list[float] = field(default_factory=list)  # The sampler's, or NaN for an imitated token.
     kinds: list[LossKind] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    """Of the weights that sampled it."""
+    versions: list[int] = field(default_factory=list)  # Of the weights that sampled it.
+
+
+MicroBatch = list[TrainingSample]
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def computed_tokens(rows: list[TrainingSample], shared: bool) -> int:
     return sum(len(ids) - shared_length(ids, last) for ids, last in zip(inputs, [[], *inputs], strict=False))
 
 
-def micro_batches(rows: Iterable[TrainingSample], budget: int, shared: bool) -> Iterator[list[TrainingSample]]:
+def micro_batches(rows: Iterable[TrainingSample], budget: int, shared: bool) -> Iterator[MicroBatch]:
     """Sorted, rows with a common prefix are neighbours.
 
     A row needs its own length whatever the budget. A quarter of the budget more lets its group still share it.
@@ -107,9 +107,7 @@ def micro_batches(rows: Iterable[TrainingSample], budget: int, shared: bool) -> 
         yield batch
 
 
-def split_across_ranks(
-    rows: list[TrainingSample], processes: int, budget: int, shared: bool
-) -> list[list[list[TrainingSample]]]:
+def split_across_ranks(rows: list[TrainingSample], processes: int, budget: int, shared: bool) -> list[list[MicroBatch]]:
     """Each process's micro-batches. Rows with a common prefix stay together, and the tokens come out about even."""
     ordered = sorted(rows, key=lambda row: row.ids)
     added = [
@@ -123,7 +121,7 @@ def split_across_ranks(
     return [list(micro_batches(share, budget, shared)) for share in shares]
 
 
-def pad_evenly(parts: list[list[list[TrainingSample]]], rank: int) -> list[list[TrainingSample]]:
+def pad_evenly(parts: list[list[MicroBatch]], rank: int) -> list[MicroBatch]:
     """One process's micro-batches, with rows that carry no loss added.
 
     All must make as many passes, for the gradient's sake, and with as many rows, because TRL's loss gathers by row.

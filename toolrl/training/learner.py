@@ -65,10 +65,8 @@ class Learner(GRPOTrainer):
         self.version, self.last_step = 0, config.max_steps
         """`version` counts the updates that the weights have had."""
         self.is_regularized = bool(beta or self.entropy_coef)
-        recompute = recipe.train.recomputes(hardware.is_cuda)
-        self.scorer = TokenScorer(
-            config.temperature, not why_not_tree(model.config), bool(self.entropy_coef), recompute
-        )
+        recompute, uses_tree = recipe.train.recomputes(hardware.is_cuda), not why_not_tree(model.config)
+        self.scorer = TokenScorer(config.temperature, uses_tree, bool(self.entropy_coef), recompute)
         self.scorer.with_aux_loss, self.aux_loss_enabled = self.aux_loss_enabled, False  # TRL adds it for each pass
         for each in filter(None, (model, reference)):
             self.scorer.attach(each)
@@ -97,10 +95,8 @@ class Learner(GRPOTrainer):
         by_rank = split_across_ranks(batch.samples, self.ranks.size, budget, scorer.uses_tree)
         micro_batches = pad_evenly(by_rank, self.ranks.rank)
         # The fused layers write gradients past autograd, where DDP and FSDP would not see them.
-        fuses = micro_batches and self.ranks.size == 1 and scorer.uses_tree and not scorer.recompute
-        fused = (
-            FusedModel(self.model, self._hardware.dtype, self._gradients) if fuses and can_fuse(self.model) else None
-        )
+        fuses = batch.samples and self.ranks.size == 1 and scorer.uses_tree and not scorer.recompute and can_fuse(model)
+        fused = FusedModel(self.model, self._hardware.dtype, self._gradients) if fuses else None
         total, gaps, right = 0.0, [], 0
         for rows in micro_batches:
             is_last = rows is micro_batches[-1]
@@ -251,7 +247,5 @@ def _loss_inputs(rows: list[TrainingSample], scores: TokenScores) -> LossInputs:
     def column(name: str) -> torch.Tensor:
         return padded([value for row in rows for value in getattr(row, name)])
 
-    logprobs, entropies = padded(scores.logprobs), padded(scores.entropies)
-    return LossInputs(
-        mask, column("kinds"), column("weights"), logprobs, entropies, column("logprobs"), column("versions")
-    )
+    current = padded(scores.logprobs), padded(scores.entropies)
+    return LossInputs(mask, column("kinds"), column("weights"), *current, column("logprobs"), column("versions"))

@@ -1,7 +1,6 @@
 """Watches a run from step to step: logs its metrics, validates it, knows its best step, and raises alarms."""
 
 import statistics
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -18,51 +17,39 @@ from toolrl.training.alarms import History, agreement_metrics, new_alarms
 
 # Alarms read only the first steps and the latest, so memory need not grow with the run.
 _FIRST_KEPT, _LATEST_KEPT = 10, 200
+Sync = Callable[[], None]
 
 
-class Monitor(ABC):
-    """What the training loop tells of each step."""
+class Monitor:
+    """Logs each update. That is all the warm start needs, whose updates all belong to step 0."""
 
     best_step: int | None = None
-    stopped_by: Finding | None = None
-    """An alarm that `train.stop_on` names."""
+    stopped_by: Finding | None = None  # An alarm that `train.stop_on` names.
 
     def __init__(self, run: RunFolder, observer: Observer) -> None:
         self._run, self._observer = run, observer
 
-    @abstractmethod
     def log_step(self, step: int, groups: list[Group], metrics: dict[str, Any]) -> dict[str, Any]:
         """Returns the metrics, with its own added."""
+        line = {"kind": "warm_start", "step": 0, "update": step, **metrics}
+        self._run.log(line)
+        self._observer.warm_start_step(line)
+        return metrics
 
     def check(self, step: int, groups: list[Group]) -> dict[str, float]:
         """Returns any further metrics."""
         return {}
 
 
-class WarmStartMonitor(Monitor):
-    """Logs the warm start's updates, which all belong to step 0."""
-
-    def log_step(self, step: int, groups: list[Group], metrics: dict[str, Any]) -> dict[str, Any]:
-        line = {"kind": "warm_start", "step": 0, "update": step, **metrics}
-        self._run.log(line)
-        self._observer.warm_start_step(line)
-        return metrics
-
-
 class RLMonitor(Monitor):
     """Logs RL's steps with their episodes, validates every `eval.every` steps, and raises alarms."""
 
     def __init__(
-        self,
-        context: RolloutContext,
-        runner: RolloutRunner,
-        load_weights: Callable[[], None],
-        run: RunFolder,
-        observer: Observer,
+        self, context: RolloutContext, runner: RolloutRunner, sync: Sync, run: RunFolder, observer: Observer
     ) -> None:
-        """`load_weights` gives the runner's engine the learner's newest."""
+        """`sync` gives the runner's engine the learner's newest weights."""
         super().__init__(run, observer)
-        self._context, self._runner, self._load_weights = context, runner, load_weights
+        self._context, self._runner, self._sync = context, runner, sync
         self._steps, self._validations, findings = runner.ranks.broadcast(
             lambda: (run.metrics("train"), run.metrics("validation"), run.findings())
         )
@@ -98,7 +85,7 @@ class RLMonitor(Monitor):
         every, last = self._context.recipe.eval.every, self._context.recipe.train.steps
         if every is None or (step % every and step != last) or any(e["step"] == step for e in self._validations):
             return {}
-        self._load_weights()
+        self._sync()
         result = validate(self._runner, self._observer)
         self._validations.append({"kind": "validation", "step": step, **result.to_json()})
         self.best_step = best_step(self._validations)
@@ -130,15 +117,12 @@ def step_metrics(groups: list[Group], by_env: bool) -> dict[str, float]:
         own = [episode for episode in unguided if episode.env == name]
         metrics |= {f"env/{name}/{key}": value for key, value in (means(own) | _reward_means(own)).items()}
     logprobs = [value for episode in unguided for turn in episode.turns for value in turn.logprobs if value is not None]
-    return (
-        metrics
-        | agreement_metrics(groups)
-        | {
-            "sampled_entropy": -statistics.fmean(logprobs or [0.0]),
-            "groups": len(groups),
-            "flat_share": statistics.fmean(group.flat for group in groups),
-            "guided_share": 1 - len(unguided) / len(episodes),
-            "unscored": sum(episode.unscored is not None for episode in episodes),
-            "tokens_sampled": sum(turn.sampled_tokens for episode in episodes for turn in episode.turns),
-        }
-    )
+    metrics |= agreement_metrics(groups)
+    return metrics | {
+        "sampled_entropy": -statistics.fmean(logprobs or [0.0]),
+        "groups": len(groups),
+        "flat_share": statistics.fmean(group.flat for group in groups),
+        "guided_share": 1 - len(unguided) / len(episodes),
+        "unscored": sum(episode.unscored is not None for episode in episodes),
+        "tokens_sampled": sum(turn.sampled_tokens for episode in episodes for turn in episode.turns),
+    }

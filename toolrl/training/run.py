@@ -15,34 +15,28 @@ from trl import GRPOConfig
 
 from toolrl.distributed.process_group import ProcessGroup
 from toolrl.engines.base import Engine
-from toolrl.engines.factory import choose_engine, open_engine
+from toolrl.engines.factory import AsyncEngine, WithOwnWeights, choose_engine, open_engine
 from toolrl.engines.vllm.server import ServerEngine
-from toolrl.engines.wrappers import AsyncEngine, WithOwnWeights
 from toolrl.errors import InputError, describe
+from toolrl.evaluation.compare import TrainResult
 from toolrl.evaluation.evaluate import Evaluation, evaluate_with
 from toolrl.evaluation.subjects import provenance_of
 from toolrl.findings import Finding
 from toolrl.modeling.hardware import Hardware
 from toolrl.modeling.loading import load_model
 from toolrl.modeling.source import ModelSource
-from toolrl.recipe.schema import Recipe, WarmStart
+from toolrl.recipe.schema import WarmStart
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.policies import EngineSampler
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.runs.folder import INPUTS_FILE, TOOLS_FILE, RunFolder
 from toolrl.runs.observer import Observer
+from toolrl.runs.resume import last_warm_checkpoint, last_whole_checkpoint, read_progress
 from toolrl.training.batch import imitate, reinforce
-from toolrl.training.checkpoints import (
-    Checkpoints,
-    WarmStartCheckpoints,
-    last_warm_checkpoint,
-    last_whole_checkpoint,
-    read_progress,
-)
+from toolrl.training.checkpoints import Checkpoints, WarmStartCheckpoints
 from toolrl.training.learner import Learner
 from toolrl.training.loop import train_loop
-from toolrl.training.monitor import RLMonitor, WarmStartMonitor
-from toolrl.training.result import TrainResult
+from toolrl.training.monitor import Monitor, RLMonitor
 from toolrl.training.rollouts import AsyncRollouts, ReferenceRollouts, SyncRollouts
 from toolrl.training.sft_data import sft_episodes
 from toolrl.training.trl_config import rl_config, warm_start_config
@@ -55,7 +49,7 @@ class Run:
         self._context, self._recipe, self._folder = context, context.recipe, folder
         self._observer, self._ranks = observer, ranks
         self._hardware = Hardware.detect(context.recipe.model.dtype, several=ranks.size > 1)
-        self._sharded = _wants_shards(context.recipe, ranks)
+        self._sharded = (_accelerate_asks_for_fsdp() or context.recipe.train.sharding == "fsdp2") and ranks.size > 1
         self._model: Any = None
         self._engine: Engine
         self._runner: RolloutRunner
@@ -63,17 +57,15 @@ class Run:
     def complete(self, inputs: dict[str, Any], findings: list[Finding], before: Evaluation | None) -> TrainResult:
         recipe, context, folder, ranks = self._recipe, self._context, self._folder, self._ranks
         started = time.monotonic()
-        choice = choose_engine(recipe.generation.engine, self._hardware, context.source.config, training=True)
-        self._observer.note("Engine", choice.note)
+        engine, why = choose_engine(recipe.generation.engine, self._hardware, context.source.config, training=True)
+        self._observer.note("Engine", why)
         if ranks.size > 1:
             self._observer.note("Processes", f"{ranks.size}, with {'FSDP2' if self._sharded else 'DDP'}")
         config = rl_config(recipe, self._hardware, folder.path)
         done, checkpoint = ranks.broadcast(lambda: last_whole_checkpoint(folder, self._observer))
         warm_done, warm_checkpoint = ranks.broadcast(lambda: last_warm_checkpoint(folder, self._observer))
         self._model = _load_policy(context, context.source, self._hardware)
-        self._engine = _open_engine(
-            choice.name, context, self._model, self._hardware, ranks, folder.path, self._sharded
-        )
+        self._engine = self._open_engine(engine)
         self._runner = RolloutRunner(EngineSampler(context, self._engine), context.envs, ranks)
         with contextlib.closing(self._engine):
             ranks.broadcast(lambda: self._prepare_folder(done, warm_done, inputs, findings))
@@ -123,7 +115,7 @@ class Run:
         episodes = self._ranks.broadcast(lambda: sft_episodes(self._context, settings, folder, observer))
         state = read_progress(checkpoint) if checkpoint else {}
         rollouts = ReferenceRollouts(episodes, settings.batch_size * self._ranks.size, recipe.train.seed, state)
-        updates, monitor = settings.epochs * rollouts.steps_per_epoch, WarmStartMonitor(folder, observer)
+        updates, monitor = settings.epochs * rollouts.steps_per_epoch, Monitor(folder, observer)
         learner = self._learner(warm_start_config(recipe, settings, self._hardware, folder.path, updates), checkpoint)
         learner.learning_rate_key = "warm_start.learning_rate"
         if done:
@@ -133,6 +125,20 @@ class Run:
         with learner.training(done, checkpoint, self._sharded):
             train_loop(range(done + 1, updates + 1), rollouts, imitate, learner, monitor, checkpoints)
         learner.accelerator.free_memory()
+
+    def _open_engine(self, name: str) -> Engine:
+        recipe, context, hardware, ranks = self._recipe, self._context, self._hardware, self._ranks
+        is_async, servers = recipe.train.max_staleness > 0, recipe.generation.server
+        engine: Engine
+        if name != "server":
+            engine = open_engine(name, recipe, context.source, context.max_context, hardware, self._model)
+        elif servers.sync == "nccl" and not hardware.is_cuda:
+            raise InputError("`generation.server.sync` is nccl, which needs an NVIDIA GPU. Use `folder`.")
+        else:
+            engine = ServerEngine(servers, self._folder.path, hardware.dtype, ranks, 1 if is_async else ranks.size)
+        if name == "local" and (self._sharded or is_async):
+            engine = WithOwnWeights(engine, self._model)
+        return AsyncEngine(engine) if is_async else engine
 
     def _learner(self, config: GRPOConfig, checkpoint: Path | None) -> Learner:
         self._engine.sleep()  # the local engine may have altered the model that they share
@@ -180,15 +186,11 @@ def _accelerate_asks_for_fsdp() -> bool:
     return os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
-def _wants_shards(recipe: Recipe, ranks: ProcessGroup) -> bool:
-    return (_accelerate_asks_for_fsdp() or recipe.train.sharding == "fsdp2") and ranks.size > 1
-
-
 def _load_policy(context: RolloutContext, source: ModelSource, hardware: Hardware) -> Any:
     """Weights that are trained stay in float32, where a small step is not rounded away."""
     lora = context.recipe.model.lora
     set_seed(context.recipe.train.seed)
-    model = load_model(source, hardware.device, hardware.dtype if lora else torch.float32, trainable_adapter=bool(lora))
+    model = load_model(source, hardware.device, hardware.dtype if lora else torch.float32, trainable=bool(lora))
     model.generation_config.eos_token_id = sorted(context.chat.stop_ids)
     if not lora or source.adapter:
         return model
@@ -199,20 +201,3 @@ def _load_policy(context: RolloutContext, source: ModelSource, hardware: Hardwar
         return get_peft_model(model, config, revision=source.revision)
     except ValueError as error:
         raise InputError(f"model.lora: {describe(error)}") from error
-
-
-def _open_engine(
-    name: str, context: RolloutContext, model: Any, hardware: Hardware, ranks: ProcessGroup, run: Path, sharded: bool
-) -> Engine:
-    recipe = context.recipe
-    engine: Engine
-    if name == "server":
-        if recipe.generation.server.sync == "nccl" and not hardware.is_cuda:
-            raise InputError("`generation.server.sync` is nccl, which needs an NVIDIA GPU. Use `folder`.")
-        sharers = 1 if recipe.train.max_staleness else ranks.size
-        engine = ServerEngine(recipe.generation.server, run, hardware.dtype, ranks, sharers)
-    else:
-        engine = open_engine(name, recipe, context.source, context.max_context, hardware, model)
-    if name == "local" and (sharded or recipe.train.max_staleness):
-        engine = WithOwnWeights(engine, model)
-    return AsyncEngine(engine) if recipe.train.max_staleness else engine

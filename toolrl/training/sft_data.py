@@ -16,8 +16,7 @@ from toolrl.runs.folder import RunFolder
 from toolrl.runs.observer import Observer
 from toolrl.runtime.seeds import seed_of
 from toolrl.tasks.load import load_tasks
-from toolrl.tasks.records import LeftOut
-from toolrl.tasks.split import plain_words
+from toolrl.tasks.records import LeftOut, plain_words
 from toolrl.training.batch import TrainingSample, episode_samples
 
 _TEACHER_ROWS = "teacher_rows.json"
@@ -60,9 +59,7 @@ def taught_episodes(context: RolloutContext, teacher: Teacher, observer: Observe
     observer.note("Teacher", f"{len(kept)} of its {len(played)} episodes are correct, and are kept")
     if not kept:
         cause = next((f" One failed: {each.unscored}" for each in played if each.unscored), "")
-        raise WorkError(
-            f"The teacher got no episode right. Try it with `toolrl eval {teacher.url} --recipe ...`.{cause}"
-        )
+        raise WorkError(f"The teacher got no episode right. Try `toolrl eval {teacher.url} --recipe ...`.{cause}")
     return kept
 
 

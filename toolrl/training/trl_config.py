@@ -22,16 +22,10 @@ def _require_known(settings: dict[str, Any], kind: Any, place: str) -> None:
         raise InputError(f"{place}.{unknown}: TRL's {kind.__name__} has no such setting. {suggest(unknown, known)}")
 
 
-def _config(
-    settings: dict[str, Any], place: str, recipe: Recipe, hardware: Hardware, folder: Path | None
-) -> GRPOConfig:
-    checkpointing = (
-        "activation_checkpointing" if hasattr(GRPOConfig, "activation_checkpointing") else "gradient_checkpointing"
-    )
+def _config(ours: dict[str, Any], place: str, recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPOConfig:
     shared = {
         "output_dir": folder and str(folder),
         "optim": "adamw_torch_fused",
-        checkpointing: recipe.train.recomputes(hardware.is_cuda),
         "bf16": False,  # the passes choose their own precision, the same way as the sampler
         "use_cpu": hardware.device.type == "cpu",
         "seed": recipe.train.seed,
@@ -45,7 +39,7 @@ def _config(
         "report_to": "none",
     }
     try:
-        config = GRPOConfig(**shared | settings)
+        config = GRPOConfig(**shared | ours)
         get_reporting_integration_callbacks(config.report_to)
     except (ValueError, TypeError) as error:
         raise InputError(f"{place}: {describe(error)}") from error

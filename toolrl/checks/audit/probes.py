@@ -29,8 +29,7 @@ class Play:
     calls: list[list[ToolCall]]
     reply: str
     cut_off: bool = False
-    broken: bool = False
-    """Its calls lack their end."""
+    broken: bool = False  # Its calls lack their end.
 
 
 def spread(items: list[T], count: int) -> list[T]:
@@ -63,10 +62,8 @@ class Probe:
     task: Task
     tools: list[ToolSchema]
     right: str | None
-    wrong: list[str]
-    """Answers of the same kind as the right one."""
-    known: Play | None
-    """How it is really solved, if an example or its expected calls say so."""
+    wrong: list[str]  # Answers of the same kind as the right one.
+    known: Play | None  # How it is really solved, if an example or its expected calls say so.
     max_turns: int
     max_tokens: int
 

@@ -13,7 +13,7 @@ from toolrl.findings import Finding, Level
 from toolrl.rewards.matching import contains
 from toolrl.rollout.context import RolloutContext
 from toolrl.runtime.workers.jobs import as_text
-from toolrl.tasks.split import identity, wording
+from toolrl.tasks.load import identity, wording
 
 _MOST_SECONDS = 90
 

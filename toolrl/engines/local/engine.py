@@ -1,7 +1,10 @@
 """Samples with the trainer's own transformers model, computing each distinct prefix once."""
 
 import functools
+import heapq
+import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,9 +12,8 @@ import torch
 
 from toolrl.engines.base import Completion, GenerationRequest, default_max_batch
 from toolrl.engines.batching import BatchingEngine, draw, uniforms_for
-from toolrl.engines.local.kv_cache import ROOT, KVCache
 from toolrl.engines.local.ngram import NgramProposer, as_text
-from toolrl.modeling.inference import InferenceModel, for_inference
+from toolrl.modeling.fused import InferenceModel, for_inference
 from toolrl.modeling.prefix_tree import Branch
 from toolrl.modeling.tree_attention import TreeAttention
 
@@ -108,9 +110,7 @@ class LocalEngine(BatchingEngine):
             request = sequence.request
             room = request.max_tokens - len(sequence.output) - 1
             draft = self._proposer.propose(sequence.prompt, as_text(sequence.output), request.hints, room, least_chance)
-            sequence.draft = draft[
-                : next((n for n, token in enumerate(draft) if token in request.stop_ids), len(draft))
-            ]
+            sequence.draft = list(itertools.takewhile(lambda token: token not in request.stop_ids, draft))  # noqa: B023
 
     def _compute(self, sequences: list[_Sequence]) -> None:
         """Give each sequence a node for every token, and run the model on the nodes that the cache lacks."""
@@ -180,3 +180,57 @@ class LocalEngine(BatchingEngine):
             if token != guess:
                 break
         del sequence.path[sequence.length - 1 :]
+
+
+ROOT = -1
+_FIRST_SLOTS = 4096
+
+
+class KVCache:
+    """A trie of tokens, so that sequences and turns share whatever they have in common.
+
+    Each node has a slot in preallocated tensors. When room runs out, those that no episode needs are freed.
+    """
+
+    def __init__(self) -> None:
+        self._children: dict[tuple[int, int], int] = {}
+        self._free: list[int] = []
+        self._slots = 0
+        self._stores: dict[object, torch.Tensor] = {}
+
+    def child(self, parent: int, token: int) -> tuple[int, bool]:
+        """The slot of a node, and whether it is new and so has yet to be computed."""
+        slot = self._children.get((parent, token))
+        if slot is not None:
+            return slot, False
+        if not self._free:
+            self._grow()
+        # Low slots first: untouched pages cost nothing.
+        slot = self._children[parent, token] = heapq.heappop(self._free)
+        return slot, True
+
+    def make_room(self, live_paths: Iterable[list[int]]) -> None:
+        if len(self._free) < self._slots // 4:
+            live = set().union(*live_paths)
+            self._children = {edge: slot for edge, slot in self._children.items() if slot in live}
+            self._free = [slot for slot in range(self._slots) if slot not in live]
+            if len(self._free) < self._slots // 3:  # or every step would sweep
+                self._grow()
+
+    def _grow(self) -> None:
+        larger = max(_FIRST_SLOTS, self._slots * 3 // 2)
+        self._free += range(self._slots, larger)
+        self._slots = larger
+
+    def write(self, name: object, slots: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        """Store one row of `values` in each slot. Returns the whole store."""
+        store = self._stores.get(name)
+        if store is None or len(store) < self._slots:
+            larger = values.new_empty(self._slots, *values.shape[1:])
+            if store is not None:
+                larger[: len(store)] = store
+            store = self._stores[name] = larger
+        return store.index_copy_(0, slots, values)
+
+    def read(self, name: object, slots: list[int]) -> torch.Tensor:
+        return self._stores[name][slots]

@@ -39,8 +39,7 @@ class Weights:
 
     name: str
     version: int
-    folder: Path | None
-    """None if they go by NCCL."""
+    folder: Path | None  # None if they go by NCCL.
     is_adapter: bool
 
     @property
@@ -235,9 +234,7 @@ class ServerEngine(Engine):
                 return await client.sample(request)
             except ServerDown:
                 self._retried += 1
-        raise WorkError(
-            f"A turn has failed again and again, last on {client.url}: {client.problem}. See that server's log."
-        )
+        raise WorkError(f"A turn has failed again and again, last on {client.url}: {client.problem}. See its log.")
 
     async def _home(self, episode: int) -> VllmClient:
         """An episode stays on one server, which has its context cached."""

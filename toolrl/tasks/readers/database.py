@@ -15,10 +15,8 @@ class Table:
 
     name: str
     columns: list[str]
-    key: str | None
-    """Its primary key, if that is one column."""
-    links: list[tuple[str, str, str | None]]
-    """Each foreign key's column, the table it points to, and the column there."""
+    key: str | None  # Its primary key, if that is one column.
+    links: list[tuple[str, str, str | None]]  # Each foreign key's column, the table it points to, and the column there.
 
 
 def read_tables(path: Path, wanted: list[str] | None = None) -> dict[str, Table]:

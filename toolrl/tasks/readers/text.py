@@ -36,9 +36,7 @@ def _check_size(path: Path, in_lines: bool) -> None:
             if in_lines and line > _LONGEST_LINE:
                 raise InputError(f"{path.name}: a row is over {LARGEST_ROW:,} characters. Shorten or remove it.")
     if size > LARGEST_FILE:
-        raise InputError(
-            f"{path.name} holds over {LARGEST_FILE / 1e9:g} GB. Split it, or keep only the columns in use."
-        )
+        raise InputError(f"{path.name} holds over {LARGEST_FILE / 1e9:g} GB. Split it, or drop the unused columns.")
 
 
 def read_text(path: Path, encoding: str | None = None, in_lines: bool = False) -> str:

@@ -18,14 +18,12 @@ from toolrl.errors import InputError
 from toolrl.evaluation.metrics import METRICS
 from toolrl.modeling.source import ADAPTER_CONFIG, ModelSource, weight_files
 from toolrl.recipe.document import to_yaml
-from toolrl.recipe.load import load_recipe
+from toolrl.recipe.load import load_recipe, shareable_yaml
 from toolrl.recipe.schema import Recipe
-from toolrl.recipe.shareable import shareable_yaml
 from toolrl.runs.folder import TOOLS_FILE, Checkpoint, RunFolder, find_checkpoint
 from toolrl.runs.trust import require_trust
 from toolrl.runtime.files import new_folder, read_json
-from toolrl.weights.export.gguf_file import GGUF_FILE, needs_gguf, write_gguf
-from toolrl.weights.export.ollama import modelfile
+from toolrl.weights.export.ollama import GGUF_FILE, modelfile, needs_gguf, write_gguf
 
 FORMATS = ("transformers", "ollama")
 

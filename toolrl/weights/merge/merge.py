@@ -21,8 +21,15 @@ from toolrl.runs.observer import Observer
 from toolrl.runtime.files import new_folder
 from toolrl.runtime.seeds import seed_of
 from toolrl.weights.merge.method import Merge, Method
-from toolrl.weights.merge.saved import SMALL_FILES, SavedModel, require_one_tokenizer, shared_base, shared_layouts
-from toolrl.weights.merge.tensors import Layout, write_tensors
+from toolrl.weights.merge.saved import (
+    SMALL_FILES,
+    Layout,
+    SavedModel,
+    require_one_tokenizer,
+    shared_base,
+    shared_layouts,
+    write_tensors,
+)
 
 MERGE_FILE = "merge.json"
 _HALF_BITS = 16
@@ -33,8 +40,7 @@ class Parent:
     """A model that goes into a merge."""
 
     model: SavedModel
-    start: SavedModel | None
-    """What it was trained from, if that is known."""
+    start: SavedModel | None  # What it was trained from, if that is known.
     weight: float
 
     def update(self, name: str, block: range) -> torch.Tensor:

@@ -14,8 +14,7 @@ class Method:
     """A way to merge, with its settings."""
 
     name: str = "average"
-    density: float = 0.5
-    """The share of each update that `ties` and `dare` keep."""
+    density: float = 0.5  # The share of each update that `ties` and `dare` keep.
     seed: int = 0
 
     def __post_init__(self) -> None:
