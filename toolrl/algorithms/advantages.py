@@ -164,7 +164,10 @@ def rank_by_constraints(tiers: list[Advantages]) -> list[Advantages]:
 
 
 def assign_advantages(group: Group, settings: Train) -> None:
-    """Unscored episodes, and the only scored one of a group, keep their advantage of 0."""
+    """Runs the estimator, by default `turn_return`, on each tier: the episodes that kept the same rules, if any.
+
+    Unscored episodes, and the only scored one of a group, keep their advantage of 0.
+    """
     by_rules: dict[tuple[bool, ...], list[Episode]] = defaultdict(list)
     for episode in group.episodes:
         if episode.unscored is None:

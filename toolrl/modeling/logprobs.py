@@ -60,7 +60,7 @@ class TokenScorer:
         model.forward = types.MethodType(forward, model)
 
     def __call__(self, model: Any, rows: Sequence[Row], fused: FusedModel | None = None) -> TokenScores:
-        """`rows` are sorted. `fused` stands in for the model's own layers."""
+        """`rows` are sorted. `fused` stands in for the model's own layers. `attach` has taught `forward` its `run`."""
         if not self.uses_tree:
             return _score_padded(model, rows, **self._router_options)
         return TokenScores(*model(input_ids=None, run=functools.partial(self._score_tree, rows, fused)))
@@ -70,7 +70,7 @@ class TokenScorer:
         return {"output_router_logits": True} if self.with_aux_loss else {}
 
     def _score_tree(self, rows: Sequence[Row], fused: FusedModel | None, model: Any) -> tuple[torch.Tensor, ...]:
-        tree, nodes = PrefixTree(), []
+        tree, nodes = PrefixTree(), []  # one node for each distinct prefix, which attends only to its own ancestors
         for row in rows:
             path = tree.add(row.ids[:-1])  # nothing is predicted from the last token
             nodes += [path[position - 1] for position in row.trained]

@@ -110,7 +110,7 @@ class EnginePolicy(Policy):
         return StopReason.CONTEXT_FULL if length >= self._context.max_context else stop
 
     def _catch_up(self, episode: Episode) -> None:
-        """Add the turns, with their tool results, that the transcripts lack."""
+        """Extend each transcript's `ids` by the new turns' sampled ids, and by their tool results' tokens."""
         context, env = self._context, self._request.env
         if not self._transcripts:
             self._transcripts = [context.transcript(env, episode.task, episode.opening)]

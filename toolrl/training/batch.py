@@ -13,13 +13,13 @@ Signal = Callable[[Episode, Turn], tuple[LossKind, list[float]]]
 """A way of learning: the kind of loss on a turn, and a weight for each of its output tokens."""
 
 
-def reinforce(episode: Episode, turn: Turn) -> tuple[LossKind, list[float]]:
+def rl_signal(episode: Episode, turn: Turn) -> tuple[LossKind, list[float]]:
     """A guided episode was sampled with the examples and is trained without them, which only imitation may do."""
     kind = LossKind.IMITATION if episode.guided else LossKind.POLICY_GRADIENT
     return kind, [turn.advantage] * len(turn.output_ids)
 
 
-def imitate(episode: Episode, turn: Turn) -> tuple[LossKind, list[float]]:
+def sft_signal(episode: Episode, turn: Turn) -> tuple[LossKind, list[float]]:
     return LossKind.IMITATION, [1.0] * len(turn.output_ids)
 
 
@@ -57,7 +57,7 @@ def to_training_batch(groups: list[Group], signal: Signal, keep_zeros: bool = Fa
     return TrainingBatch(samples, sum(turn.sampled_tokens for episode in episodes for turn in episode.turns))
 
 
-def episode_samples(episode: Episode, signal: Signal = reinforce, skip_zeros: bool = False) -> list[TrainingSample]:
+def episode_samples(episode: Episode, signal: Signal = rl_signal, skip_zeros: bool = False) -> list[TrainingSample]:
     """A turn extends the row if its prompt does. If the context was rewritten, it starts a new row."""
     samples: list[TrainingSample] = []
     for turn in episode.turns:

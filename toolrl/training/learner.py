@@ -1,6 +1,6 @@
 """One update: TRL's `GRPOTrainer` lends its loss, optimizer, DDP wrapping and trackers, and toolrl drives them.
 
-Every use of TRL's private parts is in this file, and `tests/training/test_learner.py` holds TRL to them.
+Every use of the trainer's private methods is in this file, and `tests/training/test_learner.py` holds TRL to them.
 """
 
 import contextlib
@@ -94,7 +94,7 @@ class Learner(GRPOTrainer):
         budget = self.recipe.train.token_budget(self._hardware.is_cuda)
         by_rank = split_across_ranks(batch.samples, self.ranks.size, budget, scorer.uses_tree)
         micro_batches = pad_evenly(by_rank, self.ranks.rank)
-        # The fused layers write gradients past autograd, where DDP and FSDP would not see them.
+        # A faster copy of the model's layers for a CPU. DDP and FSDP would not see the gradients that it writes.
         fuses = batch.samples and self.ranks.size == 1 and scorer.uses_tree and not scorer.recompute and can_fuse(model)
         fused = FusedModel(self.model, self._hardware.dtype, self._gradients) if fuses else None
         total, gaps, right = 0.0, [], 0
@@ -122,7 +122,10 @@ class Learner(GRPOTrainer):
         return TokenScores(logprobs[:0], entropies[:0], is_top1[:0])
 
     def _loss(self, rows: list[TrainingSample], inputs: LossInputs, total_tokens: int) -> torch.Tensor:
-        """This micro-batch's share of the step's loss, times the number of ranks, as DDP and FSDP take their mean."""
+        """This micro-batch's share of the step's loss, times the number of ranks, as DDP and FSDP take their mean.
+
+        TRL is set to its `dapo` loss with token-level truncated importance sampling: the formula in docs/concepts.md.
+        """
         mask, share = inputs.mask.long(), self.ranks.size / total_tokens
         # π_old is the policy that sampled a token. For a fresh one that is this policy, so its ratio is 1.
         stale = (inputs.versions < self.version) & ~inputs.sampler_logprobs.isnan()
@@ -139,7 +142,8 @@ class Learner(GRPOTrainer):
                 for_trl["ref_per_token_logps"] = _loss_inputs(rows, self._score(reference, rows)).logprobs
         # TRL's entropy bonus is a mean over the micro-batch, and has to become one over the step.
         self.entropy_coef = self.args.entropy_coef * int(mask.sum()) * share
-        return self.compute_loss(inputs, for_trl) + sum(loss(inputs).sum() for loss in TOKEN_LOSSES) * share
+        policy_gradient = self.compute_loss(inputs, for_trl)  # `inputs` goes in the model's place: see the next method
+        return policy_gradient + sum(loss(inputs).sum() for loss in TOKEN_LOSSES) * share  # imitation's cross-entropy
 
     def _get_per_token_logps_and_entropies(self, inputs: LossInputs, *_: Any, **__: Any) -> tuple[Any, ...]:
         """TRL's loss asks here for the forward pass. It is done, and `_loss` has passed it in the model's place."""

@@ -32,7 +32,7 @@ from toolrl.rollout.runner import RolloutRunner
 from toolrl.runs.folder import INPUTS_FILE, TOOLS_FILE, RunFolder
 from toolrl.runs.observer import Observer
 from toolrl.runs.resume import last_warm_checkpoint, last_whole_checkpoint, read_progress
-from toolrl.training.batch import imitate, reinforce
+from toolrl.training.batch import rl_signal, sft_signal
 from toolrl.training.checkpoints import Checkpoints, WarmStartCheckpoints
 from toolrl.training.learner import Learner
 from toolrl.training.loop import train_loop
@@ -43,7 +43,10 @@ from toolrl.training.trl_config import rl_config, warm_start_config
 
 
 class Run:
-    """One run's phases. Each is skipped if the folder already holds its result, so resuming is just running again."""
+    """One run's phases. Each is skipped if the folder already holds its result, so resuming is just running again.
+
+    `context` is the loaded recipe with its environments open and its model's tokenizer, but no weights yet.
+    """
 
     def __init__(self, context: RolloutContext, folder: RunFolder, observer: Observer, ranks: ProcessGroup) -> None:
         self._context, self._recipe, self._folder = context, context.recipe, folder
@@ -73,12 +76,12 @@ class Run:
             if recipe.warm_start:
                 self._warm_start(recipe.warm_start, warm_done, warm_checkpoint)
                 warmed = self._evaluate("warm_start", 0, 1, folder.warm_start)
-            version, best = self._reinforce(config, done, checkpoint)
+            version, best = self._train_by_rl(config, done, checkpoint)
             ranks.broadcast(lambda: self._publish(best))
             after = self._evaluate("after", recipe.train.steps, version, folder.final)
         return TrainResult(folder.path, before, after, time.monotonic() - started, best, warmed)
 
-    def _reinforce(self, config: GRPOConfig, done: int, checkpoint: Path | None) -> tuple[int, int | None]:
+    def _train_by_rl(self, config: GRPOConfig, done: int, checkpoint: Path | None) -> tuple[int, int | None]:
         """RL. Returns the last version of the weights, and the best step."""
         recipe, folder, engine, observer = self._recipe, self._folder, self._engine, self._observer
         state = read_progress(checkpoint) if checkpoint else {}
@@ -97,7 +100,7 @@ class Run:
             checkpoints = Checkpoints(folder, learner, rollouts, monitor, observer)
             engine.sleep()
             with learner.training(done, checkpoint, self._sharded):
-                train_loop(steps, rollouts, reinforce, learner, monitor, checkpoints)
+                train_loop(steps, rollouts, rl_signal, learner, monitor, checkpoints)
         return learner.version, monitor.best_step
 
     def _warm_start(self, settings: WarmStart, done: int, checkpoint: Path | None) -> None:
@@ -123,7 +126,7 @@ class Run:
         observer.begin("Warm start", updates, done)
         checkpoints = WarmStartCheckpoints(folder, learner, rollouts, monitor, observer)
         with learner.training(done, checkpoint, self._sharded):
-            train_loop(range(done + 1, updates + 1), rollouts, imitate, learner, monitor, checkpoints)
+            train_loop(range(done + 1, updates + 1), rollouts, sft_signal, learner, monitor, checkpoints)
         learner.accelerator.free_memory()
 
     def _open_engine(self, name: str) -> Engine:
