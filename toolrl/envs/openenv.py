@@ -95,7 +95,7 @@ class OpenEnv(WorldSpec):
 
     async def open(self, resources: Resources) -> World:
         url, headers = resources.secrets.fill(self.url).rstrip("/"), resources.secrets.fill_values(self.headers)
-        web = await WebClient.open(resources, url, self.timeout)
+        web = WebClient(resources, url, self.timeout, retries=2, per_second=None)
         has_mcp_tools, holding = False, 0
 
         @contextlib.asynccontextmanager
@@ -127,7 +127,10 @@ class OpenEnv(WorldSpec):
                 await asyncio.sleep(_WAIT_FOR_ROOM)
 
         try:
-            action = (await web.json(f"{url}/schema", headers))["action"]
+            reply = await web.send("GET", f"{url}/schema", headers, None, repeatable=True)
+            if reply.status >= 300:
+                raise ToolError(f"HTTP {reply.status}: {resources.secrets.hide(reply.text)[:300]}")
+            action = json.loads(reply.text)["action"]
             has_mcp_tools = "tool_name" in action.get("properties", {})
             if has_mcp_tools:
                 async with start(Task(0, [])) as session:
