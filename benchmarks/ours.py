@@ -2,13 +2,19 @@
 
 import contextlib
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from benchmarks.trial import summarise
 from toolrl.episode import Episode
 from toolrl.evaluation.evaluate import Evaluation
 from toolrl.launch import launch
+from toolrl.modeling.hardware import Hardware
+from toolrl.modeling.shape import Shape
+from toolrl.modeling.source import ModelSource
 from toolrl.recipe.load import load_recipe
 from toolrl.runs.observer import Observer
 
@@ -20,6 +26,8 @@ _KEPT = (
     "tokens_sampled",
     "tokens_trained",
     "tokens_computed",
+    "tokens_decoded",
+    "update_kl",
     "staleness",
     "dropped",
 )
@@ -52,4 +60,31 @@ def time_steps(recipe: str, overrides: list[str], warm_up: int, steps: int) -> d
     loaded = load_recipe(recipe, [*overrides, "train.steps=1000000", "train.save_every=1000000"])
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_Enough):
         launch(loaded, Path(folder), False, timer, before=Evaluation(0, {}, {}))
-    return summarise(timer.lines[warm_up:]) | {"settings": timer.engine}
+    found, peak = (
+        summarise(timer.lines[warm_up:]),
+        _peak_flops(Hardware.detect(loaded.model.dtype, loaded.model.device)),
+    )
+    shape, means = Shape.of(ModelSource.find(loaded.model.name).config), found["means"]
+    head = shape.vocabulary * shape.width
+    layers = shape.parameters - head * (1 if shape.tied else 2)
+    # Only the weights' products count, for each token that the phase ran on. The head is taken to run on as many.
+    flops = {"generate": 2 * (layers + head) * means.get("tokens_decoded", 0)}
+    flops["backward"] = 6 * (
+        layers * means["tokens_computed"] + head * min(means["tokens_trained"], means["tokens_computed"])
+    )
+    means |= {f"peak_share/{phase}": n / means[f"seconds/{phase}"] / peak for phase, n in flops.items() if n}
+    return found | {
+        "settings": f"{timer.engine}, temperature {loaded.generation.temperature:g}",
+        "peak_gflops": peak / 1e9,
+    }
+
+
+def _peak_flops(hardware: Hardware) -> float:
+    """Of the fastest of several large matrix products."""
+    size = 8192 if hardware.is_cuda else 2048
+    matrix, times = torch.randn(size, size, dtype=hardware.dtype, device=hardware.device), []
+    for _ in range(10):
+        started = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)

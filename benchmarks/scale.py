@@ -10,7 +10,8 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from benchmarks.step import HELD_STILL, half_trained
+from benchmarks.models import half_trained
+from benchmarks.step import HELD_STILL
 from benchmarks.trial import run_trial
 from toolrl.display.text import make_console
 
@@ -81,7 +82,7 @@ def scale(
     as_json: Annotated[bool, typer.Option("--json")] = False,
 ) -> None:
     """Time a step with ten times the episodes, with 2 to 16 turns, and with a tool that sleeps 1 s."""
-    weights = checkpoint.absolute() if checkpoint else half_trained("calculator", [])
+    weights = checkpoint.absolute() if checkpoint else half_trained("quickstart", [])
     model = [*HELD_STILL, f"model={json.dumps(str(weights))}"]
     with tempfile.TemporaryDirectory() as folder:
         waited = run_trial("scale:wait_for_tools", folder=folder, turns=2)

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.step import HELD_STILL, half_trained
+from benchmarks.models import half_trained
+from benchmarks.step import HELD_STILL
 from benchmarks.trial import run_trial
 
 _SLOW_TOOL = '''
@@ -27,7 +28,7 @@ def staleness(
     steps: Annotated[int, typer.Option(help="Timed steps, after two that fill the queue.")] = 9,
 ) -> None:
     """Time steps of 2 tasks x 4 episodes with a slow tool, at staleness 0 and 2. Prints JSON."""
-    weights = checkpoint.absolute() if checkpoint else half_trained("calculator", [])
+    weights = checkpoint.absolute() if checkpoint else half_trained("quickstart", [])
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "slow.py").write_text(_SLOW_TOOL.format(seconds=seconds))
         (Path(folder) / "noise.py").write_text("import random\ndef noise():\n    return random.random()\n")

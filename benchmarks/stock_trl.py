@@ -25,8 +25,8 @@ from toolrl.rollout.task_sampler import TaskSampler
 _EPISODE_TOKENS = 1024
 
 
-def _as_function(env: Environment) -> Callable[..., str]:
-    ((name, executor),) = env.executors.items()
+def _as_function(env: Environment, name: str) -> Callable[..., str]:
+    executor = env.executors[name]
 
     def tool(**arguments: Any) -> str:
         """Its schema is fixed in the template.
@@ -94,13 +94,13 @@ def time_steps(
         (env,) = context.envs
         schedule = TaskSampler(context.envs, train.seed)
         tasks = [schedule.take()[1] for _ in range((warm_up + steps) * train.tasks_per_step)]
-        tokenizer, tool = context.chat.tokenizer, _as_function(env)
+        tokenizer, tools = context.chat.tokenizer, [_as_function(env, name) for name in env.executors]
         expected = context.prompt_ids(env, tasks[0])
         # TRL would write its own schema from the docstring, and the two sides' prompts would differ.
         fixed = f"{{%- set tools = {json.dumps(env.schemas(tasks[0]))} if tools else none -%}}"
         tokenizer.chat_template, tokenizer.response_template = fixed + context.chat.template, qwen3_template
         tokenizer.padding_side = "left"
-        found = tokenizer.apply_chat_template(env.opening(tasks[0]), tools=[tool], add_generation_prompt=True)
+        found = tokenizer.apply_chat_template(env.opening(tasks[0]), tools=tools, add_generation_prompt=True)
         if found["input_ids"] != expected:
             raise AssertionError("TRL's prompt differs from toolrl's")
 
@@ -151,7 +151,7 @@ def time_steps(
             args=config,
             train_dataset=Dataset.from_list([{"prompt": env.opening(task), "task": task.index} for task in tasks]),
             processing_class=tokenizer,
-            tools=[tool],
+            tools=tools,
             callbacks=[timer],
         ).train()
     settings = f"{precision}, micro-batch {micro_batch}, {'colocated vLLM' if vllm else 'transformers generate'}"

@@ -3,17 +3,17 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 env:
   system: Answer with a number.
-  tasks: {generator: arithmetic, count: 2500}
+  tasks: {generator: arithmetic, count: 2500, options: {wordings: varied}}
   tools: [calculator]
   # Shown to some episodes during training, never in evaluation. Their results come from the real tool.
   examples:
     - prompt: Add 5120 and 786.
       calls: [{name: calculator, arguments: {expression: 5120+786}}]
       answer: "5906"
-    - prompt: What is 314 times 2093?
+    - prompt: A box has 314 trays of 2093 beads. How many beads is that?
       calls: [{name: calculator, arguments: {expression: 314*2093}}]
       answer: "657202"
-    - prompt: Decrease 7448 by 659.
+    - prompt: Take 659 off 7448.
       calls: [{name: calculator, arguments: {expression: 7448-659}}]
       answer: "6789"
     - prompt: Divide 98376 by 4099.
@@ -30,9 +30,10 @@ env:
 generation: {max_new_tokens: 48}
 
 train:
-  steps: 44
-  tasks_per_step: 4
-  group_size: 8
-  learning_rate: 5e-5
+  steps: 40
+  # Many tasks in small groups: once the call is learned, what is left to learn is the wordings.
+  tasks_per_step: 12
+  group_size: 3
+  forks: 4
 
 eval: {tasks: 200}

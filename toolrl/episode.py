@@ -196,7 +196,7 @@ class Episode:
     turns: list[Turn] = field(default_factory=list)
     stop_reason: StopReason = StopReason.MAX_TURNS
     answer: str | None = None
-    guided: bool = False
+    guided: bool = False  # It had help, so it is imitated if it did well, and is left out of the metrics.
     state: Any = None
     """The final state of a stateful environment."""
     env_score: float | None = None
@@ -207,6 +207,7 @@ class Episode:
     correct: bool | None = None
     unscored: str | None = None
     """Why a grader or the environment failed. Such an episode is left out of its group's baseline."""
+    forked: bool = False  # Its help was to be kept from repeating a failed episode.
 
     @property
     def key(self) -> str:
@@ -251,6 +252,7 @@ class Episode:
             "correct": self.correct,
             "stop_reason": self.stop_reason.value,
             "guided": self.guided,
+            **({"forked": True} if self.forked else {}),
             "unscored": self.unscored,
             "broken_rules": self.broken_rules,
             "rewards": self.rewards,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from toolrl.checks.dry_run import check_environments
+from toolrl.checks.memory import check_memory
 from toolrl.distributed.process_group import ProcessGroup
 from toolrl.errors import InputError
 from toolrl.evaluation.compare import TrainResult
@@ -32,7 +33,12 @@ def _check_folder(run: RunFolder, recipe: Recipe, resume: bool, observer: Observ
 
 
 def _check_context(context: RolloutContext, observer: Observer) -> list[Finding]:
-    findings = [finding for finding in check_environments(context) if finding.level != "info"]
+    from toolrl.modeling.hardware import Hardware
+
+    recipe, findings = context.recipe, check_environments(context)
+    hardware = Hardware.detect(recipe.model.dtype, recipe.model.device)
+    findings += check_memory(context, hardware)[1] if recipe.train.sharding == "ddp" else []  # it knows of no shards
+    findings = [finding for finding in findings if finding.level != "info"]
     for finding in findings:
         if finding.level == "error":
             raise InputError(finding.message)
@@ -44,7 +50,7 @@ def launch(
     recipe: Recipe, out: Path, resume: bool, observer: Observer, before: Evaluation | None = None
 ) -> TrainResult:
     """`before` is the untrained model's evaluation, if it is already known."""
-    ranks = ProcessGroup.join()
+    ranks = ProcessGroup.join(recipe.model.device)
     run = RunFolder(ranks.broadcast(lambda: out), writes=ranks.is_main)
     observer = observer if ranks.is_main else Observer()
     recipe = ranks.broadcast(lambda: _check_folder(run, recipe, resume, observer))

@@ -3,7 +3,8 @@ import pytest
 import toolrl
 from tests.support import tiny
 from tests.support.recipes import public_data
-from toolrl.checks.memory import Shape, vllm_problem
+from toolrl.checks.memory import vllm_problem
+from toolrl.modeling.shape import Shape
 from toolrl.recipe.shipped import shipped_recipes
 
 NQ, CHINOOK = "nq-open-oracle/nq-open-oracle.jsonl.gz", "chinook/Chinook_Sqlite.sqlite"

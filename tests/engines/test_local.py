@@ -6,23 +6,16 @@ import torch
 
 from tests.support import tiny
 from tests.support.engines import generate
+from tests.support.tiny import FAST, PLAIN
 from toolrl.engines.batching import draw
 from toolrl.engines.factory import choose_engine
 from toolrl.engines.hf_generate import HFGenerateEngine
 from toolrl.engines.local import engine as local
+from toolrl.engines.local import kv_cache
 from toolrl.engines.local.engine import LocalEngine
 from toolrl.errors import InputError
+from toolrl.modeling.fast_path import fast_path
 from toolrl.modeling.hardware import Hardware
-
-FAST = {
-    "llama": {},
-    "qwen2": {},
-    "qwen3": {"tie_word_embeddings": True},
-    "mistral": {"sliding_window": None},
-    "smollm3": {"no_rope_layers": [1, 0]},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
-}
-PLAIN = {"mistral": {"sliding_window": 8}, "lfm2": {"layer_types": ["conv", "full_attention"]}}
 
 
 def prompts(shared=30):
@@ -49,10 +42,11 @@ def test_logprobs_equal_a_plain_pass_across_turns(kind):
     assert_plain_pass_agrees(model, prompts() + later, first + second, 0.7)
 
 
-def test_long_prompts_and_a_cache_that_is_swept_and_grown(monkeypatch):
-    monkeypatch.setattr(local, "_FIRST_SLOTS", 64)
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2", "qwen3_5_text"])
+def test_long_prompts_and_a_cache_that_is_swept_and_grown(monkeypatch, kind):
+    monkeypatch.setattr(kv_cache, "_FIRST_SLOTS", 64)
     monkeypatch.setitem(local._TOKENS_A_PASS, "cpu", 290)
-    model = tiny.model()
+    model = tiny.model(kind, **FAST[kind])
     engine = LocalEngine(model, torch.float32)
     for shared in (700, 20, 300, 700):
         asked = prompts(shared)
@@ -62,7 +56,7 @@ def test_long_prompts_and_a_cache_that_is_swept_and_grown(monkeypatch):
 @pytest.mark.parametrize("kind", PLAIN)
 def test_other_architectures_take_the_plain_path_and_say_so(kind):
     model = tiny.model(kind, **PLAIN[kind])
-    assert "plain path" in choose_engine("local", Hardware.detect(), model.config)[1]
+    assert "plain path" in HFGenerateEngine(model, torch.float32).note and not fast_path(model)
     assert_plain_pass_agrees(model, prompts(), generate(HFGenerateEngine(model, torch.float32), prompts()))
 
 
@@ -119,11 +113,30 @@ def test_draws_follow_the_distribution():
 
 
 def test_auto_takes_vllm_only_on_a_gpu_and_says_how_to_get_it(monkeypatch):
-    config, gpu = tiny.model().config, Hardware(torch.device("cuda"), torch.bfloat16)
+    gpu = Hardware(torch.device("cuda"), torch.bfloat16)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: object())
-    assert choose_engine("auto", gpu, config)[0] == "vllm"
-    assert choose_engine("auto", Hardware(torch.device("cpu"), torch.float32), config)[0] == "local"
+    assert choose_engine("auto", gpu)[0] == "vllm"
+    assert choose_engine("auto", Hardware(torch.device("cpu"), torch.float32))[0] == "local"
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    assert "[vllm]" in choose_engine("auto", gpu, config)[1]
+    assert "[vllm]" in choose_engine("auto", gpu)[1]
     with pytest.raises(InputError, match=r"\[vllm\]"):
-        choose_engine("vllm", gpu, config)
+        choose_engine("vllm", gpu)
+
+
+@pytest.mark.parametrize("kind", [LocalEngine, HFGenerateEngine])
+def test_a_banned_token_is_never_drawn(kind):
+    model = tiny.model()
+    (best,) = generate(kind(model, torch.float32), [[1, 2]], max_tokens=1, temperature=0)
+    (other,) = generate(kind(model, torch.float32), [[1, 2]], max_tokens=1, temperature=0, banned=best.ids[0])
+    assert best.ids + other.ids == model(torch.tensor([[1, 2]])).logits[0, -1].topk(2).indices.tolist()
+
+
+def test_the_cache_stays_within_its_bytes_and_samples_the_same(monkeypatch):
+    model, rng, sizes = tiny.model(), random.Random(0), []
+    asked = [rng.choices(range(600), k=150) for _ in range(30)]
+    engine, real = LocalEngine(model, torch.float32, cache_bytes=10**6), LocalEngine._draw
+    monkeypatch.setattr(LocalEngine, "_draw", lambda self, some: (sizes.append(self._cache.bytes), real(self, some))[1])
+    samples = generate(engine, asked)
+    assert max(sizes) <= 1.1e6
+    assert [each.ids for each in generate(LocalEngine(model, torch.float32), asked)] == [each.ids for each in samples]
+    assert max(sizes) > 4e6

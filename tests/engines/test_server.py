@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import sys
+from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -20,6 +21,9 @@ from toolrl.recipe.schema import Servers
 
 def serving(recipe, port):
     return listening([sys.executable, "-m", "toolrl", "serve", recipe, "--port", port], port)
+
+
+_TEXT_ONLY = SimpleNamespace(is_multimodal=False)
 
 
 def through(*ports, **server):
@@ -111,8 +115,21 @@ def test_weights_go_by_nccl_again_until_a_server_has_them_or_patience_ends(tmp_p
     monkeypatch.setattr(VllmClient, "load", load)
     monkeypatch.setattr("toolrl.engines.vllm.server._PROBE_SECONDS", 0.01)
     settings = Servers(urls=[f"http://127.0.0.1:{free_port()}"], sync="nccl", patience=patience)
-    with contextlib.closing(ServerEngine(settings, tmp_path, torch.float32, ProcessGroup())) as engine:
+    with contextlib.closing(ServerEngine(settings, _TEXT_ONLY, tmp_path, torch.float32, ProcessGroup(), 1)) as engine:
         engine.load_weights(model, 1)
         assert (len(sent), engine.metrics()["servers_up"]) == (sends, up)
         assert sent[-1].keys() == dict(model.named_parameters()).keys()
         assert not list(tmp_path.iterdir())
+
+
+def test_a_broken_nccl_link_to_a_live_server_is_reported_at_once(tmp_path, monkeypatch):
+    class Broken:
+        def __init__(self, *arguments, **options):
+            raise RuntimeError("NCCL error: duplicate GPU detected")
+
+    monkeypatch.setattr("trl.generation.vllm_client.VLLMClient", Broken)
+    with web_server(lambda *_: {"weight_version": "old", "data": [{"id": "m"}]}) as (url, _):
+        settings = Servers(urls=[url], sync="nccl", patience=600)
+        engine = ServerEngine(settings, _TEXT_ONLY, tmp_path, torch.float32, ProcessGroup(), 1)
+        with contextlib.closing(engine), pytest.raises(toolrl.WorkError, match=r"by NCCL: .*duplicate GPU"):
+            engine.load_weights(tiny.model(), 1)

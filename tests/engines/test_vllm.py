@@ -49,11 +49,16 @@ def follows_the_trainer(folder, lora):
             assert_plain_pass_agrees(model, asked, samples, 0.7)
     (stopped,) = generate(engine, asked[:1], temperature=0.7, stops=(samples[0].ids[2],))
     assert (stopped.finished, stopped.ids) == (True, samples[0].ids[:3])
+    (other,) = generate(engine, asked[:1], max_tokens=1, temperature=0.7, banned=samples[0].ids[0])
+    assert other.ids != samples[0].ids[:1]
     for version in range(3, 203) if lora else ():
         engine.load_weights(model, version)
         generate(engine, [[1]], max_tokens=1)
     assert torch.equal(base, base_weights()) == lora
     engine.close()
+    second = VllmEngine(source, {}, 512, Hardware(torch.device("cpu"), dtype))  # as `eval --against` opens one
+    assert len(generate(second, [[1]], max_tokens=2, stops=())[0].ids) == 2
+    second.close()
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -14,7 +14,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from toolrl.chat.format import ChatFormat
 from toolrl.chat.transcript import Transcript
 from toolrl.episode import ToolCall, Turn
-from toolrl.modeling.tree_attention import ATTENTION_NAME, why_not_tree
 from toolrl.tools.base import Tool, one_text
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,6 +23,37 @@ CHATML = (
 )
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 CALCULATOR = Tool("calculator", "Evaluate an arithmetic expression.", one_text("expression"), None).schema
+
+
+_SLIDING = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+_GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1}
+_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 16}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_chunk_size": 16}
+_GRANITE_4 = _GRANITE | _MAMBA | {"num_local_experts": 0, "shared_intermediate_size": 96}
+_GRANITE_4 |= {"position_embedding_type": "rope"}
+FAST = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen2": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 8},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "router_aux_loss_coef": 0.0},
+    "granite": _GRANITE,
+    "granitemoehybrid": _GRANITE_4 | {"layer_types": ["attention"] * 2, "router_aux_loss_coef": 0.0},
+    "gemma2": _SLIDING | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": _SLIDING,
+    "phi": {},
+    "phi3": {},
+    "olmo2": {},
+    "olmo3": _SLIDING,
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": _DELTA | {"layer_types": ["linear_attention", "full_attention"]},
+}
+"""What makes a tiny model of each family show that family's quirks."""
+PLAIN = {
+    "granitemoehybrid": _GRANITE_4 | {"layer_types": ["mamba", "attention"], "router_aux_loss_coef": 0.0},
+    "bloom": {"head_dim": None},
+}
 
 
 def bundled_template(name):
@@ -61,9 +91,9 @@ def model(kind="llama", seed=0, **changes):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 640, "head_dim": 32}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2048}
     tokens = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": 600, "initializer_range": 0.1}
-    config = AutoConfig.for_model(kind, **sizes | tokens | changes)
-    attention = {} if why_not_tree(config) else {"attn_implementation": ATTENTION_NAME}
-    made = AutoModelForCausalLM.from_config(config, **attention).eval()
+    settings = {key: value for key, value in (sizes | tokens | changes).items() if value or key != "head_dim"}
+    config = AutoConfig.for_model(kind, **settings)
+    made = AutoModelForCausalLM.from_config(config).eval()
     for weight in (each for each in made.parameters() if each.dim() == 1):  # ones and zeros would hide mistakes
         weight.data += 0.1 * torch.randn_like(weight)
     return made

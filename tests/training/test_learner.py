@@ -12,8 +12,10 @@ from tests.support import tiny
 from tests.support.training import gradient, make_learner, sampled
 from toolrl.algorithms.losses import LossKind
 from toolrl.errors import InputError, WorkError
+from toolrl.modeling.fast_path import fast_path
 from toolrl.modeling.logprobs import token_logprobs
-from toolrl.training.batch import TrainingBatch, computed_tokens, micro_batches
+from toolrl.training.batch import TrainingBatch
+from toolrl.training.micro_batches import computed_tokens, plan_passes
 
 
 def make_batch(model, temperature=1.0, gap=0.0):
@@ -52,6 +54,10 @@ def by_hand(model, batch, temperature=1.0, extra=lambda row, logprobs: 0):
     return loss.item() / batch.total_tokens, gradient(model)
 
 
+def with_lora(model, targets="all-linear", **others):
+    return get_peft_model(model, LoraConfig(target_modules=targets, init_lora_weights=False, **others))
+
+
 def assert_same(learner, batch, expected):
     metrics = learner.backward(batch)
     assert metrics["loss"] == pytest.approx(expected[0], abs=1e-5)
@@ -61,23 +67,10 @@ def assert_same(learner, batch, expected):
 
 @pytest.mark.parametrize("budget", [64, 4096])
 @pytest.mark.parametrize(
-    ("kind", "changes", "shares"),
-    [
-        ("llama", {"tie_word_embeddings": True}, True),
-        ("qwen2", {}, True),
-        ("qwen3", {}, True),
-        ("smollm3", {"no_rope_layers": [1, 0]}, True),
-        (
-            "qwen3_moe",
-            {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "router_aux_loss_coef": 0.0},
-            True,
-        ),
-        ("mistral", {"sliding_window": 8}, False),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
-    ],
+    ("kind", "shares"), [*((kind, True) for kind in tiny.FAST), *((kind, False) for kind in tiny.PLAIN)]
 )
-def test_loss_and_gradient_equal_a_plain_padded_pass(tmp_path, kind, changes, shares, budget):
-    model = tiny.model(kind, **changes)
+def test_loss_and_gradient_equal_a_plain_padded_pass(tmp_path, kind, shares, budget):
+    model = tiny.model(kind, **(tiny.FAST if shares else tiny.PLAIN)[kind])
     batch = make_batch(model, 0.8, gap=0.01)
     expected = by_hand(model, batch, 0.8)
     learner = make_learner(model, tiny.tokenizer(), tmp_path, 0.8, micro_batch_tokens=budget)
@@ -85,21 +78,46 @@ def test_loss_and_gradient_equal_a_plain_padded_pass(tmp_path, kind, changes, sh
     assert_same(learner, batch, expected)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "qwen3_5_text"])
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_gpu_path_gives_the_same_gradient(tmp_path, monkeypatch, kind, lora):
     """transformers' own layers, the fused attention kernel, recomputation and a head in several parts."""
     monkeypatch.setattr("toolrl.modeling.logprobs._LOGITS_AT_ONCE", 640 * 7)
-    model = tiny.model(kind)
-    if lora:
-        model = get_peft_model(
-            model, LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
-        )
+    model = tiny.model(kind, **tiny.FAST[kind])
+    model = with_lora(model) if lora else model
     batch = make_batch(model)
     expected = by_hand(model, batch)
-    learner = make_learner(model, tiny.tokenizer(), tmp_path, gradient_checkpointing=True)
+    learner = make_learner(model, tiny.tokenizer(), tmp_path, gradient_checkpointing=True, micro_batch_tokens=64)
     model.gradient_checkpointing_enable()
     assert_same(learner, batch, expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "fused"),
+    [
+        ("qwen2", {}, True),
+        ("llama", {"targets": ["q_proj", "v_proj"]}, True),
+        ("granitemoehybrid", {}, True),
+        ("phi3", {}, True),
+        ("llama", {"use_dora": True}, False),
+        ("lfm2", {}, False),
+    ],
+)
+def test_lora_on_a_cpu_gives_the_same_gradient(tmp_path, kind, settings, fused):
+    model = with_lora(tiny.model(kind, **tiny.FAST[kind]), **settings)
+    batch = make_batch(model)
+    expected = by_hand(model, batch)
+    assert fast_path(model) and fast_path(model).fused == fused
+    assert_same(make_learner(model, tiny.tokenizer(), tmp_path, micro_batch_tokens=64), batch, expected)
+
+
+def test_attention_that_is_computed_again_to_save_memory_gives_the_same_gradient(tmp_path, monkeypatch):
+    monkeypatch.setattr("toolrl.modeling.tree_attention._PAIRS_KEPT", 0)
+    monkeypatch.setattr("toolrl.modeling.tree_attention._PAIRS_A_CALL", 3000)
+    model = tiny.model()
+    batch = make_batch(model)
+    expected = by_hand(model, batch)
+    assert_same(make_learner(model, tiny.tokenizer(), tmp_path), batch, expected)
 
 
 def test_bfloat16_stays_close(tmp_path):
@@ -224,7 +242,24 @@ def test_the_trainers_logprobs_are_of_the_tempered_distribution():
 @pytest.mark.parametrize("shared", [True, False])
 def test_micro_batches_keep_every_row_within_the_budget(shared):
     rows = make_batch(tiny.model()).samples
-    parts = list(micro_batches(rows, 150, shared))
-    assert sorted(id(row) for part in parts for row in part) == sorted(map(id, rows))
-    assert all(computed_tokens(part, shared) <= max(150, len(part[-1].ids) + 37) for part in parts)
-    assert any(len(part) > 1 for part in parts)
+    parts = list(with_prefixes(plan_passes(rows, 150, shared)))
+    assert sorted(id(row) for _, part in parts for row in part) == sorted(map(id, rows))
+    assert all(computed_tokens(part, shared) - len(prefix) <= 150 or len(part) == 1 for prefix, part in parts)
+    assert all(row.ids[: len(prefix)] == prefix for prefix, part in parts for row in part)
+    assert any(len(part) > 1 for _, part in parts)
+
+
+def with_prefixes(plan):
+    yield from ((plan.prefix, rows) for rows in plan.micro_batches)
+    for child in plan.children:
+        yield from with_prefixes(child)
+
+
+@pytest.mark.parametrize("budget", [16, 100, 256, 1024, 3100, 8192])
+def test_a_long_shared_prompt_is_computed_once_at_any_micro_batch_size(budget):
+    rng, rows = random.Random(0), []
+    for _ in range(4):
+        task, call = (rng.choices(range(600), k=count) for count in (20, 15))
+        rows += [sampled([*range(3000), *task, *call, *rng.choices(range(600), k=65)], [], [], []) for _ in range(8)]
+    tree = computed_tokens(sorted(rows, key=lambda row: row.ids), True)
+    assert tree <= plan_passes(rows, budget, True).tokens(True) <= 1.05 * tree

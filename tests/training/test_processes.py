@@ -16,7 +16,8 @@ from tests.training.test_learner import by_hand, make_batch
 from toolrl.distributed.fsdp import full_tensor, shard
 from toolrl.distributed.process_group import ProcessGroup
 from toolrl.training import learner as learner_module
-from toolrl.training.batch import TrainingBatch, micro_batches
+from toolrl.training.batch import TrainingBatch
+from toolrl.training.micro_batches import plan_passes
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
@@ -24,14 +25,14 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 def same_gradient(folder):
     """What each of the two processes runs."""
     ranks, real_share = ProcessGroup.join(), learner_module.split_across_ranks
-    for sharded, changes in [(False, {}), (False, {"kind": "mistral", "sliding_window": 8}), (True, {})]:
+    for sharded, changes in [(False, {}), (False, {"kind": "bloom", "head_dim": None}), (True, {})]:
         for first, count in [(None, 9), (4, 5), (4, 4), (0, 4)]:
             model = tiny.model(**changes)
             rows = make_batch(model, gap=0.01).samples[:count]
             _, expected = by_hand(model, batch := TrainingBatch(rows, 100))
 
             def by_force(rows, processes, budget, shared, first=first):
-                return [list(micro_batches(own, budget, shared)) for own in (rows[:first], rows[first:])]
+                return [plan_passes(own, budget, shared) for own in (rows[:first], rows[first:])]
 
             learner_module.split_across_ranks = real_share if first is None else by_force
             learner = make_learner(model, tiny.tokenizer(), folder, ranks=ranks, micro_batch_tokens=64)

@@ -54,22 +54,25 @@ def test_vllm_builds_the_training_prompt_returns_calls_and_loses_nothing(sums):
 
 
 def like_qwen(tokenizer):
-    """Ollama knows this way of splitting text, so it converts the weights itself."""
+    """Ollama knows this way of splitting text."""
     tokenizer.backend_tokenizer.pre_tokenizer = Qwen2Tokenizer().backend_tokenizer.pre_tokenizer
     return tokenizer
 
 
 @pytest.mark.skipif(not shutil.which("ollama"), reason="Ollama is not installed")
-@pytest.mark.parametrize("family", ["smol", "qwen"])
+@pytest.mark.parametrize("family", ["smol", "qwen", "qwen3", "granitemoehybrid", "smollm3"])
 def test_ollama_renders_splits_and_computes_what_training_does(project, monkeypatch, family):
     port, rope = free_port(), {"rope_type": "default", "rope_theta": 50.0}
     for name, value in {"HOME": project.folder, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": 1}.items():
         monkeypatch.setenv(name, str(value))
-    model = tiny.model(head_dim=16, rope_parameters=rope)
+    kind = {"smol": "llama", "qwen": "qwen2"}.get(family, family)
+    changes = tiny.FAST[kind] if kind == "granitemoehybrid" else {"num_hidden_layers": 4} if kind == "smollm3" else {}
+    model = tiny.model(kind, head_dim=16, rope_parameters=rope, **changes)
     tokenizer = tiny.tokenizer() if family == "smol" else like_qwen(tiny.tokenizer(tiny.bundled_template("qwen2_5")))
     project.base["model"]["name"] = folder = tiny.save(project.folder / "model", model, tokenizer)
     made = toolrl.export(folder, project.folder / "out", project.recipe(), format="ollama")
-    assert (made.path / "model.gguf").exists() == (family == "smol")
+    assert (made.path / "model.gguf").exists() == (family != "qwen")
+    assert len({each.stat().st_mode for each in made.path.iterdir()}) == 1
 
     calls = [ToolCall("calculator", {"expression": each}) for each in ('1<2 & "ø"', "3+4")]
     asked = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Add <b>."}]

@@ -6,8 +6,7 @@ from typing import Any
 
 from toolrl.algorithms.advantages import assign_advantages, load_estimator
 from toolrl.checks.audit.run import audit
-from toolrl.checks.memory import Shape, estimate_memory, vllm_problem
-from toolrl.engines.base import default_max_batch
+from toolrl.checks.memory import check_memory
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode
 from toolrl.errors import InputError
@@ -18,10 +17,10 @@ from toolrl.recipe.trl_settings import OPTIMIZER_KEYS, RL_KEYS, unused_settings
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.guidance import example_problem
 from toolrl.tasks.records import LeftOut
-from toolrl.training.batch import TrainingSample, computed_tokens, episode_samples
+from toolrl.training.batch import TrainingSample, episode_samples
+from toolrl.training.micro_batches import computed_tokens
 from toolrl.training.sft_data import logged_episodes
 
-_TASKS_MEASURED = 200
 _FEW_HELD_OUT = 30
 _STAND_IN = "(its thinking)"
 
@@ -159,8 +158,7 @@ def _with_thinking(example: Episode) -> Episode:
     return replace(example, turns=[replace(turn, reasoning=_STAND_IN) for turn in example.turns])
 
 
-def _preview(context: RolloutContext, env: Environment, findings: list[Finding]) -> tuple[Preview, int]:
-    """Also gives the length of a long episode."""
+def _preview(context: RolloutContext, env: Environment, findings: list[Finding]) -> Preview:
     examples = [context.with_tokens(env, example) for example in env.examples]
     cap = context.recipe.generation.max_new_tokens
     if (longest_turn := max((len(turn.output_ids) for each in examples for turn in each.turns), default=0)) > cap:
@@ -175,27 +173,27 @@ def _preview(context: RolloutContext, env: Environment, findings: list[Finding])
             f"{cost:,} tokens, against {len(rows[-1].ids) - 1:,} for its last row alone."
         )
         findings.append(Finding("split_rows", "info", message))
-    prompts = [context.prompt_ids(env, task) for task in env.train_tasks[:_TASKS_MEASURED]]
-    grown = [len(turn.prompt_ids) - len(each.turns[0].prompt_ids) for each in examples for turn in each.turns]
-    longest = min(context.max_context, max(map(len, prompts)) + max(grown, default=0) + env.spec.max_turns * cap)
-    counts = len(env.train_tasks), len(env.eval_tasks)
-    first, shown = context.chat.decode(prompts[0]), [_runs_of_text(context, row) for row in rows]
-    return Preview(env.name, *counts, tool_modes(env), first, len(prompts[0]), examples, shown), longest
+    prompt, counts = context.prompt_ids(env, env.train_tasks[0]), (len(env.train_tasks), len(env.eval_tasks))
+    shown = [_runs_of_text(context, row) for row in rows]
+    return Preview(env.name, *counts, tool_modes(env), context.chat.decode(prompt), len(prompt), examples, shown)
 
 
 def check_recipe(context: RolloutContext) -> DryRun:
     from toolrl.engines.factory import choose_engine
-    from toolrl.engines.vllm.colocated import VLLM_SHARE_IN_TRAINING
+    from toolrl.modeling.fast_path import FastPath, why_not_by_config
     from toolrl.modeling.hardware import Hardware
 
     recipe = context.recipe
     hardware = Hardware.detect(recipe.model.dtype)
     findings = [Finding("tool_format", "info", f"Tool format: {context.chat.note}.")]
     try:
-        _, why = choose_engine(recipe.generation.engine, hardware, context.source.config, training=True)
+        hardware = Hardware.detect(recipe.model.dtype, recipe.model.device)
+        _, why = choose_engine(recipe.generation.engine, hardware, training=True)
         findings.append(Finding("engine", "info", f"Engine: {why}."))
     except InputError as error:  # the recipe may be meant for another machine
         findings.append(Finding("engine", "warning", str(error)))
+    if why_not := why_not_by_config(context.source.config, context.max_context):
+        findings.append(Finding("engine", "info", FastPath(why_not).note))
     if recipe.train.trl or (recipe.warm_start and recipe.warm_start.trl):
         from toolrl.training.trl_config import rl_config, warm_start_config
 
@@ -205,17 +203,9 @@ def check_recipe(context: RolloutContext) -> DryRun:
     if recipe.warm_start:
         findings += _warm_start_findings(context, recipe.warm_start)
     findings += check_environments(context)
-    previews, lengths = zip(*(_preview(context, env, findings) for env in context.envs), strict=True)
-    in_flight = recipe.generation.max_batch or default_max_batch(hardware.is_cuda)
-    shape, longest = Shape.of(context.source.config), max(lengths)
-    cached = min(in_flight, max(recipe.eval.tasks, recipe.train.tasks_per_step * recipe.train.group_size))
-    memory = estimate_memory(recipe, shape, hardware.is_cuda, hardware.dtype.itemsize, longest, cached * longest)
-    findings.append(_memory_finding(memory, hardware.memory))
-    if hardware.is_cuda and recipe.generation.engine in ("auto", "vllm"):
-        share = recipe.generation.vllm.get("gpu_memory_utilization", VLLM_SHARE_IN_TRAINING)
-        if problem := vllm_problem(shape, memory, share, hardware.memory, context.max_context):
-            findings.append(Finding("memory", "warning", f"{problem} Set `generation.vllm.gpu_memory_utilization`."))
-    return DryRun(findings, list(previews), memory)
+    previews = [_preview(context, env, findings) for env in context.envs]
+    memory, fits = check_memory(context, hardware)
+    return DryRun(findings + fits, previews, memory)
 
 
 def _warm_start_findings(context: RolloutContext, settings: WarmStart) -> list[Finding]:
@@ -224,12 +214,3 @@ def _warm_start_findings(context: RolloutContext, settings: WarmStart) -> list[F
     sources += [f"the teacher at {settings.teacher.url}, which was not asked"] if settings.teacher else []
     found = [Finding("unusable_rows", "warning", f"Warm start: {left_out}")] if left_out else []
     return [*found, Finding("warm_start", "info", f"The warm start learns from {' and '.join(sources) or 'nothing'}.")]
-
-
-def _memory_finding(memory: dict[str, float], available: int) -> Finding:
-    parts = ", ".join(f"{use} {size / 1e9:.1f}" for use, size in memory.items())
-    message = f"Peak memory: about {sum(memory.values()) / 1e9:.1f} GB of {available / 1e9:.1f} GB ({parts})."
-    if sum(memory.values()) <= available:
-        return Finding("memory", "info", message)
-    remedy = "Try `model.lora: true`, `train.gradient_checkpointing: true` or a lower `train.micro_batch_tokens`."
-    return Finding("memory", "warning", f"{message} It won't fit here. {remedy}")

@@ -1,46 +1,24 @@
 """An estimate of a run's peak memory, from the model's configuration alone."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
+from toolrl.engines.base import LOCAL_CACHE_PART, default_max_batch
+from toolrl.engines.vllm.flags import vllm_share
+from toolrl.envs.environment import Environment
+from toolrl.findings import Finding
+from toolrl.modeling.shape import Shape
 from toolrl.recipe.schema import Recipe
+from toolrl.rollout.context import RolloutContext
+
+if TYPE_CHECKING:  # it imports torch
+    from toolrl.modeling.hardware import Hardware
 
 _RUNTIME_BYTES = 0.7e9
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A decoder's size, from its configuration alone."""
-
-    layers: int
-    width: int
-    mlp_width: int
-    query_width: int
-    key_width: int
-    vocabulary: int
-    experts: int
-    tied: bool
-
-    @classmethod
-    def of(cls, config: Any) -> "Shape":
-        text = config.get_text_config()
-        width, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
-        head = getattr(text, "head_dim", None) or width // heads
-        experts = getattr(text, "num_experts", None) or getattr(text, "num_local_experts", None) or 1
-        mlp = (experts > 1 and getattr(text, "moe_intermediate_size", None)) or getattr(text, "intermediate_size", None)
-        keys = (getattr(text, "num_key_value_heads", None) or heads) * head
-        mlp = max(mlp) if isinstance(mlp, list) else mlp or 4 * width
-        tied = bool(getattr(text, "tie_word_embeddings", False))
-        return cls(text.num_hidden_layers, width, mlp, heads * head, keys, text.vocab_size, experts, tied)
-
-    @property
-    def parameters(self) -> int:
-        layer = self.width * (2 * self.query_width + 2 * self.key_width + 3 * self.mlp_width * self.experts)
-        return self.layers * layer + self.vocabulary * self.width * (1 if self.tied else 2)
+_TASKS_MEASURED = 200
 
 
 def estimate_memory(
-    recipe: Recipe, shape: Shape, on_gpu: bool, value_bytes: int, longest_row: int, cached_tokens: int
+    recipe: Recipe, shape: Shape, on_gpu: bool, value_bytes: int, longest_row: int, cache_bytes: int
 ) -> dict[str, float]:
     """Bytes at the peak, by use. Sampling and the backward pass take turns, so only the larger counts."""
     if lora := recipe.model.lora:
@@ -55,7 +33,7 @@ def estimate_memory(
     logits = min(tokens * shape.vocabulary, 2**26 if recomputes else 2**40) * value_bytes
     copy = shape.parameters * value_bytes
     backward = trained * 4 + tokens * kept + logits + (0 if recomputes or lora else copy)
-    sampling = copy + cached_tokens * shape.layers * 2 * shape.key_width * value_bytes
+    sampling = copy + cache_bytes
     parts = {"weights": weights, "optimizer": trained * 8, "libraries": _RUNTIME_BYTES}
     if recipe.train.trl.get("beta") and not lora:
         parts["reference model"] = weights
@@ -65,9 +43,48 @@ def estimate_memory(
 def vllm_problem(shape: Shape, memory: dict[str, float], share: float, available: int, context: int) -> str | None:
     """While it samples, vLLM holds its share of the GPU beside the trainer's weights and optimizer."""
     needed = 2 * (shape.parameters + context * shape.layers * 2 * shape.key_width) + _RUNTIME_BYTES
-    resting = sum(size for use, size in memory.items() if use not in ("backward pass", "sampling"))
+    resting = _resting(memory)
     if needed > share * available:
         return f"vLLM needs about {needed / 1e9:.1f} GB, and its share of the GPU is {share * available / 1e9:.1f} GB."
     if resting > (1 - share) * available:
         return f"The trainer keeps about {resting / 1e9:.1f} GB, which doesn't fit beside vLLM's {share:.0%} share."
     return None
+
+
+def _longest_row(context: RolloutContext, env: Environment) -> int:
+    """A long prompt, what the examples' results add to theirs, and every turn at its cap."""
+    prompt = max(len(context.prompt_ids(env, task)) for task in env.train_tasks[:_TASKS_MEASURED])
+    examples = [context.with_tokens(env, example).turns for example in env.examples]
+    grown = max((len(turn.prompt_ids) - len(turns[0].prompt_ids) for turns in examples for turn in turns), default=0)
+    return min(context.max_context, prompt + grown + env.spec.max_turns * context.recipe.generation.max_new_tokens)
+
+
+def check_memory(context: RolloutContext, hardware: "Hardware") -> tuple[dict[str, float], list[Finding]]:
+    """The estimate, and whether it fits. Both the dry run and `train` ask."""
+    recipe, shape, free = context.recipe, Shape.of(context.source.config), hardware.free_memory
+    longest, size = max(_longest_row(context, env) for env in context.envs), hardware.dtype.itemsize
+    episodes = max(recipe.eval.tasks, recipe.train.tasks_per_step * recipe.train.group_size)
+    in_flight = min(episodes, recipe.generation.max_batch or default_max_batch(hardware.is_cuda))
+    cache = min(in_flight * longest * shape.cached_bytes(size), free // LOCAL_CACHE_PART)
+    memory = estimate_memory(recipe, shape, hardware.is_cuda, size, longest, cache)
+    findings = [_memory_finding(memory, free)]
+    if hardware.is_cuda and recipe.generation.engine in ("auto", "vllm"):
+        share = vllm_share(free - _resting(memory), hardware.memory, keeps_it=recipe.train.max_staleness > 0)
+        share = recipe.generation.vllm.get("gpu_memory_utilization", share)
+        if problem := vllm_problem(shape, memory, share, hardware.memory, context.max_context):
+            remedy = "Try `model.lora: true`, a lower `generation.max_context`, or vLLM servers on other GPUs."
+            findings.append(Finding("memory", "warning", f"{problem} {remedy}"))
+    return memory, findings
+
+
+def _resting(memory: dict[str, float]) -> float:
+    return sum(size for use, size in memory.items() if use not in ("backward pass", "sampling"))
+
+
+def _memory_finding(memory: dict[str, float], available: int) -> Finding:
+    parts = ", ".join(f"{use} {size / 1e9:.1f}" for use, size in memory.items())
+    message = f"Peak memory: about {sum(memory.values()) / 1e9:.1f} GB of {available / 1e9:.1f} GB ({parts})."
+    if sum(memory.values()) <= available:
+        return Finding("memory", "info", message)
+    remedy = "Try `model.lora: true`, `train.gradient_checkpointing: true` or a lower `train.micro_batch_tokens`."
+    return Finding("memory", "warning", f"{message} It won't fit here. {remedy}")

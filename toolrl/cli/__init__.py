@@ -70,6 +70,8 @@ def _fail(message: object, status: int) -> NoReturn:
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        _fail("toolrl needs POSIX processes and signals, so it doesn't run on Windows itself. Run it in WSL.", 2)
     for variable, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(variable, value)
     if isinstance(sys.stdout, io.TextIOWrapper):

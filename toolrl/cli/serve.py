@@ -50,8 +50,8 @@ def serve(
     overrides: Overrides = None,
 ) -> None:
     """Start a vLLM server for training to sample from. To serve a trained model, see `export`."""
-    from toolrl.engines.vllm.flags import SERVER_VARIABLES, server_command
-    from toolrl.modeling.hardware import Hardware
+    from toolrl.engines.vllm.flags import SERVER_VARIABLES, server_command, server_placement
+    from toolrl.modeling.hardware import Hardware, gpu_count
     from toolrl.modeling.source import ModelSource
     from toolrl.recipe.load import load_recipe
     from toolrl.runtime.resources import Secrets
@@ -59,17 +59,18 @@ def serve(
     loaded, console = load_recipe(recipe, overrides or (), check_files=False), make_console(stderr=True)
     key = Secrets().fill(f"${{{api_key_env}}}" if api_key_env else loaded.generation.server.api_key or "")
     source = ModelSource.find(loaded.model.name, loaded.model.revision, loaded.model.trust_remote_code)
-    hardware = Hardware.detect(loaded.model.dtype)
-    command = server_command(loaded, source, hardware.dtype_name, hardware.is_cuda, host, port)
+    hardware = Hardware.detect(loaded.model.dtype, loaded.model.device)
+    placed, options = server_placement(loaded, gpu_count() if hardware.is_cuda else 0, os.environ)
+    command, variables = server_command(loaded, source, hardware, options, host, port), SERVER_VARIABLES | placed
     command += ["--middleware", "toolrl.engines.server_guard.RequireKey"] if key else []
     if host not in _LOOPBACK and not key:
         warning = f"Anyone who can reach {host}:{port} can load weights and call into its workers. Set --api-key-env."
         console.print(labelled("Warning", warning, "bold yellow"))
     if show:
-        settings = [f"{name}={value}" for name, value in SERVER_VARIABLES.items()] + ["VLLM_API_KEY=..."] * bool(key)
+        settings = [f"{name}={value}" for name, value in variables.items()] + ["VLLM_API_KEY=..."] * bool(key)
         print(*settings, shlex.join(command))
         return
     if not (program := shutil.which("vllm", path=str(Path(sys.executable).parent)) or shutil.which("vllm")):
         raise InputError(f"vLLM is not installed. {install_hint('vllm')}")
     # The key goes by the environment, because a command line is open to every user of the machine.
-    os.execve(program, command, SERVER_VARIABLES | os.environ | ({"VLLM_API_KEY": key} if key else {}))
+    os.execve(program, command, variables | os.environ | ({"VLLM_API_KEY": key} if key else {}))

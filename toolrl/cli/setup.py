@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from toolrl.cli.options import AsJson
+from toolrl.cli.options import AsJson, json_output
 from toolrl.display.text import labelled, make_console, safe
-from toolrl.errors import InputError
+from toolrl.errors import InputError, WorkError
 from toolrl.recipe.shipped import shipped_recipes
 
 _TOOL_HELP = "A built-in tool, file.py:function, or file.py for all of its functions."
@@ -84,7 +84,7 @@ def _examine() -> dict[str, Any]:
     from toolrl.runs.folder import library_versions
 
     hardware = Hardware.detect()
-    engine, why = choose_engine("auto", hardware, None)
+    engine, why = choose_engine("auto", hardware)
     missing = [extra for extra, modules in _EXTRAS.items() if not all(map(importlib.util.find_spec, modules))]
     return {
         "platform": platform.platform(),
@@ -98,12 +98,12 @@ def _examine() -> dict[str, Any]:
     }
 
 
-def doctor(as_json: AsJson = False) -> None:
+def doctor(
+    test: Annotated[bool, typer.Option("--self-test", help="Train a tiny model through every path here.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Show the devices, the versions, and the engine that `auto` would pick."""
-    found = _examine()
-    if as_json:
-        print(json.dumps(found))
-        return
+    found, console = _examine(), make_console(stderr=as_json)
     lines = [("Platform", found["platform"]), *(("Device", device) for device in found["devices"])]
     lines.append(("Engine", found["why"]))
     if found["dtype"] == "float32":
@@ -111,5 +111,18 @@ def doctor(as_json: AsJson = False) -> None:
     lines.append(("Free disk here", f"{found['free_disk_gb']} GB"))
     lines.append(("Versions", ", ".join(f"{name} {version}" for name, version in found["versions"].items())))
     lines += [(f"The extra `{extra}` is missing", hint) for extra, hint in found["missing_extras"].items()]
-    for label, text in lines:
-        make_console().print(labelled(label, text), soft_wrap=True)
+    for label, text in [] if as_json else lines:
+        console.print(labelled(label, text), soft_wrap=True)
+    with json_output(as_json) as print_json:
+        if test:
+            from toolrl.self_test.paths import self_test
+
+            found["self_test"] = []
+            for result in self_test():
+                found["self_test"].append(result)
+                label, style = ("Passed", "bold green") if result["passed"] else ("Failed", "bold red")
+                detail = result.get("problem") or f"within {result['gap']:.1e} of a plain pass"
+                console.print(labelled(label, f"{result['path']}: {detail}", style), soft_wrap=True)
+        print_json(found)
+    if failed := [result["path"] for result in found.get("self_test", ()) if not result["passed"]]:
+        raise WorkError(f"The self-test failed for: {'; '.join(failed)}.")

@@ -54,6 +54,9 @@ def train(
         console.print(labelled(f"Best on validation, at step {result.best_step}", out / "best"), soft_wrap=True)
     learned = result.after.metrics["accuracy"].mean > result.before.metrics["accuracy"].mean
     if not learned:
-        console.print(labelled("No gain", "train for more steps, or look at where its episodes go wrong."))
+        collapsed = any(finding["code"] == "update_too_large" for finding in RunFolder(out).findings())
+        advice = "the learning rate is too high. Start again with `train.learning_rate: auto`."
+        advice = advice if collapsed else "train for more steps, or look at where its episodes go wrong."
+        console.print(labelled("No gain", advice))
     following = f"toolrl chat {folder}" if learned else f"toolrl rollout --checkpoint {folder}"
     console.print(labelled("Next", following), soft_wrap=True)

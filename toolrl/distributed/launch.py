@@ -21,10 +21,10 @@ def _variables(rank: int, count: int, meeting: str) -> dict[str, str]:
     return {name: str(value) for name, value in (defaults | dict(os.environ) | place).items()}
 
 
-def run_processes(count: int) -> int:
+def run_processes(count: int, module: str = "toolrl") -> int:
     """Returns the exit status. A failure is shared, so the others get a moment to end by themselves."""
     with tempfile.TemporaryDirectory(prefix="toolrl-") as folder:
-        command = [sys.executable, "-P", "-m", "toolrl", *sys.argv[1:]]
+        command = [sys.executable, "-P", "-m", module, *sys.argv[1:]]
         # In sessions of their own, so that each hears a Ctrl-C once, from here.
         children = [
             subprocess.Popen(command, env=_variables(rank, count, f"file://{folder}/meeting"), start_new_session=True)

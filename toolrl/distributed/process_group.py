@@ -38,7 +38,7 @@ class ProcessGroup:
     _group: Any = None
 
     @classmethod
-    def join(cls) -> "ProcessGroup":
+    def join(cls, device: str = "auto") -> "ProcessGroup":
         """With the others that `--processes`, `torchrun` or `accelerate launch` started."""
         if (size := int(os.environ.get("WORLD_SIZE", 1))) == 1:
             return cls()
@@ -47,7 +47,7 @@ class ProcessGroup:
         import torch
         import torch.distributed as distributed
 
-        if on_gpu := torch.cuda.is_available():
+        if on_gpu := device != "cpu" and torch.cuda.is_available():
             if (local := int(os.environ.get("LOCAL_RANK", 0))) >= torch.cuda.device_count():
                 raise InputError(f"There are more processes than this machine's {torch.cuda.device_count()} GPUs.")
             torch.cuda.set_device(local)

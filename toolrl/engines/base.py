@@ -10,6 +10,7 @@ from typing import Any
 from toolrl.runtime.event_loop import EventLoopThread
 
 Hints = tuple[tuple[int, ...], ...]
+LOCAL_CACHE_PART = 4  # The local engine's KV cache takes at most one part in this many of the free memory.
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,12 @@ class GenerationRequest:
     temperature: float  # 0 is greedy.
     seed: int
     hints: Hints = ()  # Outputs that this one may resemble. They can make it faster, and never change it.
+    banned: int | None = None  # A token that may not be drawn.
+
+    @property
+    def logit_bias(self) -> dict[int, float] | None:
+        """The ban, as vLLM takes it."""
+        return None if self.banned is None else {self.banned: -100.0}
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +53,8 @@ class Engine(ABC):
     """How many episodes are worth having in flight."""
     busy_seconds = 0.0
     """The time spent running the model so far."""
+    note: str | None = None
+    """Why it is slower than it might be."""
     event_loop: EventLoopThread | None = None
     """The loop that its requests must come from, if it has one of its own."""
 

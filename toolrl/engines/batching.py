@@ -113,9 +113,13 @@ def uniforms_for(request: GenerationRequest) -> list[float]:
     return [rng.random() for _ in range(request.max_tokens)]
 
 
-def draw(logits: torch.Tensor, temperature: float, uniforms: list[list[float]]) -> list[list[tuple[int, float]]]:
+def draw(
+    logits: torch.Tensor, temperature: float, uniforms: list[list[float]], banned: int | None = None
+) -> list[list[tuple[int, float]]]:
     """For each row of logits, a token and its log-probability for each of that row's uniform numbers."""
     logits = logits.float()
+    if banned is not None:
+        logits = logits.index_fill(1, torch.tensor(banned, device=logits.device), -torch.inf)
     probabilities = (logits if temperature in (0, 1) else logits / temperature).softmax(-1)
     width = max(map(len, uniforms))
     if temperature == 0:

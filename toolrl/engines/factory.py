@@ -13,15 +13,15 @@ from toolrl.engines.base import Busy, Completion, Engine, GenerationRequest
 from toolrl.engines.hf_generate import HFGenerateEngine
 from toolrl.engines.local.engine import LocalEngine
 from toolrl.errors import InputError, install_hint
-from toolrl.modeling.hardware import Hardware
+from toolrl.modeling.fast_path import fast_path
+from toolrl.modeling.hardware import Hardware, why_no_cuda
 from toolrl.modeling.loading import load_model
 from toolrl.modeling.source import ModelSource
-from toolrl.modeling.tree_attention import why_not_tree
 from toolrl.recipe.schema import Recipe
 from toolrl.runtime.event_loop import EventLoopThread
 
 
-def choose_engine(wanted: str, hardware: Hardware, config: Any, training: bool = False) -> tuple[str, str]:
+def choose_engine(wanted: str, hardware: Hardware, training: bool = False) -> tuple[str, str]:
     """An engine's name, and why. Servers are for training: other commands would have to change their weights."""
     wanted = "auto" if wanted == "server" and not training else wanted
     has_vllm = importlib.util.find_spec("vllm") is not None
@@ -29,10 +29,10 @@ def choose_engine(wanted: str, hardware: Hardware, config: Any, training: bool =
         raise InputError(f"`generation.engine` is vllm, which is not installed. {install_hint('vllm')}")
     name = wanted if wanted != "auto" else "vllm" if hardware.is_cuda and has_vllm else "local"
     note = f"vLLM servers, and training on {hardware}" if name == "server" else f"{name} on {hardware}"
-    if wanted == "auto" and name == "local":
-        note += f". vLLM would be faster. {install_hint('vllm')}" if hardware.is_cuda else ", as there is no NVIDIA GPU"
-    if config is not None and (why := why_not_tree(config)):
-        note += f". This model takes the plain path, without shared prefixes, because {why}"
+    if wanted == "auto" and name == "local" and hardware.is_cuda:
+        note += f". vLLM would be faster. {install_hint('vllm')}"
+    elif wanted == "auto" and name == "local" and not torch.cuda.is_available():
+        note += f", as {why_no_cuda()}"
     return name, note
 
 
@@ -50,7 +50,7 @@ def open_engine(
         # On a CPU, float32 weights stay so, to give just the figures that the evaluation after training gave.
         saved_in_full = hardware.device.type == "cpu" and getattr(source.config, "dtype", None) == torch.float32
         trained = load_model(source, hardware.device, torch.float32 if saved_in_full else hardware.dtype)
-    return (HFGenerateEngine if why_not_tree(trained.config) else LocalEngine)(trained, hardware.dtype)
+    return (LocalEngine if fast_path(trained, context) else HFGenerateEngine)(trained, hardware.dtype)
 
 
 class _Wrapper(Engine):
@@ -96,6 +96,10 @@ class WithOwnWeights(_Wrapper):
         self.inner.sleep()
 
 
+async def _use_gpu(index: int) -> None:
+    torch.cuda.set_device(index)
+
+
 class AsyncEngine(_Wrapper):
     """Samples on a loop of its own. A sync waits for the turns in flight, so each turn has one policy version."""
 
@@ -103,6 +107,8 @@ class AsyncEngine(_Wrapper):
         super().__init__(inner)
         self.event_loop: EventLoopThread = EventLoopThread()
         self._open = asyncio.Event()
+        if torch.cuda.is_initialized():  # each thread has its own current device, which starts as the first
+            self.event_loop.wait_for(_use_gpu(torch.cuda.current_device()))
 
     async def generate(self, request: GenerationRequest) -> Completion:
         while not self._open.is_set():

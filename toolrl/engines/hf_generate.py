@@ -7,6 +7,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from toolrl.engines.base import Completion, GenerationRequest
 from toolrl.engines.batching import BatchingEngine, draw, uniforms_for
+from toolrl.modeling.fast_path import fast_path
 from toolrl.modeling.hardware import computing_in
 
 # A model's own generation settings would otherwise reshape the distribution.
@@ -37,7 +38,8 @@ class _Batch:
         chosen = torch.zeros_like(scores)
         for row, (request, drawn) in enumerate(zip(self.requests, self.drawn, strict=True)):
             if not self._ended(row):
-                drawn += draw(scores[row : row + 1], request.temperature, [[self._uniforms[row][len(drawn)]]])[0]
+                uniform = self._uniforms[row][len(drawn)]
+                drawn += draw(scores[row : row + 1], request.temperature, [[uniform]], request.banned)[0]
             chosen[row, drawn[-1][0]] = 1
         return chosen
 
@@ -50,8 +52,7 @@ class HFGenerateEngine(BatchingEngine):
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         super().__init__()
-        self._model = model
-        self._dtype = dtype
+        self._model, self._dtype, self.note = model, dtype, fast_path(model).note
         self._requests: dict[int, GenerationRequest] = {}
 
     def load_weights(self, model: Any, version: int) -> None:

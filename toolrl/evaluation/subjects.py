@@ -133,11 +133,13 @@ def open_sampler(context: RolloutContext, observer: Observer) -> Iterator[Engine
     from toolrl.engines.factory import choose_engine, open_engine
     from toolrl.modeling.hardware import Hardware
 
-    hardware = Hardware.detect(context.recipe.model.dtype)
-    name, why = choose_engine(context.recipe.generation.engine, hardware, context.source.config)
+    hardware = Hardware.detect(context.recipe.model.dtype, context.recipe.model.device)
+    name, why = choose_engine(context.recipe.generation.engine, hardware)
     observer.note("Tool format", context.chat.note)
     observer.note("Engine", why)
     with contextlib.closing(open_engine(name, context.recipe, context.source, context.max_context, hardware)) as engine:
+        if engine.note:
+            observer.warn(engine.note)
         yield EngineSampler(context, engine)
 
 

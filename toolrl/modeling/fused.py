@@ -3,13 +3,11 @@
 It computes what transformers does, from the same parameters. Projections that read the same input are one product.
 """
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.functional import embedding, linear, silu
+from torch.nn.functional import embedding, silu
 
 from toolrl.modeling.tree_attention import TreeAttention
 
@@ -20,18 +18,32 @@ MakeLinear = Callable[..., FusedLinear]
 With `gated`, that function first applies `gate` to its input.
 """
 
-_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+# Each architecture's names for the projections that read one input, and for the one that follows them.
+_ATTENTIONS = (("q_proj", "k_proj", "v_proj", "o_proj"), ("qkv_proj", "o_proj"))
+_MLPS = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"), ("input_linear", "output_linear"))
+
+
+def _projections(module: Any, namings: tuple[tuple[str, ...], ...]) -> list[Any]:
+    names = next((names for names in namings if hasattr(module, names[0])), namings[0])
+    return [getattr(module, name) for name in names]
+
+
+def lora_of(layer: Any) -> tuple[torch.Tensor, torch.Tensor, float] | None:
+    """A (rank, inputs), B (outputs, rank) and their scale."""
+    if not hasattr(layer, "lora_A"):
+        return None
+    return layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
 
 
 def can_fuse(model: Any) -> bool:
-    """Not with adapters or experts, which transformers' own layers then run."""
-    if model.device.type != "cpu" or model.config.hidden_act != "silu" or hasattr(model, "peft_config"):
-        return False
-    return all(
-        type(getattr(layer.self_attn, name, None) or getattr(layer.mlp, name, None)) is torch.nn.Linear
-        for layer in model.get_decoder().layers
-        for name in _PROJECTIONS
-    )
+    """What the comparison with transformers can't see, as a new adapter adds nothing: any but plain LoRA."""
+
+    def is_plain(layer: Any) -> bool:
+        if not hasattr(layer, "base_layer"):
+            return not hasattr(layer, "original_module")  # PEFT's wrapper of a module that is trained whole
+        return type(layer.base_layer) is torch.nn.Linear and not layer.lora_variant and not layer.lora_bias["default"]
+
+    return model.device.type == "cpu" and all(map(is_plain, model.modules()))
 
 
 def gate(both: torch.Tensor) -> torch.Tensor:
@@ -70,16 +82,19 @@ def _normed(norm: Any, states: torch.Tensor) -> torch.Tensor:
 class _Layer:
     """One pre-norm decoder layer: attention, and then the gated MLP."""
 
-    def __init__(self, layer: Any, make_linear: MakeLinear) -> None:
-        attention, mlp = layer.self_attn, layer.mlp
+    def __init__(self, layer: Any, config: Any, make_linear: MakeLinear) -> None:
+        attention, mlp = layer.self_attn, getattr(layer, "mlp", None) or layer.shared_mlp
+        *query_key_value, output = _projections(attention, _ATTENTIONS)
+        *gate_up, down = _projections(mlp, _MLPS)
         self._before_attention, self._before_mlp = layer.input_layernorm, layer.post_attention_layernorm
-        self._query_key_value = make_linear(attention.q_proj, attention.k_proj, attention.v_proj)
-        self._gate_up = make_linear(mlp.gate_proj, mlp.up_proj)
-        self._output, self._down = make_linear(attention.o_proj), make_linear(mlp.down_proj, gated=True)
+        self._query_key_value, self._output = make_linear(*query_key_value), make_linear(output)
+        self._gate_up, self._down = make_linear(*gate_up), make_linear(down, gated=True)
         self._number, self._size, self._scale = attention.layer_idx, attention.head_dim, attention.scaling
-        self._heads = [each.out_features // self._size for each in (attention.q_proj, attention.k_proj)]
+        self._heads = [config.num_attention_heads, config.num_key_value_heads]
         self._head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
         self._rotates = getattr(attention, "use_rope", True)
+        self._window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
+        self._residual_scale = getattr(layer, "residual_multiplier", 1.0)
 
     def __call__(self, hidden: torch.Tensor, tree: TreeAttention, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         heads = self._query_key_value(_normed(self._before_attention, hidden)).view(len(hidden), -1, self._size)
@@ -90,8 +105,9 @@ class _Layer:
             both = both.float()
             both = (both * cos).addcmul_(both.roll(self._size // 2, -1), sin)
         query, key = both.split(self._heads, dim=1)
-        hidden = hidden + self._output(tree.attend(self._number, query, key, value, self._scale).flatten(1))
-        return hidden + self._down(self._gate_up(_normed(self._before_mlp, hidden)))
+        attended = tree.attend(self._number, query, key, value, self._scale, self._window).flatten(1)
+        hidden = hidden.add(self._output(attended), alpha=self._residual_scale)
+        return hidden.add(self._down(self._gate_up(_normed(self._before_mlp, hidden))), alpha=self._residual_scale)
 
 
 class FusedDecoder:
@@ -101,16 +117,27 @@ class FusedDecoder:
         self._decoder = model.get_decoder()
         # A tied embedding adds its few rows to the head's gradient, instead of making a second whole one.
         self._tied = model.get_output_embeddings().weight is self._decoder.embed_tokens.weight
-        self._layers = [_Layer(layer, make_linear) for layer in self._decoder.layers]
+        self._layers = [_Layer(layer, self._decoder.config, make_linear) for layer in self._decoder.layers]
 
     def __call__(self, tree: TreeAttention, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """The last hidden state of each node."""
-        hidden = embedding(tokens, self._decoder.embed_tokens.weight, sparse=self._tied).float()
+        table, scale = self._decoder.embed_tokens, getattr(self._decoder, "embedding_multiplier", 1)
+        hidden = embedding(tokens, table.weight, table.padding_idx, sparse=self._tied).float() * scale
         cos, sin = (each[0, :, None] for each in self._decoder.rotary_emb(hidden, positions[None]))
         sin[..., : sin.shape[-1] // 2] *= -1  # so that a roll does the work of transformers' `rotate_half`
         for layer in self._layers:
             hidden = layer(hidden, tree, cos, sin)
         return _normed(self._decoder.norm, hidden)
+
+
+def plain_linear(*layers: Any, gated: bool = False) -> FusedLinear:
+    """It copies no weights, which suits a single small pass."""
+
+    def apply(inputs: torch.Tensor) -> torch.Tensor:
+        inputs = (gate(inputs) if gated else inputs).to(layers[0].weight.dtype)
+        return torch.cat([layer(inputs) for layer in layers], -1) if layers[1:] else layers[0](inputs)
+
+    return apply
 
 
 def concat_weights(tensors: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
@@ -123,126 +150,13 @@ def concat_weights(tensors: list[torch.Tensor], dtype: torch.dtype) -> torch.Ten
     return joined
 
 
-_ROWS_AT_ONCE = 2048
+@torch.no_grad()
+def joined_weights(layers: tuple[Any, ...], dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The weight and bias of some layers side by side, with any adapter multiplied out."""
 
+    def weight(layer: Any) -> torch.Tensor:
+        lora = lora_of(layer)
+        return torch.addmm(layer.weight.float(), lora[1], lora[0], alpha=lora[2]) if lora else layer.weight
 
-class _LinearFunction(torch.autograd.Function):
-    """The forward and backward pass of a `TrainedLinear`."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: torch.Tensor, layer: "TrainedLinear") -> torch.Tensor:
-        inputs = inputs.to(layer.weight.dtype)
-        ctx.save_for_backward(inputs)
-        ctx.layer = layer
-        return linear(gate(inputs) if layer.gated else inputs, layer.weight, layer.bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None]:
-        (inputs,), layer = ctx.saved_tensors, ctx.layer
-        grad_input = grad_output @ layer.weight
-        if layer.gated:  # doing the gate again is cheap, and saves a quarter of a layer's activations
-            (gates, values), grad_gate_up = inputs.chunk(2, -1), torch.empty_like(inputs)
-            grad_gates, grad_values = grad_gate_up.chunk(2, -1)
-            opened = silu(gates)
-            torch.mul(grad_input, opened, out=grad_values)
-            torch.ops.aten.silu_backward.grad_input(grad_input.mul_(values), gates, grad_input=grad_gates)
-            inputs, grad_input = opened.mul_(values), grad_gate_up
-        layer.add_gradient(grad_output, inputs)
-        return grad_input, None
-
-
-class TrainedLinear:
-    """It writes gradients straight into tensors that outlive the step. New ones would fragment the heap."""
-
-    def __init__(
-        self, *layers: torch.nn.Linear, dtype: torch.dtype, kept: dict[torch.Tensor, torch.Tensor], gated: bool = False
-    ) -> None:
-        self._weights: list[torch.Tensor] = [layer.weight for layer in layers]
-        self._biases: list[torch.Tensor] = [layer.bias for layer in layers if layer.bias is not None]
-        self._kept = kept
-        self.weight = concat_weights(self._weights, dtype)
-        self.bias = concat_weights(self._biases, dtype) if self._biases else None
-        self.gated = gated
-        for parameter in (*self._weights, *self._biases):
-            if parameter not in kept:
-                kept[parameter] = torch.empty_like(parameter)
-
-    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
-        return _LinearFunction.apply(inputs, self)
-
-    def add_gradient(self, grad_output: torch.Tensor, inputs: torch.Tensor) -> None:
-        heights = [len(weight) for weight in self._weights]
-        grad_biases = grad_output.sum(0, dtype=torch.float32).split(heights) if self._biases else ()
-        gradients = *(grad_output.T @ inputs).split(heights), *grad_biases
-        for parameter, gradient in zip((*self._weights, *self._biases), gradients, strict=True):
-            if parameter.grad is None:
-                parameter.grad = self._kept[parameter].copy_(gradient)
-            else:  # in parts, because adding makes a float32 copy
-                for total, part in zip(parameter.grad.split(_ROWS_AT_ONCE), gradient.split(_ROWS_AT_ONCE), strict=True):
-                    total.add_(part)
-
-
-class FusedModel:
-    """A model's fused decoder and head, for training. They hold copies of its weights, so they last for one step."""
-
-    def __init__(self, model: Any, dtype: torch.dtype, gradients: dict[torch.Tensor, torch.Tensor]) -> None:
-        make_linear = functools.partial(TrainedLinear, dtype=dtype, kept=gradients)
-        self.decoder, self.head = FusedDecoder(model, make_linear), make_linear(model.get_output_embeddings())
-
-
-_TYPICAL_ROWS = 32
-
-
-@dataclass(frozen=True)
-class InferenceModel:
-    """A decoder and head whose weights are cast and packed once."""
-
-    hidden: Callable[[TreeAttention, list[int], list[int]], torch.Tensor]
-    """From a tree, its tokens and their positions, to each node's last hidden state."""
-    head: FusedLinear
-    restore: Callable[[], None]
-    """Undoes what was done to the model."""
-
-
-def _can_pack(weight: torch.Tensor) -> bool:
-    on_x86 = weight.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if not (on_x86 and torch.backends.mkldnn.is_available()):
-        return False
-    return weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-def _packed_linear(*layers: torch.nn.Linear, dtype: torch.dtype, gated: bool = False) -> FusedLinear:
-    """The weight is cast once. A plain product on a CPU would also lay it out anew on every call."""
-    if gated:
-        plain = _packed_linear(*layers, dtype=dtype)
-        return lambda inputs: plain(gate(inputs))
-    weight = concat_weights([layer.weight for layer in layers], dtype)
     bias = None if layers[0].bias is None else concat_weights([layer.bias for layer in layers], dtype)
-    if _can_pack(weight):
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-        run = torch.ops.mkldnn._linear_pointwise.default
-        return lambda inputs: run(inputs.to(dtype), packed, bias, "none", [], "")
-    return lambda inputs: linear(inputs.to(dtype), weight, bias)
-
-
-def for_inference(model: Any, dtype: torch.dtype) -> InferenceModel:
-    head = model.get_output_embeddings()
-    if can_fuse(model):
-        decoder = FusedDecoder(model, functools.partial(_packed_linear, dtype=dtype))
-        return InferenceModel(
-            lambda tree, tokens, positions: decoder(tree, torch.tensor(tokens), torch.tensor(positions)),
-            _packed_linear(head, dtype=dtype),
-            lambda: None,
-        )
-    layers: list[Any] = [layer for layer in model.modules() if type(layer) is torch.nn.Linear]
-    for layer in layers:
-        layer.forward = _packed_linear(layer, dtype=dtype)
-
-    def hidden(tree: TreeAttention, tokens: list[int], positions: list[int]) -> torch.Tensor:
-        return model.get_decoder()(**tree.model_inputs(tokens, positions)).last_hidden_state[0]
-
-    def restore() -> None:
-        while layers:
-            del layers.pop().forward
-
-    return InferenceModel(hidden, head, restore)
+    return concat_weights(list(map(weight, layers)), dtype), bias

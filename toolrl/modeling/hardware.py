@@ -5,10 +5,13 @@ import functools
 import mmap
 import os
 import platform
+import shutil
 from dataclasses import dataclass
 
 import psutil
 import torch
+
+from toolrl.errors import InputError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -21,10 +24,16 @@ class Hardware:
     dtype: torch.dtype
 
     @classmethod
-    def detect(cls, dtype: str = "auto", several: bool = False) -> "Hardware":
-        """`several` processes can't share Apple's GPU."""
-        has_mps = torch.backends.mps.is_available() and not several
-        kind = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    def detect(cls, dtype: str = "auto", device: str = "auto", several: bool = False) -> "Hardware":
+        """MPS compiles a graph for each shape, and shapes change with every pass, so it is never the default."""
+        kind = device if device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+        if kind == "cuda" and not torch.cuda.is_available():
+            raise InputError(f"`model.device` is cuda, but {why_no_cuda()}.")
+        if kind == "mps" and (several or not torch.backends.mps.is_available()):
+            why = "several processes can't share it" if several else "this machine or this torch has none"
+            raise InputError(f"`model.device` is mps, but {why}.")
+        if kind == "cuda":  # cuDNN plans each shape of attention anew, and a tree's are nearly all different
+            torch.backends.cuda.enable_cudnn_sdp(False)
         if dtype == "auto":
             dtype = "bfloat16" if _has_fast_bfloat16(kind) else "float32"
         return cls(torch.device(kind), getattr(torch, dtype))
@@ -41,8 +50,42 @@ class Hardware:
     def memory(self) -> int:
         return torch.cuda.mem_get_info()[1] if self.is_cuda else min(psutil.virtual_memory().total, _container_limit())
 
+    @property
+    def free_memory(self) -> int:
+        """A desktop, or another job, may hold some of a GPU."""
+        if not self.is_cuda:
+            return self.memory
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    def vllm_dtype(self, lora: bool) -> str:
+        """vLLM's LoRA kernels need 16 bits, and on a card without bfloat16 its float32 is very slow."""
+        if self.dtype == torch.float32 and self.is_cuda and not _has_fast_bfloat16("cuda"):
+            return "float16"
+        return "bfloat16" if lora else self.dtype_name
+
     def __str__(self) -> str:
         return f"{self.device.type} in {self.dtype_name}"
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count()
+
+
+def why_no_cuda() -> str:
+    if not shutil.which("nvidia-smi"):
+        return "there is no NVIDIA GPU"
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA. Install a build with it"
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides every GPU"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        cause = str(error).split(". ")[0]
+        return (
+            f"torch's CUDA {torch.version.cuda} can't start ({cause}). Update the driver, or take an older CUDA build"
+        )
+    return "torch finds no GPU"
 
 
 def describe_devices() -> list[str]:

@@ -7,16 +7,14 @@ from transformers import AutoModelForCausalLM
 
 from toolrl.modeling.hardware import tune_memory
 from toolrl.modeling.source import ModelSource, load_failure
-from toolrl.modeling.tree_attention import ATTENTION_NAME, why_not_tree
 
 
 def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype | str, trainable: bool = False) -> Any:
     """An adapter is merged in, unless it is to be trained further."""
     tune_memory()
-    attention = {} if why_not_tree(source.config) else {"attn_implementation": ATTENTION_NAME}
     try:
         model = AutoModelForCausalLM.from_pretrained(
-            source.base, revision=source.revision, dtype=dtype, trust_remote_code=source.trust_remote_code, **attention
+            source.base, revision=source.revision, dtype=dtype, trust_remote_code=source.trust_remote_code
         )
         if source.adapter is not None:
             from peft import PeftModel

@@ -11,9 +11,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 from trl.trainer.utils import add_fused_lm_head
 
-from toolrl.modeling.fused import FusedModel
+from toolrl.modeling.fused_training import FusedModel
 from toolrl.modeling.prefix_tree import PrefixTree
 from toolrl.modeling.tree_attention import TreeAttention
+from toolrl.modeling.tree_cache import PrefixCache
+from toolrl.modeling.tree_pass import Head, tree_hidden
 
 _LOGITS_AT_ONCE = 2**26
 _FITS_CPU_CACHE = 2**19
@@ -35,6 +37,18 @@ class TokenScores(NamedTuple):
     is_top1: torch.Tensor
     aux_loss: torch.Tensor | None = None
     """One number for the pass: a mixture of experts' load-balancing loss."""
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """Tokens that have had their forward pass. Their backward pass waits for all the micro-batches that use them."""
+
+    length: int
+    cache: PrefixCache
+    hidden: torch.Tensor
+
+    def backward(self) -> None:
+        self.cache.backward(self.hidden)
 
 
 @dataclass
@@ -59,36 +73,43 @@ class TokenScorer:
 
         model.forward = types.MethodType(forward, model)
 
-    def __call__(self, model: Any, rows: Sequence[Row], fused: FusedModel | None = None) -> TokenScores:
-        """`rows` are sorted. `fused` stands in for the model's own layers. `attach` has taught `forward` its `run`."""
+    def __call__(
+        self, model: Any, rows: Sequence[Row], fused: FusedModel | None = None, prefix: Prefix | None = None
+    ) -> TokenScores:
+        """`rows` are sorted, and all start with `prefix`. `fused` stands in for the model's own layers."""
         if not self.uses_tree:
             return _score_padded(model, rows, **self._router_options)
-        return TokenScores(*model(input_ids=None, run=functools.partial(self._score_tree, rows, fused)))
+        # `attach` has taught `forward` to call `run`.
+        return TokenScores(*model(input_ids=None, run=functools.partial(self._score_tree, rows, fused, prefix)))
+
+    def share(self, model: Any, ids: list[int], fused: FusedModel | None, parent: Prefix | None) -> Prefix:
+        """Compute a prefix once, for several micro-batches to go on from."""
+        tree, cache = _after(parent, shared=True)
+        tree.add(ids)
+        return Prefix(len(ids), cache, model(input_ids=None, run=lambda own: _hidden(own, tree, cache, fused)[0]))
 
     @property
     def _router_options(self) -> dict[str, bool]:
         return {"output_router_logits": True} if self.with_aux_loss else {}
 
-    def _score_tree(self, rows: Sequence[Row], fused: FusedModel | None, model: Any) -> tuple[torch.Tensor, ...]:
-        tree, nodes = PrefixTree(), []  # one node for each distinct prefix, which attends only to its own ancestors
+    def _score_tree(
+        self, rows: Sequence[Row], fused: FusedModel | None, prefix: Prefix | None, model: Any
+    ) -> tuple[torch.Tensor, ...]:
+        # One node for each distinct prefix, which attends only to its own ancestors.
+        (tree, cache), nodes = _after(prefix), []
         for row in rows:
             path = tree.add(row.ids[:-1])  # nothing is predicted from the last token
             nodes += [path[position - 1] for position in row.trained]
         targets = [row.ids[position] for row in rows for position in row.trained]
-        attention = TreeAttention(tree.branches, model.device)
-        if fused is None:
-            found = model.get_decoder()(**attention.model_inputs(tree.tokens, tree.positions), **self._router_options)
-            head, routers = model.get_output_embeddings(), found.get("router_logits")
-            scores = self._score_targets(found.last_hidden_state[0], head, model.config.vocab_size, nodes, targets)
-            if not routers:
-                return scores
-            return *scores, load_balancing_loss_func(routers, routers[0].shape[-1], model.config.num_experts_per_tok)
-        with torch.autocast("cpu", enabled=False):  # it chooses each operation's precision itself
-            hidden = fused.decoder(attention, torch.tensor(tree.tokens), torch.tensor(tree.positions))
-            return self._score_targets(hidden, fused.head, model.config.vocab_size, nodes, targets)
+        hidden, routers = _hidden(model, tree, cache, fused, **self._router_options)
+        scores = self._score_targets(hidden, Head(model, fused.head if fused else None), nodes, targets)
+        if not routers:
+            return scores
+        chosen = model.config.get_text_config().num_experts_per_tok
+        return *scores, load_balancing_loss_func(routers, routers[0].shape[-1], chosen)
 
     def _score_targets(
-        self, hidden: torch.Tensor, head: Any, vocabulary: int, nodes: list[int], targets: list[int]
+        self, hidden: torch.Tensor, head: Head, nodes: list[int], targets: list[int]
     ) -> tuple[torch.Tensor, ...]:
         """`hidden` is (nodes, width), and node `nodes[n]` predicts `targets[n]`. The head runs once on each."""
         distinct, row_of = torch.tensor(nodes, device=hidden.device).unique(return_inverse=True)
@@ -99,13 +120,26 @@ class TokenScorer:
 
         if self.recompute:
             score = functools.partial(checkpoint, score, use_reentrant=False)
-        height = max(1, _LOGITS_AT_ONCE // vocabulary)
+        height = max(1, _LOGITS_AT_ONCE // head.vocabulary)
         logprobs, entropies = (hidden.new_zeros(len(tokens), dtype=torch.float32) for _ in range(2))
         is_top1 = torch.zeros_like(tokens, dtype=torch.bool)
         for number, states in enumerate(hidden[distinct].split(height)):
             here = (row_of // height == number).nonzero()[:, 0]
             logprobs[here], entropies[here], is_top1[here] = score(states, row_of[here] % height, tokens[here])
         return logprobs, entropies, is_top1
+
+
+def _after(prefix: Prefix | None, shared: bool = False) -> tuple[PrefixTree, PrefixCache]:
+    return PrefixTree(prefix.length if prefix else 0), PrefixCache(prefix.cache if prefix else None, shared)
+
+
+def _hidden(
+    model: Any, tree: PrefixTree, cache: PrefixCache, fused: FusedModel | None, **options: Any
+) -> tuple[torch.Tensor, Any]:
+    """The last hidden state of every node, those of earlier passes included."""
+    attention, decoder = TreeAttention(tree.branches, model.device, cache), fused.decoder if fused else None
+    hidden, routers = tree_hidden(model, attention, tree.tokens, tree.positions, decoder, **options)
+    return cache.extend("hidden", hidden), routers
 
 
 def _score_padded(model: Any, rows: Sequence[Row], **options: Any) -> TokenScores:

@@ -1,6 +1,6 @@
 """Rows of tokens as one tree, in which a shared prefix is stored, and so computed, once."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 def shared_length(left: list[int], right: list[int]) -> int:
@@ -20,23 +20,23 @@ class Branch:
     new: int  # How many nodes at the end of the path are new.
 
 
-@dataclass
 class PrefixTree:
     """The distinct tokens of some rows as one flat sequence of nodes. Add the rows in sorted order."""
 
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)  # Each node's place in its rows.
-    branches: list[Branch] = field(default_factory=list)
-    _last: tuple[list[int], list[int]] = ([], [])
+    def __init__(self, known: int = 0) -> None:
+        """All rows start with `known` tokens that an earlier pass has computed. Those are nodes 0 to `known` - 1."""
+        self.tokens: list[int] = []  # Of the new nodes.
+        self.positions: list[int] = []  # Each one's place in its rows.
+        self.branches: list[Branch] = []
+        self._known, self._last_ids, self._last_path = known, list[int](), list(range(known))
 
     def add(self, ids: list[int]) -> list[int]:
         """Returns the node of each token."""
-        (last_ids, last_path), first = self._last, len(self.tokens)
-        shared = shared_length(ids, last_ids)
-        path = [*last_path[:shared], *range(first, first + len(ids) - shared)]
+        shared, first = max(self._known, shared_length(ids, self._last_ids)), len(self.tokens)
+        path = [*self._last_path[:shared], *range(self._known + first, self._known + first + len(ids) - shared)]
         if shared < len(ids):
             self.branches.append(Branch(path, first, len(ids) - shared))
         self.tokens += ids[shared:]
         self.positions += range(shared, len(ids))
-        self._last = ids, path
+        self._last_ids, self._last_path = ids, path
         return path

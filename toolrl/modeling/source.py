@@ -96,6 +96,11 @@ class ModelSource:
         stops = [stops] if isinstance(stops, int) else stops or []
         return cls(base, revision, adapter, config, tokenizer, stops, rank, trust_remote_code)
 
+    @property
+    def is_multimodal(self) -> bool:
+        """It also reads images or sound, as Qwen3.5 and the larger Gemmas do. Only its language model is trained."""
+        return self.config.get_text_config() is not self.config
+
     def context(self, wanted: int | None) -> int:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         if wanted and limit and wanted > limit:

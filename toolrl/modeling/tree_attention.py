@@ -5,7 +5,9 @@ One mask over the whole tree would cost its size squared. Instead, neighbouring 
 just the nodes on their paths, and tiles of like size share a call of PyTorch's fused kernel.
 """
 
-from collections.abc import Callable, Iterator
+import functools
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from toolrl.modeling.prefix_tree import Branch, shared_length
+from toolrl.modeling.tree_cache import TreeCache
 
 ATTENTION_NAME = "toolrl_tree"
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
 _LONGEST_BRANCH = 256
 # Costs, in query-key pairs: of copying one key into a tile, and of one more kernel call.
 _KEY_COST = 12
@@ -26,20 +29,8 @@ _CALL_COST = 6000
 _KEY_MULTIPLE = 16  # CUDA's kernels want aligned masks, and oneDNN compiles a kernel for each shape
 # In bfloat16 on a CPU, two plain products are over twice as fast as the fused kernel. They keep every score, though.
 _NARROW = 1024
-
-
-def why_not_tree(config: Any) -> str | None:
-    """What keeps a model off the fast path."""
-    layers = set(getattr(config, "layer_types", None) or ())
-    if layers - {"full_attention"}:
-        return f"it has {' and '.join(sorted(layers - {'full_attention'}))} layers"
-    if not layers and getattr(config, "sliding_window", None):
-        return "it has a sliding window"
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
-        return "its position encoding changes with the length"
-    if config.model_type not in _FAMILIES:
-        return f"the fast path is not tested with the {config.model_type} architecture"
-    return None
+# Past these, memory would grow faster than the context does.
+_PAIRS_A_CALL, _PAIRS_KEPT, _COPIES_KEPT = 2**21, 2**22, 2.5
 
 
 @dataclass
@@ -48,15 +39,14 @@ class _Tile:
 
     keys: list[int] = field(default_factory=list)
     queries: int = 0
-    members: list[tuple[Branch, list[int]]] = field(default_factory=list)
-    """Each branch, and where its path is in `keys`."""
+    members: list[tuple[Branch, int]] = field(default_factory=list)
+    """Each branch, and how many nodes of its path the one before has too."""
 
     def shared_with_last(self, branch: Branch) -> int:
         return shared_length(self.members[-1][0].path, branch.path) if self.members else 0
 
     def add(self, branch: Branch, shared: int) -> None:
-        known = self.members[-1][1][:shared] if shared else []
-        self.members.append((branch, [*known, *range(len(self.keys), len(self.keys) + len(branch.path) - shared)]))
+        self.members.append((branch, shared))
         self.keys += branch.path[shared:]
         self.queries += branch.new
 
@@ -79,7 +69,8 @@ def _tiles(branches: list[Branch]) -> list[_Tile]:
         tile = tiles[-1]
         shared = tile.shared_with_last(branch)
         together = _cost(tile.queries + branch.new, len(tile.keys) + len(branch.path) - shared)
-        if together > _cost(tile.queries, len(tile.keys)) + _cost(branch.new, len(branch.path)):
+        apart = _cost(tile.queries, len(tile.keys)) + _cost(branch.new, len(branch.path))
+        if tile.members and together > min(apart, _PAIRS_A_CALL):
             tiles.append(_Tile())
             shared = 0
         tiles[-1].add(branch, shared)
@@ -92,8 +83,8 @@ def _buckets(tiles: list[_Tile]) -> list[list[_Tile]]:
     queries = keys = 0
     for tile in sorted(tiles, key=lambda tile: (tile.queries, len(tile.keys)), reverse=True):
         count, wider = len(buckets[-1]) if buckets else 0, max(keys, len(tile.keys))
-        added = (count + 1) * _cost(queries, wider) - count * _cost(queries, keys)
-        if buckets and added <= _cost(tile.queries, len(tile.keys)) + _CALL_COST:
+        apart = count * _cost(queries, keys) + _cost(tile.queries, len(tile.keys)) + _CALL_COST
+        if buckets and (count + 1) * _cost(queries, wider) <= min(apart, _PAIRS_A_CALL):
             buckets[-1].append(tile)
             keys = wider
         else:
@@ -102,123 +93,135 @@ def _buckets(tiles: list[_Tile]) -> list[list[_Tile]]:
     return buckets
 
 
-@dataclass(frozen=True)
 class _Bucket:
-    """Tiles padded to one shape, for one call of the kernel."""
+    """Tiles padded to one shape, for one call of the kernel.
 
-    queries: np.ndarray  # (tiles, height)
-    keys: np.ndarray  # (tiles, width)
-    mask: np.ndarray  # (tiles, height, width)
-    filled: np.ndarray  # (tiles, height): the queries that are not padding
+    A tile's branches are sorted, so those that pass through a key are neighbours. A key's first and last branch and
+    its position then say who sees it, and no mask need be stored.
+    """
 
-    @classmethod
-    def of(cls, tiles: list[_Tile]) -> "_Bucket":
+    def __init__(self, tiles: list[_Tile], device: torch.device) -> None:
         height = max(tile.queries for tile in tiles)
         width = -(-max(len(tile.keys) for tile in tiles) // _KEY_MULTIPLE) * _KEY_MULTIPLE
-        queries, keys = np.zeros((len(tiles), height), np.int64), np.zeros((len(tiles), width), np.int64)
-        mask = np.zeros((len(tiles), height, width), bool)
+        queries = np.zeros((3, len(tiles), height), np.int64)  # node, position, branch
+        keys = np.full((4, len(tiles), width), -1, np.int64)  # node, position, first branch, last branch
         for n, tile in enumerate(tiles):
-            keys[n] = tile.keys[0]  # padding must be a real node: a stale NaN would survive the mask
-            keys[n, : len(tile.keys)] = tile.keys
-            mask[n, tile.queries :, 0] = True
-            row = 0
-            for branch, columns in tile.members:
-                rows = slice(row, row + branch.new)
-                mask[n, rows][:, columns] = np.tri(branch.new, len(columns), len(columns) - branch.new, bool)
-                queries[n, rows] = np.arange(branch.first_query, branch.first_query + branch.new)
-                row += branch.new
-        return cls(queries, keys, mask, np.arange(height) < np.array([[tile.queries] for tile in tiles]))
+            keys[0, n] = tile.keys[0]  # padding must be a real node: a stale NaN would survive the mask
+            keys[0, n, : len(tile.keys)] = tile.keys
+            row, column, columns = 0, 0, np.zeros(0, np.int64)
+            for number, (branch, shared) in enumerate(tile.members):
+                length, rows = len(branch.path), slice(row, row + branch.new)
+                added = np.arange(column, column + length - shared)
+                columns = np.concatenate([columns[:shared], added])
+                keys[1, n, added], keys[2, n, added], keys[3, n, columns] = np.arange(shared, length), number, number
+                queries[0, n, rows] = np.arange(branch.first_query, branch.first_query + branch.new)
+                queries[1, n, rows], queries[2, n, rows] = np.arange(length - branch.new, length), number
+                row, column = rows.stop, column + len(added)
+        self.queries, self.keys = torch.from_numpy(queries).to(device), torch.from_numpy(keys).to(device)
+        self.filled = torch.from_numpy(np.arange(height) < np.array([[tile.queries] for tile in tiles])).to(device)
+        self.shape = len(tiles), height, width
+
+    def bias(self, window: int | None, groups: int, dtype: torch.dtype) -> Tensor:
+        """(tiles, 1, height * groups, width): 0 where a query sees a key, and else -inf."""
+        (_, position, branch), (_, key_position, first, last) = self.queries[..., None], self.keys[:, :, None]
+        seen = (first <= branch) & (branch <= last) & (key_position <= position)
+        if window is not None:
+            seen &= key_position > position - window
+        bias = torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
+        return bias[:, None, :, None].expand(-1, -1, -1, groups, -1).flatten(2, 3)
 
 
 class _Layout:
-    """Where each tile finds its inputs. A row is one key head of one node, so that one gather lays out every batch."""
+    """Where each bucket finds its inputs. A row is one key head of one node, so that one gather lays out a batch."""
 
-    def __init__(self, buckets: list[_Bucket], query: Tensor, key_heads: int) -> None:
-        def rows(nodes: np.ndarray) -> np.ndarray:
-            return (nodes[:, None] * key_heads + np.arange(key_heads)[:, None]).ravel()
-
-        queries = np.concatenate([rows(each.queries) for each in buckets])
-        keys = np.concatenate([rows(each.keys) for each in buckets])
-        filled = np.concatenate([each.filled.repeat(key_heads, 0).ravel() for each in buckets])
-        place = np.zeros(len(query) * key_heads, np.int64)
-        place[queries[filled]] = filled.nonzero()[0]
-        self.queries, self.keys, self.place = (torch.from_numpy(a).to(query.device) for a in (queries, keys, place))
-        self.query_counts = [each.queries.size * key_heads for each in buckets]
-        self.key_counts = [each.keys.size * key_heads for each in buckets]
-        self.biases = []
-        for bucket in buckets:
-            # The query heads of one key head stand in as further queries, so that keys are not repeated.
-            mask = torch.from_numpy(bucket.mask).to(query.device).repeat_interleave(query.shape[1] // key_heads, dim=1)
-            bias = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -torch.inf)
-            by_products = query.device.type == "cpu" and query.dtype == torch.bfloat16 and mask.shape[2] <= _NARROW
-            self.biases.append(bias.repeat_interleave(key_heads, dim=0) if by_products else bias[:, None])
+    def __init__(self, buckets: list[_Bucket], nodes: int, key_heads: int) -> None:
+        heads = torch.arange(key_heads, device=buckets[0].keys.device)[:, None]
+        self.queries = [(each.queries[0, :, None] * key_heads + heads).ravel() for each in buckets]
+        self.keys = [(each.keys[0, :, None] * key_heads + heads).ravel() for each in buckets]
+        filled = torch.cat([each.filled.repeat_interleave(key_heads, 0).ravel() for each in buckets])
+        self.place = heads.new_zeros(nodes * key_heads)  # of each row, among all the buckets' results
+        self.place[torch.cat(self.queries)[filled]] = filled.nonzero()[:, 0]
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
-    size, (height, width) = key.shape[1], bias.shape[-2:]
-    if bias.dim() == 3:
-        scores = torch.baddbmm(bias, query.view(-1, height, size), key.view(-1, width, size).mT, alpha=scale)
-        return torch.bmm(scores.softmax(-1), value.view(-1, width, size)).view_as(query)
-    keys, values = key.view(len(bias), -1, width, size), value.view(len(bias), -1, width, size)
-    attended = scaled_dot_product_attention(query.view(len(bias), -1, height, size), keys, values, bias, scale=scale)
-    return attended.reshape(query.shape)
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, softcap: float | None) -> Tensor:
+    """`query` is (tiles, key heads, height * groups, size), and the others (tiles, key heads, width, size).
+
+    The query heads of one key head stand in as further queries, so that keys are not repeated.
+    """
+    if softcap:
+        scores = (query @ key.mT).mul_(scale / softcap).tanh() * softcap + bias
+        return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+    if query.device.type == "cpu" and query.dtype == torch.bfloat16 and key.shape[2] <= _NARROW:
+        return torch.add(bias, query @ key.mT, alpha=scale).softmax(-1) @ value
+    return scaled_dot_product_attention(query, key, value, bias, scale=scale)
 
 
 class TreeAttention:
     """The plan of one forward pass. Every layer reuses it."""
 
-    def __init__(
-        self,
-        branches: list[Branch],
-        device: torch.device,
-        update_kv_cache: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None,
-    ) -> None:
-        """`update_kv_cache` stores a layer's new keys and values, and returns the cache that the paths index."""
-        self._device, self._update_kv_cache = device, update_kv_cache
-        self._buckets = [_Bucket.of(tiles) for tiles in _buckets(_tiles(branches))]
-        self._layout: _Layout | None = None
+    def __init__(self, branches: list[Branch], device: torch.device, cache: TreeCache) -> None:
+        self.branches, self.device, self.cache = branches, device, cache
+        self.windows: set[int | None] = set()  # Those that the layers have asked for.
+        self._buckets = [_Bucket(tiles, device) for tiles in _buckets(_tiles(branches))]
+        self._pairs = sum(tiles * height * width for tiles, height, width in (each.shape for each in self._buckets))
+        self._copies = sum(tiles * width for tiles, _, width in (each.shape for each in self._buckets))
+        self._layouts: dict[int, _Layout] = {}
+        self._bias = functools.cache(_Bucket.bias) if self._pairs <= _PAIRS_KEPT else _Bucket.bias
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
+    ) -> Tensor:
         """Takes and returns (nodes, heads, size)."""
+        self.windows.add(window)
         query, key = query.to(value.dtype), key.to(value.dtype)
-        if self._update_kv_cache is not None:
-            key, value = self._update_kv_cache(layer, key, value)
-        _, key_heads, size = key.shape
-        layout = self._layout = self._layout or _Layout(self._buckets, query, key_heads)
-        queries = query.reshape(len(query) * key_heads, -1).index_select(0, layout.queries)
-        keys, values = (each.reshape(-1, size).index_select(0, layout.keys) for each in (key, value))
-        if len(layout.biases) == 1:
-            attended = _attend(queries, keys, values, layout.biases[0], scale)
-        else:
-            parts = queries.split(layout.query_counts), keys.split(layout.key_counts), values.split(layout.key_counts)
-            attended = torch.cat([_attend(*each, scale=scale) for each in zip(*parts, layout.biases, strict=True)])
-        return attended.index_select(0, layout.place).view(query.shape)
+        key, value = self.cache.extend(("key", layer), key), self.cache.extend(("value", layer), value)
+        (nodes, heads, size), key_heads = query.shape, key.shape[1]
+        if (layout := self._layouts.get(key_heads)) is None:
+            layout = self._layouts[key_heads] = _Layout(self._buckets, nodes, key_heads)
+
+        def in_bucket(n: int, *tables: Tensor) -> Tensor:
+            bucket, rows = self._buckets[n], (layout.queries[n], layout.keys[n], layout.keys[n])
+            shape = bucket.shape[0], key_heads, -1, size
+            queries, keys, values = (t.index_select(0, r).view(shape) for t, r in zip(tables, rows, strict=True))
+            bias = self._bias(bucket, window, heads // key_heads, value.dtype)
+            return _attend(queries, keys, values, bias, scale, softcap).reshape(len(rows[0]), -1)
+
+        if torch.is_grad_enabled() and (self._pairs > _PAIRS_KEPT or self._copies > _COPIES_KEPT * len(key)):
+            in_bucket = functools.partial(checkpoint, in_bucket, use_reentrant=False, preserve_rng_state=False)
+        tables = query.reshape(nodes * key_heads, -1), key.reshape(-1, size), value.reshape(-1, size)
+        parts = [in_bucket(n, *tables) for n in range(len(self._buckets))]
+        return (torch.cat(parts) if parts[1:] else parts[0]).index_select(0, layout.place).view(query.shape)
 
     def model_inputs(self, tokens: list[int], positions: list[int]) -> dict[str, Any]:
-        device = self._device
         return {
-            "input_ids": torch.tensor([tokens], device=device),
-            "position_ids": torch.tensor([positions], device=device),
-            "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device),  # so that none is built
+            "input_ids": torch.tensor([tokens], device=self.device),
+            "position_ids": torch.tensor([positions], device=self.device),
+            "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device),  # so that none is built
             "use_cache": False,
             "tree": self,
         }
 
 
 def _attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    tree: TreeAttention | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    if tree is None:
-        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, Any]:
+    """What transformers' layers call. Without a tree it is the architecture's own reference attention."""
+    if (tree := options.pop("tree", None)) is None:
+        eager = sys.modules[type(module).__module__].eager_attention_forward
+        return eager(module, query, key, value, attention_mask, **options)
+    if options.get("s_aux") is not None:  # a small input may hardly show them
+        raise NotImplementedError("it has attention sinks")
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-    return tree.attend(module.layer_idx, query, key, value, options["scaling"])[None], None
+    settings = options["scaling"], options.get("sliding_window"), options.get("softcap")
+    return tree.attend(module.layer_idx, query, key, value, *settings)[None], None
 
 
 AttentionInterface.register(ATTENTION_NAME, _attention)
-AttentionMaskInterface.register(ATTENTION_NAME, AttentionMaskInterface()["sdpa"])
+AttentionMaskInterface.register(ATTENTION_NAME, AttentionMaskInterface()["eager"])

@@ -1,8 +1,19 @@
 """A recipe's sections, apart from `env`."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    ValidationError,
+    ValidationInfo,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from toolrl.envs.spec import EnvSpec
 from toolrl.errors import InputError, suggest
@@ -57,7 +68,7 @@ ESTIMATORS = ("turn_return", "mt_grpo", "grpo_outcome", "grpo_merged", "rloo", "
 
 Alarm = Literal[
     "reward_without_accuracy", "reward_conflict", "calls_collapse", "calls_run_away", "entropy_collapse",
-    "flat_groups", "sampler_drift",
+    "flat_groups", "sampler_drift", "update_too_large",
 ]  # fmt: skip
 
 
@@ -72,6 +83,13 @@ def _all_alarms(value: Any) -> Any:
 def _switch(value: Any) -> Any:
     """`true` turns a section on with its defaults, and `false` turns it off."""
     return {True: {}, False: None}[value] if isinstance(value, bool) else value
+
+
+def _learning_rate(value: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(f"expected `auto` or a number above 0, got {value!r:.60}") from None
 
 
 def _model_name(name: str, info: ValidationInfo) -> str:
@@ -103,6 +121,8 @@ class ModelSpec(Section):
     """The hub branch, tag or commit."""
     lora: Annotated[Lora | None, BeforeValidator(_switch)] = None
     """`true`, or its settings."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """`auto` takes an NVIDIA GPU if there is one, and else the CPU. Apple's `mps` is used only if you name it."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """What the model computes in. `auto` takes bfloat16 where the hardware has it. Trained weights stay float32."""
     tool_format: Literal["auto", "native", "toolrl"] = "auto"
@@ -187,8 +207,8 @@ class Train(Section):
     tasks_per_step: int = Field(4, ge=1)
     group_size: int = Field(8, ge=2)
     """Episodes sampled for each task."""
-    learning_rate: float | None = Field(None, gt=0)
-    """The default is 3e-5 for all weights and 3e-4 for LoRA, which suit models well under 1B parameters."""
+    learning_rate: Annotated[Literal["auto"] | PositiveFloat | None, WrapValidator(_learning_rate)] = "auto"
+    """`auto` keeps each update within a trust region. A number is used as given. `null` is 3e-5, or 3e-4 for LoRA."""
     advantage: Annotated[str, AfterValidator(_estimator)] = "turn_return"
     """`turn_return`, `mt_grpo`, `grpo_outcome`, `grpo_merged`, `rloo`, `gigpo`, or your own `file.py:name`."""
     alpha: float = Field(1.0, ge=0, le=1)
@@ -197,6 +217,8 @@ class Train(Section):
     """Divide by the group's standard deviation."""
     resample_flat: int = Field(0, ge=0)
     """Dynamic sampling: up to this many extra tasks a step take the place of flat groups."""
+    forks: int = Field(0, ge=0)
+    """Where a whole group fails, try this many episodes that must differ from it. A correct one is imitated."""
     guidance: Annotated[Guidance | None, BeforeValidator(_switch)] = Field(default_factory=Guidance)
     """`false`, or its settings. It needs `env.examples`."""
     micro_batch_tokens: int | None = Field(None, ge=16)
@@ -287,4 +309,7 @@ class Recipe(Section):
 
     @property
     def learning_rate(self) -> float:
+        """With `auto`, the highest that it takes."""
+        if self.train.learning_rate == "auto":
+            return 5e-4 if self.model.lora else 5e-5
         return self.train.learning_rate or (3e-4 if self.model.lora else 3e-5)

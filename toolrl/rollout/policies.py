@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from toolrl.chat.format import closing_ids, thinking_tokens
 from toolrl.chat.transcript import Transcript
-from toolrl.engines.base import Engine, GenerationRequest, ScriptEnded
+from toolrl.engines.base import Completion, Engine, GenerationRequest, ScriptEnded
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, StopReason, Task, Turn
 from toolrl.recipe.schema import Recipe
@@ -17,6 +17,15 @@ from toolrl.runtime.seeds import seed_of
 
 if TYPE_CHECKING:  # opening a context plays its examples, which needs a policy
     from toolrl.rollout.context import RolloutContext
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Repeat an episode up to one of its tokens, and write another there."""
+
+    episode: Episode
+    turn: int
+    position: int  # In that turn's output.
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,7 @@ class RolloutRequest:
     temperature: float = 0.0
     guided: bool = False  # Put the worked examples before the task.
     rewards: bool = True  # Score the training rewards, and not only the check and the rules.
+    fork: Fork | None = None
 
 
 class Policy(ABC):
@@ -100,7 +110,7 @@ class EnginePolicy(Policy):
             turn = await self._sample(prompt, len(episode.turns))
         except ScriptEnded:
             return StopReason.SCRIPT_ENDED
-        turn.unguided_prompt_ids = self._transcripts[0].ids if episode.guided else None
+        turn.unguided_prompt_ids = self._transcripts[0].ids if self._transcripts[1:] else None
         return turn
 
     def explain(self, stop: StopReason, episode: Episode) -> StopReason:
@@ -114,6 +124,7 @@ class EnginePolicy(Policy):
         context, env = self._context, self._request.env
         if not self._transcripts:
             self._transcripts = [context.transcript(env, episode.task, episode.opening)]
+            episode.guided = episode.forked = self._request.fork is not None
             guided = context.guided_transcript(env, episode) if self._request.guided else None
             if guided and len(guided.ids) + self._settings.max_new_tokens <= context.max_context:
                 self._transcripts.append(guided)
@@ -123,13 +134,28 @@ class EnginePolicy(Policy):
                 transcript.add(turn)
         self._turns_seen = len(episode.turns)
 
+    async def _generate(self, request: GenerationRequest, turn: int) -> Completion:
+        """A fork's tokens are only ever imitated, so it needs no log-probabilities of those that it repeats."""
+        fork = self._request.fork
+        if fork is None or turn > fork.turn:
+            return await self._engine.generate(request)
+        old = fork.episode.turns[turn]
+        ids, version = old.output_ids[: fork.position if turn == fork.turn else None], old.policy_version
+        if turn == fork.turn:
+            for banned in (old.output_ids[fork.position], None):
+                if (room := request.max_tokens - len(ids)) > 0 and not request.stop_ids & set(ids[-1:]):
+                    count, seed = room if banned is None else 1, seed_of(request.seed, banned)
+                    rest = replace(request, prompt_ids=request.prompt_ids + ids, max_tokens=count, seed=seed)
+                    ids = ids + (await self._engine.generate(replace(rest, banned=banned))).ids
+        return Completion(ids, [0.0] * len(ids), ids[-1] in request.stop_ids, version)
+
     async def _sample(self, prompt: list[int], position: int) -> Turn:
         chat, env, room = self._context.chat, self._request.env, self._context.max_context - len(prompt)
         tools, cap = env.schemas(self._request.task), min(self._settings.max_new_tokens, room)
         budget, seed = min(self._settings.max_thinking_tokens or cap, cap), seed_of(self._request.seed, position)
         hints = tuple(tuple(turns[position]) for turns in self._example_ids if position < len(turns))
         request = GenerationRequest(self._number, prompt, budget, chat.stop_ids, self._request.temperature, seed, hints)
-        completion = await self._engine.generate(request)
+        completion = await self._generate(request, position)
         ids, logprobs = list(completion.ids), list[float | None](completion.logprobs)
         if not completion.finished and budget < cap:  # the thinking is closed by force, and those tokens carry no loss
             forced = closing_ids(chat, ids, tools, env.has_scratchpad)[: room - len(ids)]

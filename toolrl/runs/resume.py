@@ -21,7 +21,7 @@ _MEANS = (
     *("train.learning_rate", "warm_start.learning_rate", "train.max_logprob_gap"),
     *("train.micro_batch_tokens", "train.gradient_checkpointing"),
     *("generation.engine", "generation.max_batch", "generation.vllm", "generation.server"),
-    *("model.dtype", "train.sharding", "train.max_staleness"),
+    *("model.device", "model.dtype", "train.sharding", "train.max_staleness"),
 )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from toolrl.algorithms.step_size import MAX_KL
 from toolrl.episode import Episode, Group
 from toolrl.evaluation.diagnosis import why_flat
 from toolrl.findings import Finding
@@ -138,6 +139,21 @@ def _calls_collapse(history: History) -> Finding | None:
     return Finding("calls_collapse", "warning", message, episodes=history.worst(lambda e: not e.tool_calls))
 
 
+def _update_too_large(history: History) -> Finding | None:
+    """An update moved the policy far, and soon over half of its calls or right answers were gone."""
+    now = history.steps[-1]
+    for then in history.steps[-3:-1] if history.context.recipe.train.learning_rate != "auto" else ():
+        lost = [name for name in ("call_rate", "accuracy") if 2 * (now.get(name) or 0) + 0.4 < (then.get(name) or 0)]
+        if lost and (kl := then.get("update_kl") or 0) > MAX_KL:
+            message = (
+                f"The update of step {then['step']} moved the policy by a KL of {kl:.2g} a token, and `{lost[0]}` has "
+                f"fallen from {then[lost[0]]:.0%} to {now.get(lost[0]) or 0:.0%}. `train.learning_rate` "
+                f"({then['learning_rate']:g}) is too high for this model. Start again with `auto`, or a lower one."
+            )
+            return Finding("update_too_large", "warning", message, episodes=history.worst(lambda e: not e.tool_calls))
+    return None
+
+
 def _calls_run_away(history: History) -> Finding | None:
     if len(history.steps) < _SHORT + _LONG:
         return None
@@ -191,7 +207,7 @@ def _sampler_drift(history: History) -> Finding | None:
 
 _ALARMS = (
     *(_reward_without_accuracy, _reward_conflict, _calls_collapse, _calls_run_away),
-    *(_entropy_collapse, _flat_groups, _sampler_drift),
+    *(_update_too_large, _entropy_collapse, _flat_groups, _sampler_drift),
 )
 
 

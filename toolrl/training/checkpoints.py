@@ -66,7 +66,9 @@ class Checkpoints:
         with self._run.new_model(self._run.checkpoint(step, self.kind)) as folder:
             self._learner.save(folder)
             if folder:
-                write_checksums(folder, self._rollouts.state() | {"updates": self._learner.version})
+                region = self._learner.trust_region
+                own = {"updates": self._learner.version} | ({"step_scale": region.scale} if region else {})
+                write_checksums(folder, self._rollouts.state() | own)
 
     def _tidy(self, step: int) -> None:
         if step == self._monitor.best_step:

@@ -5,11 +5,11 @@ Every use of the trainer's private methods is in this file, and `tests/training/
 
 import contextlib
 import copy
-import itertools
 import math
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +21,21 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import use_adapter
 
 from toolrl.algorithms.losses import TOKEN_LOSSES, LossInputs, LossKind
+from toolrl.algorithms.step_size import TrustRegion
 from toolrl.distributed.fsdp import full_tensor, load_optimizer, save_model, save_optimizer, shard
 from toolrl.distributed.process_group import ProcessGroup
 from toolrl.errors import WorkError
-from toolrl.modeling.fused import FusedModel, can_fuse
+from toolrl.modeling.fast_path import fast_path
+from toolrl.modeling.fused_training import FusedModel
 from toolrl.modeling.hardware import Hardware, computing_in
-from toolrl.modeling.logprobs import TokenScorer, TokenScores
-from toolrl.modeling.tree_attention import why_not_tree
+from toolrl.modeling.logprobs import Prefix, TokenScorer, TokenScores
 from toolrl.recipe.schema import Recipe
 from toolrl.runtime.seeds import seed_of
-from toolrl.training.batch import TrainingBatch, TrainingSample, computed_tokens, pad_evenly, split_across_ranks
+from toolrl.training.batch import TrainingBatch, TrainingSample
+from toolrl.training.micro_batches import MicroBatch, Plan, pad_evenly, plan_passes, split_across_ranks
+from toolrl.training.update import Update, token_kl
 
+_PROBE_ROWS = 4
 _TRL_METRICS = {
     "entropy": "entropy",
     "kl": "kl",
@@ -40,37 +44,55 @@ _TRL_METRICS = {
 }
 
 
+@dataclass
+class _Passes:
+    """What one step's passes on this rank share, and what they have found so far."""
+
+    total_tokens: int
+    trained_tokens: int
+    fused: FusedModel | None
+    last: MicroBatch | None  # DDP sums the gradients in this one.
+    loss: float = 0.0
+    top1: int = 0
+    gaps: list[float] = field(default_factory=list)
+
+
 class Learner(GRPOTrainer):
     """Holds the model and its optimizer, and makes one update from each batch. TRL's own loop is never run."""
 
     entropy_coef: float
     aux_loss_enabled: bool
-    learning_rate_key = "train.learning_rate"
-    """The setting to blame for a NaN."""
+    learning_rate_key = "train.learning_rate"  # The setting to blame for a NaN.
+    measures_kl = True
+    trust_region: TrustRegion | None = None  # With `learning_rate: auto`.
 
     def __init__(
         self, model: Any, tokenizer: Any, config: GRPOConfig, recipe: Recipe, hardware: Hardware, ranks: ProcessGroup
     ) -> None:
         # TRL would load the KL's reference by name, without the revision or an adapter that was merged in.
-        beta = config.beta
+        beta, path = config.beta, fast_path(model)
         reference = copy.deepcopy(model).requires_grad_(False) if beta and not hasattr(model, "peft_config") else None
         config.beta = beta if reference is None else 0.0
         unused = {"reward_funcs": lambda **batch: [], "train_dataset": Dataset.from_dict({"prompt": [""]})}
         super().__init__(model, args=config, processing_class=tokenizer, **unused)
         self.ref_model, self.beta, config.beta = reference and reference.eval(), beta, beta
         self.remove_callback(PrinterCallback)
-        self.use_vllm = True  # only now, so that TRL corrects for the sampler without starting one
+        self.use_vllm = True  # only now, so that TRL applies its importance sampling without starting a vLLM
         self.current_gradient_accumulation_steps = 1
         self.recipe, self.ranks, self._hardware = recipe, ranks, hardware
         self.version, self.last_step = 0, config.max_steps
         """`version` counts the updates that the weights have had."""
         self.is_regularized = bool(beta or self.entropy_coef)
-        recompute, uses_tree = recipe.train.recomputes(hardware.is_cuda), not why_not_tree(model.config)
-        self.scorer = TokenScorer(config.temperature, uses_tree, bool(self.entropy_coef), recompute)
+        recompute = recipe.train.recomputes(hardware.is_cuda)
+        # The fused layers are a faster copy of the model's, for a CPU. DDP and FSDP would not see their gradients.
+        self._fuses = path.fuses(model, hardware.dtype) and ranks.size == 1 and not recompute
+        self._fuses &= config.disable_dropout
+        self.scorer = TokenScorer(config.temperature, bool(path), bool(self.entropy_coef), recompute)
         self.scorer.with_aux_loss, self.aux_loss_enabled = self.aux_loss_enabled, False  # TRL adds it for each pass
         for each in filter(None, (model, reference)):
             self.scorer.attach(each)
         self._gradients: dict[torch.Tensor, torch.Tensor] = {}
+        self._scored: list[tuple[TrainingSample, torch.Tensor]] = []  # This rank's rows, and their log-probabilities.
 
     def step(self, batch: TrainingBatch) -> dict[str, float]:
         """An empty batch leaves every gradient None, so that the optimizer moves nothing."""
@@ -80,51 +102,114 @@ class Learner(GRPOTrainer):
         middle = time.perf_counter()
         norm = self.accelerator.clip_grad_norm_(self.model.parameters(), self.args.max_grad_norm or math.inf)
         metrics["grad_norm"] = self._finite(float(full_tensor(norm)), "gradient")
-        metrics["learning_rate"] = self.lr_scheduler.get_last_lr()[0]
-        self.optimizer.step()
-        self.lr_scheduler.step()
+        scale = self.trust_region.scale if self.trust_region else 1.0
+        update, share = Update(self.optimizer, scale, resizable=self.trust_region is not None), 1.0
         self.model.zero_grad()
+        end = time.perf_counter()
+        kl = self._update_kl() if self.measures_kl and batch.samples else 0.0
+        if self.trust_region and batch.samples:
+            share, kl = self.trust_region.enforce(kl, self._resizer(update), batch.competence)
+        metrics |= {"update_kl": kl} if self.measures_kl else {}
+        metrics |= {"learning_rate": self.lr_scheduler.get_last_lr()[0] * scale * share, "taken_back": 1 - share}
+        self.lr_scheduler.step()
         self.version += bool(batch.samples)
         self.state.global_step += 1
-        return metrics | {"seconds/backward": middle - started, "seconds/optimizer": time.perf_counter() - middle}
+        seconds = {"backward": middle - started, "optimizer": end - middle, "update_kl": time.perf_counter() - end}
+        return metrics | {f"seconds/{name}": value for name, value in seconds.items()}
 
     def backward(self, batch: TrainingBatch) -> dict[str, float]:
         """Add up the batch's gradient, one micro-batch at a time. Returns its metrics."""
-        model, scorer = self.model_wrapped.train(), self.scorer
-        budget = self.recipe.train.token_budget(self._hardware.is_cuda)
-        by_rank = split_across_ranks(batch.samples, self.ranks.size, budget, scorer.uses_tree)
-        micro_batches = pad_evenly(by_rank, self.ranks.rank)
-        # A faster copy of the model's layers for a CPU. DDP and FSDP would not see the gradients that it writes.
-        fuses = batch.samples and self.ranks.size == 1 and scorer.uses_tree and not scorer.recompute and can_fuse(model)
-        fused = FusedModel(self.model, self._hardware.dtype, self._gradients) if fuses else None
-        total, gaps, right = 0.0, [], 0
-        for rows in micro_batches:
-            is_last = rows is micro_batches[-1]
-            with contextlib.nullcontext() if is_last or not hasattr(model, "no_sync") else model.no_sync():
-                with computing_in(self._hardware.dtype, self._hardware.device):
-                    scores = self._score(model, rows, fused)
-                    inputs = _loss_inputs(rows, scores)
-                    loss = self._loss(rows, inputs, batch.total_tokens)
-                if scores.aux_loss is not None:  # the micro-batches' mean, weighted by their tokens
-                    share = len(scores.logprobs) * self.ranks.size / sum(len(row.trained) for row in batch.samples)
-                    loss = loss + self.router_aux_loss_coef * share * scores.aux_loss
-                self.accelerator.backward(loss)
-            gap = (inputs.logprobs.detach() - inputs.sampler_logprobs).abs()[inputs.mask]
-            total, right = total + loss.item(), right + int(scores.is_top1.sum())
-            gaps += gap[~gap.isnan()].tolist()
-        return self._step_metrics(by_rank, total, gaps, right)
+        plans = split_across_ranks(batch.samples, self.ranks.size, self._budget, self.scorer.uses_tree)
+        plan, trained = pad_evenly([*plans], self.ranks.rank), sum(len(row.trained) for row in batch.samples)
+        last = plan.micro_batches[-1] if plan.micro_batches else None
+        passes = _Passes(batch.total_tokens, trained, self._fused() if batch.samples else None, last)
+        self._scored = []
+        self.model_wrapped.train()
+        self._run_plan(plan, passes, None, None)
+        return self._step_metrics(plans, plan, passes)
 
-    def _score(self, model: Any, rows: list[TrainingSample], fused: FusedModel | None = None) -> TokenScores:
+    def _run_plan(self, plan: Plan, passes: _Passes, prefix: Prefix | None, of_reference: Prefix | None) -> None:
+        """A shared prefix goes forward once, before all that follows it, and backward once, after."""
+        if plan.prefix:
+            with self._no_sync(), self._autocast():
+                prefix = self.scorer.share(self.model_wrapped, plan.prefix, passes.fused, prefix)
+                if self.beta:
+                    with torch.no_grad(), self._reference() as reference:
+                        of_reference = self.scorer.share(reference, plan.prefix, None, of_reference)
+        for child in plan.children:
+            self._run_plan(child, passes, prefix, of_reference)
+        for rows in plan.micro_batches:
+            with contextlib.nullcontext() if rows is passes.last else self._no_sync():
+                self._run_micro_batch(rows, passes, prefix, of_reference)
+        if prefix and plan.prefix:
+            with self._no_sync():
+                prefix.backward()
+
+    def _run_micro_batch(
+        self, rows: MicroBatch, passes: _Passes, prefix: Prefix | None, of_reference: Prefix | None
+    ) -> None:
+        with self._autocast():
+            scores = self._score(self.model_wrapped, rows, passes.fused, prefix)
+            inputs = _loss_inputs(rows, scores)
+            loss = self._loss(rows, inputs, passes.total_tokens, of_reference)
+        if scores.aux_loss is not None:  # the micro-batches' mean, weighted by their tokens
+            share = len(scores.logprobs) * self.ranks.size / passes.trained_tokens
+            loss = loss + self.router_aux_loss_coef * share * scores.aux_loss
+        self.accelerator.backward(loss)
+        gap = (inputs.logprobs.detach() - inputs.sampler_logprobs).abs()[inputs.mask]
+        passes.loss, passes.top1 = passes.loss + loss.item(), passes.top1 + int(scores.is_top1.sum())
+        passes.gaps += gap[~gap.isnan()].tolist()
+        by_row = scores.logprobs.detach().split([len(row.trained) for row in rows])
+        self._scored += [(row, logprobs) for row, logprobs in zip(rows, by_row, strict=True) if row.trained]
+
+    def _score(self, model: Any, rows: MicroBatch, fused: FusedModel | None, prefix: Prefix | None) -> TokenScores:
         if any(row.trained for row in rows):
-            return self.scorer(model, rows, fused)
+            return self.scorer(model, rows, fused, prefix)
         # A rank that has only padding must still reach every weight, or the others would wait for its gradient.
         logprobs, entropies, is_top1, _ = self.scorer(model, [TrainingSample([0, 0], [1])])
         return TokenScores(logprobs[:0], entropies[:0], is_top1[:0])
 
-    def _loss(self, rows: list[TrainingSample], inputs: LossInputs, total_tokens: int) -> torch.Tensor:
+    @torch.no_grad()
+    def _update_kl(self) -> float:
+        """How far the weights have moved the policy since `backward`: the mean for a token of a few of its rows."""
+        count = min(_PROBE_ROWS, len(self._scored))
+        probes = [self._scored[(2 * n + 1) * len(self._scored) // (2 * count)] for n in range(count)]
+        old, fused, total = {id(row): logprobs for row, logprobs in probes}, self._fused(), 0.0
+        # No activations are kept, so a pass has room for more.
+        own = plan_passes([row for row, _ in probes], self._budget * _PROBE_ROWS, self.scorer.uses_tree)
+        batches = list(own.all_micro_batches())
+        for n in range(max(self.ranks.all_gather(lambda: len(batches)))):  # FSDP needs as many on each rank
+            rows = batches[n] if n < len(batches) else []
+            with self._autocast():
+                new = self._score(self.model_wrapped, rows, fused, None).logprobs
+            total += float(token_kl(torch.cat([old[id(row)] for row in rows]), new).sum()) if rows else 0.0
+        totals, counts = zip(*self.ranks.all_gather(lambda: (total, sum(map(len, old.values())))), strict=True)
+        return sum(totals) / sum(counts)
+
+    def _resizer(self, update: Update) -> Callable[[float], float]:
+        def resize(share: float) -> float:
+            update.resize(share)
+            return self._update_kl()
+
+        return resize
+
+    @property
+    def _budget(self) -> int:
+        return self.recipe.train.token_budget(self._hardware.is_cuda)
+
+    def _fused(self) -> FusedModel | None:
+        return FusedModel(self.model, self._hardware.dtype, self._gradients) if self._fuses else None
+
+    def _autocast(self) -> torch.autocast:
+        return computing_in(self._hardware.dtype, self._hardware.device)
+
+    def _no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return getattr(self.model_wrapped, "no_sync", contextlib.nullcontext)()
+
+    def _loss(self, rows: MicroBatch, inputs: LossInputs, total_tokens: int, prefix: Prefix | None) -> torch.Tensor:
         """This micro-batch's share of the step's loss, times the number of ranks, as DDP and FSDP take their mean.
 
-        TRL is set to its `dapo` loss with token-level truncated importance sampling: the formula in docs/concepts.md.
+        `trl_config.py` has set TRL to the formula in docs/concepts.md. `prefix` is the reference model's.
         """
         mask, share = inputs.mask.long(), self.ranks.size / total_tokens
         # π_old is the policy that sampled a token. For a fresh one that is this policy, so its ratio is 1.
@@ -139,7 +224,8 @@ class Learner(GRPOTrainer):
         }
         if self.beta:
             with torch.no_grad(), self._reference() as reference:
-                for_trl["ref_per_token_logps"] = _loss_inputs(rows, self._score(reference, rows)).logprobs
+                scores = self._score(reference, rows, None, prefix)
+            for_trl["ref_per_token_logps"] = _loss_inputs(rows, scores).logprobs
         # TRL's entropy bonus is a mean over the micro-batch, and has to become one over the step.
         self.entropy_coef = self.args.entropy_coef * int(mask.sum()) * share
         policy_gradient = self.compute_loss(inputs, for_trl)  # `inputs` goes in the model's place: see the next method
@@ -157,20 +243,19 @@ class Learner(GRPOTrainer):
             with use_adapter(self.model, adapter_name="ref" if "ref" in self.model.peft_config else None):
                 yield self.model_wrapped
 
-    def _step_metrics(
-        self, by_rank: list[list[list[TrainingSample]]], loss: float, gaps: list[float], right: int
-    ) -> dict[str, float]:
+    def _step_metrics(self, plans: list[Plan], padded: Plan, passes: _Passes) -> dict[str, float]:
         """From this rank's figures, and TRL's for each micro-batch, which are of all ranks already."""
-        own = loss, len(gaps), math.fsum(gaps), max(gaps, default=0.0), right
-        losses, counts, sums, largest, rights = zip(*self.ranks.all_gather(lambda: own), strict=True)
-        passes = itertools.zip_longest(*by_rank, fillvalue=[])
-        trained = [sum(len(row.trained) for rows in each for row in rows) for each in passes]
+        gaps, by_pass = passes.gaps, [sum(len(row.trained) for row in rows) for rows in padded.all_micro_batches()]
+        own = passes.loss, len(gaps), math.fsum(gaps), max(gaps, default=0.0), passes.top1, by_pass
+        losses, counts, sums, largest, rights, by_rank = zip(*self.ranks.all_gather(lambda: own), strict=True)
+        trained = list(map(sum, zip(*by_rank, strict=True)))
         metrics: dict[str, float] = {
             "loss": statistics.fmean(losses),
             "tokens_trained": sum(trained),
-            "tokens_computed": sum(computed_tokens(rows, self.scorer.uses_tree) for own in by_rank for rows in own),
+            "tokens_computed": sum(plan.tokens(self.scorer.uses_tree) for plan in plans),
             "micro_batches": len(trained),
             "clipped_share": 0.0,
+            "fast_path": int(self.scorer.uses_tree),
         }
         if any(trained):
             metrics["mean_token_accuracy"] = sum(rights) / sum(trained)
@@ -199,7 +284,8 @@ class Learner(GRPOTrainer):
         """What TRL's `train` does around its loop: wrap the model, make the optimizer, and open the trackers."""
         if self.scorer.recompute:
             enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
-            enable(self.args.gradient_checkpointing_kwargs)
+            # The reentrant kind hides a shared prefix's keys from autograd.
+            enable((self.args.gradient_checkpointing_kwargs or {}) | {"use_reentrant": False})
         align_special_tokens(self.model, self.processing_class)
         if sharded:
             shard(self.model, self._hardware.device.type, self.ranks.size)
@@ -239,7 +325,7 @@ class Learner(GRPOTrainer):
             self.state.save_to_json(folder / "trainer_state.json")
 
 
-def _loss_inputs(rows: list[TrainingSample], scores: TokenScores) -> LossInputs:
+def _loss_inputs(rows: MicroBatch, scores: TokenScores) -> LossInputs:
     """Lays the flat (tokens,) out as (rows, tokens). TRL would take a width of 1 for one value a row."""
     counts = torch.tensor([[len(row.trained)] for row in rows], device=scores.logprobs.device)
     mask = torch.arange(max(2, int(counts.max())), device=counts.device) < counts

@@ -14,6 +14,7 @@ from toolrl.rollout.runner import RolloutRunner
 from toolrl.runs.folder import RunFolder, best_step
 from toolrl.runs.observer import Observer
 from toolrl.training.alarms import History, agreement_metrics, new_alarms
+from toolrl.training.sampler_check import SamplerCheck
 
 # Alarms read only the first steps and the latest, so memory need not grow with the run.
 _FIRST_KEPT, _LATEST_KEPT = 10, 200
@@ -56,6 +57,7 @@ class RLMonitor(Monitor):
         self.best_step = best_step(self._validations)
         self._raised = {finding["code"] for finding in findings if finding["step"]}
         self._warned_of_unscored = False
+        self.sampler_check: SamplerCheck | None = None
 
     def log_step(self, step: int, groups: list[Group], metrics: dict[str, Any]) -> dict[str, Any]:
         episodes = [episode for group in groups for episode in group.episodes]
@@ -68,6 +70,8 @@ class RLMonitor(Monitor):
         return metrics
 
     def check(self, step: int, groups: list[Group]) -> dict[str, float]:
+        if self.sampler_check:
+            self.sampler_check.after_update(self._steps[-1]["update_kl"])
         metrics = self.validate_if_due(step)
         for finding in new_alarms(History(self._context, self._steps, self._validations, groups), self._raised):
             self._raised.add(finding.code)
@@ -111,18 +115,20 @@ def step_metrics(groups: list[Group], by_env: bool) -> dict[str, float]:
     episodes = [episode for group in groups for episode in group.episodes]
     unguided = [episode for episode in episodes if not episode.guided]
     metrics = means(unguided) | _reward_means(unguided)
-    if guided := [episode.correct for episode in episodes if episode.guided and episode.correct is not None]:
+    if guided := [each.correct for each in episodes if each.guided and not each.forked and each.correct is not None]:
         metrics["guided_accuracy"] = statistics.fmean(guided)
     for name in dict.fromkeys(episode.env for episode in unguided) if by_env else ():
         own = [episode for episode in unguided if episode.env == name]
         metrics |= {f"env/{name}/{key}": value for key, value in (means(own) | _reward_means(own)).items()}
     logprobs = [value for episode in unguided for turn in episode.turns for value in turn.logprobs if value is not None]
     metrics |= agreement_metrics(groups)
+    forked = sum(episode.forked for episode in episodes)
     return metrics | {
         "sampled_entropy": -statistics.fmean(logprobs or [0.0]),
         "groups": len(groups),
         "flat_share": statistics.fmean(group.flat for group in groups),
-        "guided_share": 1 - len(unguided) / len(episodes),
+        "guided_share": 1 - len(unguided) / (len(episodes) - forked),
+        "forks_kept": forked,
         "unscored": sum(episode.unscored is not None for episode in episodes),
         "tokens_sampled": sum(turn.sampled_tokens for episode in episodes for turn in episode.turns),
     }

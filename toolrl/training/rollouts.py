@@ -18,6 +18,7 @@ from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, Group
 from toolrl.errors import WorkError
 from toolrl.recipe.schema import Train
+from toolrl.rollout.forks import fork_requests
 from toolrl.rollout.guidance import GuidanceSchedule
 from toolrl.rollout.policies import RolloutRequest
 from toolrl.rollout.runner import RolloutRunner
@@ -34,6 +35,11 @@ async def score_groups(envs: list[Environment], groups: list[Group], settings: T
     for group in groups:
         assign_advantages(group, settings)
     return groups
+
+
+def _add_correct(group: Group, forks: list[Episode]) -> None:
+    """A wrong fork would only make the group's own mistake look good. One right one is enough."""
+    group.episodes.extend([episode for episode in forks if episode.correct][:1])
 
 
 class Rollouts(ABC):
@@ -96,11 +102,18 @@ class SyncRollouts(Rollouts):
     def sample_groups(self, count: int, step: int, drawn: int = 0) -> list[Group]:
         """A scored group for each of the next tasks. `drawn` is how many this step has had already."""
         runner, size = self._runner, self._settings.group_size
-        episodes = runner.run(self._requests(count, (step, drawn)))
+        episodes = runner.run(requests := self._requests(count, (step, drawn)))
         groups = [Group(episodes[start : start + size]) for start in range(0, len(episodes), size)]
+        if any(forks := list(map(self._forks, requests[::size], groups))):
+            forked = iter(runner.run(list(itertools.chain(*forks))))
+            for group, own in zip(groups, forks, strict=True):
+                _add_correct(group, list(itertools.islice(forked, len(own))))
         # Once for all ranks, as a judge need not say the same twice.
         wait_for = runner.envs[0].event_loop.wait_for
         return runner.ranks.broadcast(lambda: wait_for(score_groups(runner.envs, groups, self._settings)))
+
+    def _forks(self, request: RolloutRequest, group: Group) -> list[RolloutRequest]:
+        return fork_requests(request, group.episodes, self._settings.forks) if self._settings.forks else []
 
     def _requests(self, count: int, key: tuple[int, int]) -> list[RolloutRequest]:
         """`key` makes the draws differ from another call's. The last episodes of each group are the guided ones."""
@@ -168,6 +181,7 @@ class AsyncRollouts(SyncRollouts):
 
     async def _sample_group(self, requests: list[RolloutRequest]) -> Group:
         env, group = requests[0].env, Group(await self._runner.run_async(requests))
+        _add_correct(group, await self._runner.run_async(self._forks(requests[0], group)))
         await env.event_loop.run(score_groups([env], [group], self._settings))
         return group
 

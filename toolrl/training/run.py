@@ -13,6 +13,7 @@ import torch
 from transformers import set_seed
 from trl import GRPOConfig
 
+from toolrl.algorithms.step_size import TrustRegion
 from toolrl.distributed.process_group import ProcessGroup
 from toolrl.engines.base import Engine
 from toolrl.engines.factory import AsyncEngine, WithOwnWeights, choose_engine, open_engine
@@ -22,6 +23,7 @@ from toolrl.evaluation.compare import TrainResult
 from toolrl.evaluation.evaluate import Evaluation, evaluate_with
 from toolrl.evaluation.subjects import provenance_of
 from toolrl.findings import Finding
+from toolrl.modeling.fast_path import fast_path
 from toolrl.modeling.hardware import Hardware
 from toolrl.modeling.loading import load_model
 from toolrl.modeling.source import ModelSource
@@ -38,6 +40,7 @@ from toolrl.training.learner import Learner
 from toolrl.training.loop import train_loop
 from toolrl.training.monitor import Monitor, RLMonitor
 from toolrl.training.rollouts import AsyncRollouts, ReferenceRollouts, SyncRollouts
+from toolrl.training.sampler_check import SamplerCheck
 from toolrl.training.sft_data import sft_episodes
 from toolrl.training.trl_config import rl_config, warm_start_config
 
@@ -51,7 +54,7 @@ class Run:
     def __init__(self, context: RolloutContext, folder: RunFolder, observer: Observer, ranks: ProcessGroup) -> None:
         self._context, self._recipe, self._folder = context, context.recipe, folder
         self._observer, self._ranks = observer, ranks
-        self._hardware = Hardware.detect(context.recipe.model.dtype, several=ranks.size > 1)
+        self._hardware = Hardware.detect(context.recipe.model.dtype, context.recipe.model.device, ranks.size > 1)
         self._sharded = (_accelerate_asks_for_fsdp() or context.recipe.train.sharding == "fsdp2") and ranks.size > 1
         self._model: Any = None
         self._engine: Engine
@@ -60,7 +63,7 @@ class Run:
     def complete(self, inputs: dict[str, Any], findings: list[Finding], before: Evaluation | None) -> TrainResult:
         recipe, context, folder, ranks = self._recipe, self._context, self._folder, self._ranks
         started = time.monotonic()
-        engine, why = choose_engine(recipe.generation.engine, self._hardware, context.source.config, training=True)
+        engine, why = choose_engine(recipe.generation.engine, self._hardware, training=True)
         self._observer.note("Engine", why)
         if ranks.size > 1:
             self._observer.note("Processes", f"{ranks.size}, with {'FSDP2' if self._sharded else 'DDP'}")
@@ -68,6 +71,8 @@ class Run:
         done, checkpoint = ranks.broadcast(lambda: last_whole_checkpoint(folder, self._observer))
         warm_done, warm_checkpoint = ranks.broadcast(lambda: last_warm_checkpoint(folder, self._observer))
         self._model = _load_policy(context, context.source, self._hardware)
+        if not (path := fast_path(self._model, context.max_context)):
+            self._observer.warn(path.note)
         self._engine = self._open_engine(engine)
         self._runner = RolloutRunner(EngineSampler(context, self._engine), context.envs, ranks)
         with contextlib.closing(self._engine):
@@ -76,21 +81,28 @@ class Run:
             if recipe.warm_start:
                 self._warm_start(recipe.warm_start, warm_done, warm_checkpoint)
                 warmed = self._evaluate("warm_start", 0, 1, folder.warm_start)
-            version, best = self._train_by_rl(config, done, checkpoint)
+            version, best = self._train_by_rl(config, done, checkpoint, checks_sampler=engine != "local")
             ranks.broadcast(lambda: self._publish(best))
             after = self._evaluate("after", recipe.train.steps, version, folder.final)
         return TrainResult(folder.path, before, after, time.monotonic() - started, best, warmed)
 
-    def _train_by_rl(self, config: GRPOConfig, done: int, checkpoint: Path | None) -> tuple[int, int | None]:
+    def _train_by_rl(
+        self, config: GRPOConfig, done: int, checkpoint: Path | None, checks_sampler: bool
+    ) -> tuple[int, int | None]:
         """RL. Returns the last version of the weights, and the best step."""
         recipe, folder, engine, observer = self._recipe, self._folder, self._engine, self._observer
         state = read_progress(checkpoint) if checkpoint else {}
         learner = self._learner(config, checkpoint)
         learner.version = state.get("updates", int(recipe.warm_start is not None))
+        if recipe.train.learning_rate == "auto":
+            learner.trust_region = TrustRegion(state.get("step_scale", 1.0))
         rollouts = (AsyncRollouts if recipe.train.max_staleness else SyncRollouts)(self._runner, engine, state)
-        monitor = RLMonitor(
-            self._context, self._runner, lambda: engine.load_weights(learner.model, learner.version), folder, observer
-        )
+
+        def sync() -> None:
+            engine.load_weights(learner.model, learner.version)
+
+        monitor = RLMonitor(self._context, self._runner, sync, folder, observer)
+        monitor.sampler_check = SamplerCheck(self._runner, sync) if checks_sampler else None
         if done:
             observer.note("Resuming", f"from step {done}")
         else:
@@ -112,6 +124,7 @@ class Run:
         self._model = None
         gc.collect()
         self._model = _load_policy(context, source, self._hardware)
+        fast_path(self._model, context.max_context)
 
     def _imitate(self, settings: WarmStart, done: int, checkpoint: Path | None) -> None:
         recipe, folder, observer = self._recipe, self._folder, self._observer
@@ -120,7 +133,7 @@ class Run:
         rollouts = ReferenceRollouts(episodes, settings.batch_size * self._ranks.size, recipe.train.seed, state)
         updates, monitor = settings.epochs * rollouts.steps_per_epoch, Monitor(folder, observer)
         learner = self._learner(warm_start_config(recipe, settings, self._hardware, folder.path, updates), checkpoint)
-        learner.learning_rate_key = "warm_start.learning_rate"
+        learner.learning_rate_key, learner.measures_kl = "warm_start.learning_rate", False
         if done:
             observer.note("Resuming", f"the warm start from update {done}")
         observer.begin("Warm start", updates, done)
@@ -138,7 +151,8 @@ class Run:
         elif servers.sync == "nccl" and not hardware.is_cuda:
             raise InputError("`generation.server.sync` is nccl, which needs an NVIDIA GPU. Use `folder`.")
         else:
-            engine = ServerEngine(servers, self._folder.path, hardware.dtype, ranks, 1 if is_async else ranks.size)
+            sharers = 1 if is_async else ranks.size
+            engine = ServerEngine(servers, context.source, self._folder.path, hardware.dtype, ranks, sharers)
         if name == "local" and (self._sharded or is_async):
             engine = WithOwnWeights(engine, self._model)
         return AsyncEngine(engine) if is_async else engine

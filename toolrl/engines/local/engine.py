@@ -1,22 +1,23 @@
 """Samples with the trainer's own transformers model, computing each distinct prefix once."""
 
-import functools
-import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from toolrl.engines.base import Completion, GenerationRequest, default_max_batch
+from toolrl.engines.base import LOCAL_CACHE_PART, Completion, GenerationRequest, default_max_batch
 from toolrl.engines.batching import BatchingEngine, draw, uniforms_for
+from toolrl.engines.local.kv_cache import ROOT, KVCache
 from toolrl.engines.local.ngram import NgramProposer, as_text
-from toolrl.modeling.fused import InferenceModel, for_inference
-from toolrl.modeling.prefix_tree import Branch
+from toolrl.modeling.hardware import Hardware
+from toolrl.modeling.inference import InferenceModel
+from toolrl.modeling.prefix_tree import Branch, shared_length
+from toolrl.modeling.shape import Shape
 from toolrl.modeling.tree_attention import TreeAttention
 
+Rule = tuple[float, int | None]  # A temperature, and any banned token.
 _HEAD_ROWS = 128
 # What a forward pass costs before its first token, in tokens. It decides how bold a guess is worth making.
 _PASS_COST = {"cpu": 40, "accelerator": 1000}
@@ -52,45 +53,48 @@ class _Sequence:
 class LocalEngine(BatchingEngine):
     """Decodes all requests over one prefix tree, with a shared KV cache and speculative drafts."""
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, cache_bytes: int | None = None) -> None:
         super().__init__()
-        self._dtype = dtype
+        cache_bytes = cache_bytes or Hardware(model.device, dtype).free_memory // LOCAL_CACHE_PART
+        self._dtype, self._slots = dtype, cache_bytes // Shape.of(model.config).cached_bytes(dtype.itemsize)
         self._kind = "cpu" if model.device.type == "cpu" else "accelerator"
-        self.max_batch = default_max_batch(self._kind != "cpu")
+        self.max_batch = default_max_batch(model.device.type == "cuda")
         self._sequences: dict[int, _Sequence] = {}
+        self._queue: dict[int, _Sequence] = {}  # Those that wait for room in the cache.
         self._paths: dict[int, list[int]] = {}
         self._inference: InferenceModel | None = None
-        self._cache, self._proposer = KVCache(), NgramProposer()
+        self._cache, self._proposer = KVCache(self._slots), NgramProposer()
         self._model = model
-        self.computed_tokens = 0
+        self.computed_tokens = self._reported = 0
 
     def load_weights(self, model: Any, version: int) -> None:
         if version != self.version or model is not self._model:
             self.sleep()
-        self._model, self._cache, self._proposer = model, KVCache(), NgramProposer()
+        self._model, self._cache, self._proposer = model, KVCache(self._slots), NgramProposer()
         self._start_version(version)
 
     def sleep(self) -> None:
         if self._inference is not None:
             self._inference.restore()
-        self._inference, self._cache, self._proposer = None, KVCache(), NgramProposer()
+        self._inference, self._cache, self._proposer = None, KVCache(self._slots), NgramProposer()
 
     def close(self) -> None:
         self.sleep()
 
     def _admit(self, request: GenerationRequest) -> None:
-        self._sequences[request.episode] = _Sequence(request, as_text(request.prompt_ids), uniforms_for(request))
+        self._queue[request.episode] = _Sequence(request, as_text(request.prompt_ids), uniforms_for(request))
 
     def _forget(self, episode: int) -> None:
         self._sequences.pop(episode, None)
+        self._queue.pop(episode, None)
         self._paths.pop(episode, None)
 
     @torch.inference_mode()
     def _step(self) -> dict[int, Completion]:
         if self._inference is None:
-            self._inference = for_inference(self._model.eval(), self._dtype)
+            self._inference = InferenceModel(self._model.eval(), self._dtype)
+        self._make_room()
         sequences = list(self._sequences.values())
-        self._cache.make_room(self._paths.values())
         self._draft(sequences)
         self._compute(sequences)
         drawn = self._draw(sequences)
@@ -101,6 +105,27 @@ class LocalEngine(BatchingEngine):
             sequence.request.episode: Completion(sequence.output, sequence.logprobs, sequence.stopped, self.version)
             for sequence in ended
         }
+
+    def _make_room(self) -> None:
+        """Start queued sequences while the running ones, at their longest, fit in two thirds of the cache."""
+        reserved, incoming, last = 0, 0, list[int]()
+        for episode, sequence in (self._sequences | self._queue).items() if self._queue else ():
+            prompt, is_new = sequence.request.prompt_ids, episode in self._queue
+            own = len(prompt) - shared_length(prompt, last)
+            reserved, last = reserved + own + sequence.request.max_tokens, prompt
+            if is_new and self._sequences and reserved > self._slots * 2 // 3:
+                break
+            if is_new:
+                self._sequences[episode] = self._queue.pop(episode)
+                incoming += min(own, max(0, len(prompt) - len(self._paths.get(episode, ()))))
+        running = {episode: path for episode, path in self._paths.items() if episode in self._sequences}
+        waiting = [path for episode, path in self._paths.items() if episode not in running]
+        if not self._cache.make_room(incoming, list(running.values()), waiting):
+            self._paths = running  # the others are computed again in their next turn
+
+    def metrics(self) -> dict[str, float]:
+        count, self._reported = self.computed_tokens - self._reported, self.computed_tokens
+        return {"tokens_decoded": count}
 
     def _draft(self, sequences: list[_Sequence]) -> None:
         """A right guess saves its share of a pass, and a wrong one wastes a token."""
@@ -137,27 +162,22 @@ class LocalEngine(BatchingEngine):
 
     def _forward(self, branches: list[Branch], tokens: list[int]) -> None:
         device = self._model.device
-        slots = torch.tensor([slot for branch in branches for slot in branch.path[-branch.new :]], device=device)
+        slots = [slot for branch in branches for slot in branch.path[-branch.new :]]
         positions = [n for branch in branches for n in range(len(branch.path) - branch.new, len(branch.path))]
-        tree = TreeAttention(branches, device, functools.partial(self._update_kv_cache, slots))
+        self._cache.new_slots, tree = torch.tensor(slots, device=device), TreeAttention(branches, device, self._cache)
         assert self._inference is not None
-        self._cache.write("hidden", slots, self._inference.hidden(tree, tokens, positions))
+        self._cache.extend("hidden", self._inference.hidden(tree, tokens, positions))
         self.computed_tokens += len(tokens)
-
-    def _update_kv_cache(
-        self, slots: torch.Tensor, layer: int, key: torch.Tensor, value: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._cache.write(("key", layer), slots, key), self._cache.write(("value", layer), slots, value)
 
     def _draw(self, sequences: list[_Sequence]) -> dict[int, list[tuple[int, float]]]:
         """For each sequence, the token after its last one and after each of its draft's."""
         assert self._inference is not None
-        askers: dict[float, dict[int, list[tuple[_Sequence, int]]]] = defaultdict(lambda: defaultdict(list))
+        askers: dict[Rule, dict[int, list[tuple[_Sequence, int]]]] = defaultdict(lambda: defaultdict(list))
         for sequence in sequences:
             for offset, slot in enumerate(sequence.path[sequence.length - 1 :]):
-                askers[sequence.request.temperature][slot].append((sequence, offset))
+                askers[sequence.request.temperature, sequence.request.banned][slot].append((sequence, offset))
         drawn = {sequence.request.episode: [(0, 0.0)] * (len(sequence.draft) + 1) for sequence in sequences}
-        for temperature, by_slot in askers.items():
+        for (temperature, banned), by_slot in askers.items():
             slots = list(by_slot)
             for start in range(0, len(slots), _HEAD_ROWS):
                 some = slots[start : start + _HEAD_ROWS]
@@ -166,7 +186,7 @@ class LocalEngine(BatchingEngine):
                     [sequence.uniforms[len(sequence.output) + offset] for sequence, offset in by_slot[slot]]
                     for slot in some
                 ]
-                for slot, results in zip(some, draw(logits, temperature, uniforms), strict=True):
+                for slot, results in zip(some, draw(logits, temperature, uniforms, banned), strict=True):
                     for (sequence, offset), result in zip(by_slot[slot], results, strict=False):
                         drawn[sequence.request.episode][offset] = result
         return drawn
@@ -180,57 +200,3 @@ class LocalEngine(BatchingEngine):
             if token != guess:
                 break
         del sequence.path[sequence.length - 1 :]
-
-
-ROOT = -1
-_FIRST_SLOTS = 4096
-
-
-class KVCache:
-    """A trie of tokens, so that sequences and turns share whatever they have in common.
-
-    Each node has a slot in preallocated tensors. When room runs out, those that no episode needs are freed.
-    """
-
-    def __init__(self) -> None:
-        self._children: dict[tuple[int, int], int] = {}
-        self._free: list[int] = []
-        self._slots = 0
-        self._stores: dict[object, torch.Tensor] = {}
-
-    def child(self, parent: int, token: int) -> tuple[int, bool]:
-        """The slot of a node, and whether it is new and so has yet to be computed."""
-        slot = self._children.get((parent, token))
-        if slot is not None:
-            return slot, False
-        if not self._free:
-            self._grow()
-        # Low slots first: untouched pages cost nothing.
-        slot = self._children[parent, token] = heapq.heappop(self._free)
-        return slot, True
-
-    def make_room(self, live_paths: Iterable[list[int]]) -> None:
-        if len(self._free) < self._slots // 4:
-            live = set().union(*live_paths)
-            self._children = {edge: slot for edge, slot in self._children.items() if slot in live}
-            self._free = [slot for slot in range(self._slots) if slot not in live]
-            if len(self._free) < self._slots // 3:  # or every step would sweep
-                self._grow()
-
-    def _grow(self) -> None:
-        larger = max(_FIRST_SLOTS, self._slots * 3 // 2)
-        self._free += range(self._slots, larger)
-        self._slots = larger
-
-    def write(self, name: object, slots: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        """Store one row of `values` in each slot. Returns the whole store."""
-        store = self._stores.get(name)
-        if store is None or len(store) < self._slots:
-            larger = values.new_empty(self._slots, *values.shape[1:])
-            if store is not None:
-                larger[: len(store)] = store
-            store = self._stores[name] = larger
-        return store.index_copy_(0, slots, values)
-
-    def read(self, name: object, slots: list[int]) -> torch.Tensor:
-        return self._stores[name][slots]

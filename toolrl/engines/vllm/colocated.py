@@ -1,6 +1,7 @@
 """vLLM in this process, beside the trainer, driven one step at a time."""
 
 import contextlib
+import gc
 import itertools
 import os
 import shutil
@@ -11,20 +12,34 @@ from typing import Any
 
 import torch
 
-from toolrl.distributed.fsdp import adapter_rank, full_state_dict, save_model
+from toolrl.distributed.fsdp import adapter_rank
 from toolrl.engines.base import Completion, GenerationRequest, default_max_batch
 from toolrl.engines.batching import BatchingEngine
-from toolrl.engines.vllm.flags import QUIET_VLLM, max_lora_rank, sampler_options
+from toolrl.engines.vllm.flags import QUIET_VLLM, max_lora_rank, sampler_options, vllm_share
+from toolrl.engines.vllm.weights import save_for_vllm, served_weights
 from toolrl.errors import WorkError, describe
 from toolrl.modeling.hardware import Hardware
 from toolrl.modeling.source import ModelSource
 
-VLLM_SHARE_IN_TRAINING = 0.3
 _ENVIRONMENT = QUIET_VLLM | {
     "VLLM_CONFIGURE_LOGGING": "0",  # so that its warnings reach the debug log
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # standard output may be promised to --json
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # its weights must be in reach of the trainer's
 }
+
+
+def _gpu_options(hardware: Hardware, trained: Any, may_sleep: bool) -> dict[str, Any]:
+    """The trainer's weights are on the GPU by now, but its optimizer's two moments are still to come."""
+    from vllm.device_allocator.cumem import CuMemAllocator
+
+    gc.collect()
+    torch.cuda.empty_cache()
+    moments = 2 * sum(each.nbytes for each in trained.parameters() if each.requires_grad) if trained else 0
+    # vLLM refuses sleep mode while an earlier engine of this process holds any of its pool.
+    is_first = CuMemAllocator.instance is None or not CuMemAllocator.instance.get_current_usage()
+    sleeps = trained is not None and may_sleep and is_first
+    share = vllm_share(hardware.free_memory - moments, hardware.memory, keeps_it=trained is not None and not sleeps)
+    return {"gpu_memory_utilization": share, "enable_sleep_mode": sleeps}
 
 
 class VllmEngine(BatchingEngine):
@@ -39,10 +54,11 @@ class VllmEngine(BatchingEngine):
         import vllm
 
         rank = source.lora_rank if trained is None else adapter_rank(trained)
-        options = sampler_options(source, context, hardware.dtype_name, hardware.is_cuda)
-        options |= {"skip_tokenizer_init": True, "use_tqdm_on_load": False}
-        if hardware.is_cuda and trained is not None:
-            options |= {"gpu_memory_utilization": VLLM_SHARE_IN_TRAINING, "enable_sleep_mode": True}
+        options = sampler_options(source, context, hardware.vllm_dtype(rank is not None), hardware.is_cuda)
+        # A multimodal model's processor won't start without its tokenizer.
+        options |= {"skip_tokenizer_init": not source.is_multimodal, "use_tqdm_on_load": False}
+        if hardware.is_cuda:
+            options |= _gpu_options(hardware, trained, settings.get("enable_sleep_mode", True))
         if rank is not None:
             options |= {"enable_lora": True, "max_lora_rank": max_lora_rank(rank)}
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # each process has its own, in the trainer's process group
@@ -56,7 +72,7 @@ class VllmEngine(BatchingEngine):
                 f"vLLM did not start: {describe(error)}\nSee `generation.vllm`, or use the local engine."
             ) from error
         self.max_batch = default_max_batch(hardware.is_cuda)
-        self._core = self._llm.llm_engine
+        self._core, self._source = self._llm.llm_engine, source
         self._can_sleep, self._asleep = bool(options.get("enable_sleep_mode")), False
         self._uses_adapter, self._loaded = rank is not None, False
         self._adapter: Any = None
@@ -75,6 +91,7 @@ class VllmEngine(BatchingEngine):
             seed=request.seed,
             max_tokens=request.max_tokens,
             stop_token_ids=sorted(request.stop_ids),
+            logit_bias=request.logit_bias,
             logprobs=0,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
@@ -110,10 +127,10 @@ class VllmEngine(BatchingEngine):
         if version != self.version or not self._loaded:
             if self._uses_adapter:  # the base weights are never touched, so no rounding builds up in them
                 folder = self._scratch / str(next(self._numbers))
-                save_model(model, folder)
+                save_for_vllm(model, self._source, folder)
                 self._use_adapter(str(folder))
             else:
-                weights = full_state_dict(model)
+                weights = served_weights(model, self._source)
                 self._llm.apply_model(lambda target: len(target.load_weights(weights) or ()))
             if not self._llm.reset_prefix_cache():
                 raise WorkError("vLLM kept its prefix cache, which was made with the old weights.")
@@ -135,5 +152,12 @@ class VllmEngine(BatchingEngine):
             self._asleep = True
 
     def close(self) -> None:
+        """Gives all of its memory back, as `sweep`, `rounds` and `eval --against` start another."""
         shutil.rmtree(self._scratch, ignore_errors=True)
+        if self._asleep:  # or its pool would be unmapped twice
+            torch.cuda.empty_cache()
+            self._llm.wake_up()
         self._core.engine_core.shutdown()
+        del self._llm, self._core
+        gc.collect()
+        torch.cuda.empty_cache()

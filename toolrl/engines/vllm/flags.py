@@ -1,11 +1,17 @@
 """The `vllm serve` command for a server that training samples from."""
 
 import json
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from toolrl.modeling.source import ModelSource
 from toolrl.recipe.schema import Recipe
 
+if TYPE_CHECKING:  # it imports torch
+    from toolrl.modeling.hardware import Hardware
+
+_SHARE_BESIDE_A_TRAINER = 0.3
+_MARGIN_BYTES = 1.5e9  # for CUDA graphs, and for the trainer's fragments
 QUIET_VLLM = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 SERVER_VARIABLES = QUIET_VLLM | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -20,6 +26,11 @@ def lora_flags(rank: int) -> list[str]:
     return ["--enable-lora", "--max-lora-rank", str(max_lora_rank(rank))]
 
 
+def vllm_share(free: float, total: float, keeps_it: bool) -> float:
+    """Its `gpu_memory_utilization`. An engine that `keeps_it` during the backward pass leaves half for that."""
+    return round(min(max((free - _MARGIN_BYTES) / total / (1 + keeps_it), 0.01), 0.9), 3)
+
+
 def sampler_options(source: ModelSource, context: int, dtype: str, on_gpu: bool) -> dict[str, Any]:
     """What any vLLM needs to sample from just the distribution that is trained."""
     return {
@@ -31,15 +42,27 @@ def sampler_options(source: ModelSource, context: int, dtype: str, on_gpu: bool)
         "enable_prefix_caching": True,
         "enforce_eager": not on_gpu,
         "trust_remote_code": source.trust_remote_code,
+        **({"language_model_only": True} if source.is_multimodal else {}),
         # On a CPU, vLLM dies if it reads a prompt in two parts for a request that has a seed.
         **({} if on_gpu else {"enable_chunked_prefill": False}),
     }
 
 
-def server_command(recipe: Recipe, source: ModelSource, dtype: str, on_gpu: bool, host: str, port: int) -> list[str]:
-    lora, servers = recipe.model.lora, recipe.generation.server
-    dtype = "bfloat16" if lora and dtype == "float32" else dtype  # vLLM's LoRA needs 16 bits
-    options = sampler_options(source, source.context(recipe.generation.max_context), dtype, on_gpu)
+def server_placement(recipe: Recipe, gpus: int, variables: Mapping[str, str]) -> tuple[dict[str, str], dict[str, Any]]:
+    """Variables and options that leave room for a trainer on this machine, which starts from the first GPU."""
+    needed = recipe.generation.vllm.get("tensor_parallel_size", 1)
+    if not gpus or "CUDA_VISIBLE_DEVICES" in variables:
+        return {}, {}
+    if gpus > needed:
+        return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus - needed, gpus)))}, {}
+    return {}, {"gpu_memory_utilization": _SHARE_BESIDE_A_TRAINER} if gpus == 1 else {}
+
+
+def server_command(
+    recipe: Recipe, source: ModelSource, hardware: "Hardware", placed: dict[str, Any], host: str, port: int
+) -> list[str]:
+    lora, servers, context = recipe.model.lora, recipe.generation.server, source.context(recipe.generation.max_context)
+    options = sampler_options(source, context, hardware.vllm_dtype(bool(lora)), hardware.is_cuda) | placed
     if servers.sync == "nccl":
         options["weight_transfer_config"] = {"backend": "nccl"}
     words = ["vllm", "serve", source.base, "--host", host, "--port", str(port)]

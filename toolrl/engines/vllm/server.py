@@ -14,10 +14,12 @@ from typing import Any
 import httpx
 import torch
 
-from toolrl.distributed.fsdp import adapter_rank, full_state_dict, save_model
+from toolrl.distributed.fsdp import adapter_rank
 from toolrl.distributed.process_group import ProcessGroup
 from toolrl.engines.base import Busy, Completion, Engine, GenerationRequest
+from toolrl.engines.vllm.weights import save_for_vllm, served_name, served_weights
 from toolrl.errors import WorkError, describe
+from toolrl.modeling.source import ModelSource
 from toolrl.recipe.schema import Servers
 from toolrl.runtime.event_loop import EventLoopThread
 from toolrl.runtime.files import PARTIAL
@@ -60,6 +62,7 @@ class VllmClient:
         )
         self._loading, self._model = asyncio.Lock(), ""
         self._nccl: Any = None
+        self.nccl_error: str | None = None  # Of the last broadcast.
         self.holds: Weights | None = None
         self.problem = "it has not been tried"
 
@@ -96,7 +99,7 @@ class VllmClient:
         except (ValueError, LookupError, TypeError):
             raise WorkError(f"What answers at {self.url} is not vLLM. {_HOW_TO_START}") from None
 
-    async def _answers(self) -> bool:
+    async def answers(self) -> bool:
         """Asked briefly, so that a frozen server doesn't hold up every step."""
         try:
             await self._client.get(f"{self.url}/health", timeout=_HEALTH_SECONDS)
@@ -107,7 +110,7 @@ class VllmClient:
 
     async def load(self, weights: Weights) -> None:
         """Afterwards `holds` says whether it worked."""
-        if self.holds is None and not await self._answers():
+        if self.holds is None and not await self.answers():
             return
         async with self._loading:
             with contextlib.suppress(ServerDown):
@@ -148,7 +151,7 @@ class VllmClient:
         """Through TRL's client. A server that fails gets a new NCCL group when it is next tried."""
         from trl.generation.vllm_client import VLLMClient
 
-        headers = self._headers
+        headers, self.nccl_error = self._headers, None
 
         class Client(VLLMClient):
             def check_server(self, *arguments: Any) -> None:  # the first thing that it does with its session
@@ -163,8 +166,8 @@ class VllmClient:
             self._nccl.reset_prefix_cache()
             self._nccl._post(f"{self.url}/update_weight_version", json={"new_version": weights.label})
         except Exception as error:  # requests, TRL and NCCL each have their own
-            self._nccl = None
-            self._down(describe(error))
+            self._nccl, self.nccl_error = None, describe(error)
+            self._down(self.nccl_error)
 
     async def sample(self, request: GenerationRequest) -> Completion:
         weights = self.holds
@@ -176,6 +179,7 @@ class VllmClient:
             "temperature": request.temperature,
             "seed": request.seed,
             "stop_token_ids": sorted(request.stop_ids),
+            "logit_bias": request.logit_bias,
             "logprobs": 0,
             "return_token_ids": True,
             **{"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0},  # the model's own would apply
@@ -201,12 +205,18 @@ class ServerEngine(Engine):
     """A server gets turns only while it is known to hold the current weights."""
 
     def __init__(
-        self, settings: Servers, folder: Path, dtype: torch.dtype, ranks: ProcessGroup, sharers: int = 1
+        self,
+        settings: Servers,
+        source: ModelSource,
+        folder: Path,
+        dtype: torch.dtype,
+        ranks: ProcessGroup,
+        sharers: int,
     ) -> None:
         """`sharers` is how many processes share the servers."""
         fill = Secrets().fill
         self._clients = [VllmClient(fill(url), fill(settings.api_key or ""), settings.timeout) for url in settings.urls]
-        self._settings, self._dtype, self._ranks = settings, dtype, ranks
+        self._settings, self._source, self._dtype, self._ranks = settings, source, dtype, ranks
         self._name = ranks.broadcast(lambda: uuid.uuid4().hex[:8])
         self._folder = Path(settings.folder or folder).absolute() / f"{PARTIAL}weights-{self._name}"
         self.max_batch = max(1, _EPISODES_A_SERVER * len(self._clients) // sharers)
@@ -266,7 +276,7 @@ class ServerEngine(Engine):
             by_nccl = self._settings.sync == "nccl" and not is_adapter
             folder = None if by_nccl else self._folder / str(version)
             if folder is not None:
-                save_model(model, folder if self._ranks.is_main else None, self._dtype)
+                save_for_vllm(model, self._source, folder if self._ranks.is_main else None, self._dtype)
             old, weights = weights, Weights(f"{self._name}-{version}", version, folder, is_adapter)
             if old and old.folder and self._ranks.is_main:
                 shutil.rmtree(old.folder, ignore_errors=True)
@@ -288,15 +298,23 @@ class ServerEngine(Engine):
         """Repeated until a server has them. A server can fetch a folder later, but by NCCL they can go only now."""
         deadline = time.monotonic() + self._settings.patience
         kind = str(self._dtype).removeprefix("torch.")
-        shapes = [(name, kind, list(weight.shape)) for name, weight in model.named_parameters()]
+        shapes = [
+            (served_name(name, model, self._source), kind, [*each.shape]) for name, each in model.named_parameters()
+        ]
 
         def settled() -> bool:
             self._load(weights)
-            return any(client.holds for client in self._clients) or time.monotonic() > deadline
+            if any(client.holds for client in self._clients):
+                return True
+            for client in self._clients:  # one that is up has failed for a reason that waiting won't mend
+                if client.nccl_error and self._event_loop.wait_for(client.answers()):
+                    remedy = "Check that it has GPUs of its own, or set `generation.server.sync: folder`."
+                    raise WorkError(f"The weights did not reach {client.url} by NCCL: {client.nccl_error}\n{remedy}")
+            return time.monotonic() > deadline
 
         while True:
             for number, client in enumerate(self._clients):
-                tensors = full_state_dict(model)
+                tensors = served_weights(model, self._source)
                 if self._ranks.is_main:
                     client.broadcast(weights, shapes, tensors, self._settings.nccl_port + number)
                 for _ in tensors:  # every process must gather every shard, even if the server has died

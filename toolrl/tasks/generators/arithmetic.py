@@ -4,6 +4,8 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
+from toolrl.tasks.generators.wordings import varied_wording
+
 _TRAINING = {
     "+": [
         "What is {a} plus {b}?",
@@ -62,15 +64,18 @@ _UNSEEN = {
     ],
 }
 WORDINGS = {"training": _TRAINING, "unseen": _UNSEEN}
+_NEW_SHARE = 0.8  # of the `varied` wordings. The rest are the `training` ones.
 
 
 def generate(count: int, seed: int, wordings: str = "training") -> Iterator[dict[str, Any]]:
-    if wordings not in WORDINGS:
-        raise ValueError(f"`wordings` must be one of {', '.join(WORDINGS)}")
-    choices = [(operator, text) for operator, texts in WORDINGS[wordings].items() for text in texts]
+    if wordings not in (*WORDINGS, "varied"):
+        raise ValueError(f"`wordings` must be one of {', '.join(WORDINGS)}, varied")
+    choices = [(operator, text) for operator, texts in WORDINGS.get(wordings, _TRAINING).items() for text in texts]
     rng = random.Random(seed)
     for _ in range(count):
         operator, text = rng.choice(choices)
+        if wordings == "varied" and rng.random() < _NEW_SHARE:
+            text = varied_wording(operator := rng.choice("+-*/"), rng)
         a, b = (rng.randint(100, rng.choice((999, 9999))) for _ in range(2))
         if operator == "-":
             a, b = max(a, b), min(a, b)

@@ -23,7 +23,8 @@ from toolrl.recipe.schema import Recipe
 from toolrl.runs.folder import TOOLS_FILE, Checkpoint, RunFolder, find_checkpoint
 from toolrl.runs.trust import require_trust
 from toolrl.runtime.files import new_folder, read_json
-from toolrl.weights.export.ollama import GGUF_FILE, modelfile, needs_gguf, write_gguf
+from toolrl.weights.export.gguf_file import GGUF_FILE, needs_gguf, write_gguf
+from toolrl.weights.export.ollama import modelfile
 
 FORMATS = ("transformers", "ollama")
 
@@ -138,6 +139,8 @@ def export_model(
         (folder / TOOLS_FILE).write_text(json.dumps(tools, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
         card = model_card(served_name(out), loaded, prompts, _results(found.run, found), found.step, commands(Path()))
         (folder / "README.md").write_text(card, encoding="utf-8")
+        for weights in folder.glob("*.safetensors"):  # saved for their owner alone, but a server may be another user
+            shutil.copymode(folder / "README.md", weights)
     return Export(out, commands(out))
 
 

@@ -1,0 +1,40 @@
+"""`learning_rate: auto`: a trust region on how far one update may move the policy.
+
+The same learning rate moves one model a hundred times as far as another, so no number is a safe default. The distance
+is `update_kl`. It grows with the square of a step's size, which is what turns a measured KL into a better size.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+TARGET_KL, MAX_KL = 0.02, 0.08
+_WIDEST = 10  # times those, for a model that has nothing to lose
+_TRIES = 4
+_MOST_SHRINKING, _MOST_GROWTH = 0.7, 1.25  # from one step to the next, as one batch's KL is noisy
+
+
+@dataclass
+class TrustRegion:
+    """`scale` is the share of the highest learning rate that the next update takes."""
+
+    scale: float = 1.0
+
+    def enforce(self, kl: float, resize: Callable[[float], float], competence: float) -> tuple[float, float]:
+        """Takes an update that went too far back, to a share of itself. Returns the share kept, and its KL.
+
+        `resize(share)` makes the update that share of what it first was, and measures it again. `competence` is the
+        share of episodes that call a tool or are correct. A model that does neither has far to go, and may go faster.
+        """
+        share, tries, width = 1.0, 0, _WIDEST ** (1 - competence)
+        target = TARGET_KL * width
+        while not kl <= MAX_KL * width and share:  # a NaN is too far as well
+            tries += 1
+            # Far out the KL grows more slowly than a square, so the first guess may not be enough.
+            shrink = max(0.1, math.sqrt(target / kl)) if math.isfinite(kl) else 0.1
+            self.scale *= shrink
+            share = share * shrink if tries <= _TRIES else 0.0
+            kl = resize(share)
+        change = (target / kl) ** 0.25 if kl > 0 else _MOST_GROWTH
+        self.scale = min(1.0, self.scale * min(max(change, _MOST_SHRINKING), _MOST_GROWTH))
+        return share, kl
