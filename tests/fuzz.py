@@ -19,8 +19,9 @@ from toolrl.chat.calls import JSON_IN_TAGS, LLAMA_JSON, XML_PARAMETERS
 from toolrl.errors import InputError
 from toolrl.recipe.load import dump_recipe, load_recipe
 from toolrl.recipe.shipped import shipped_recipes
-from toolrl.tasks.load import load_tasks, split_tasks
+from toolrl.tasks.load import load_tasks
 from toolrl.tasks.spec import TasksSpec
+from toolrl.tasks.split import split_tasks
 
 PIECES = [
     *'{}[]":,\\\n\r\t -&*!#|>%;\0',

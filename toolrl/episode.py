@@ -11,6 +11,20 @@ ToolSchema = dict[str, Any]
 """An OpenAI-shaped tool: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
 
 THINK_TOOL = "think"
+ANY_TOOL = "*"
+"""As an expected call's name: any call is right."""
+
+
+class Cell(str):
+    """A spreadsheet's stored value, such as `0.12`, with what the sheet shows, such as `12%`."""
+
+    shown: str | None
+    problem: str | None  # Why it can't be used.
+
+    def __new__(cls, stored: str, shown: str | None = None, problem: str | None = None) -> "Cell":
+        cell = super().__new__(cls, stored)
+        cell.shown, cell.problem = shown if shown != stored else None, problem
+        return cell
 
 
 class StopReason(StrEnum):
@@ -21,6 +35,8 @@ class StopReason(StrEnum):
     """A function-calling task got its calls, which nothing runs."""
     ENV_DONE = "env_done"
     ENV_FAILED = "env_failed"
+    ENV_CRASHED = "env_crashed"
+    """A call of the model's killed or hung its world."""
     MAX_TURNS = "max_turns"
     MAX_TOKENS = "max_tokens"
     CONTEXT_FULL = "context_full"
@@ -44,7 +60,10 @@ class ExpectedCall:
         return cls(call.name, {name: [value] for name, value in call.arguments.items()})
 
     def as_call(self) -> "ToolCall":
-        return ToolCall(self.name, {name: values[0] for name, values in self.accepted.items() if values})
+        given = {name: values[0] for name, values in self.accepted.items() if values}
+        return ToolCall(
+            self.name, {name: each for name, each in given.items() if each != "" or name not in self.optional}
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,9 +90,12 @@ class Task:
 
     @property
     def accepted_answers(self) -> list[Any]:
-        if self.answer is None:
-            return []
-        return self.answer if isinstance(self.answer, list) else [self.answer]
+        answer = self.answer
+        while isinstance(answer, dict) and len(answer) == 1:  # a wrapper, such as {target: [36]}
+            (answer,) = answer.values()
+        if isinstance(answer, Cell) and answer.shown:
+            return [answer.shown, str(answer)]
+        return [] if answer is None else answer if isinstance(answer, list) else [answer]
 
 
 @dataclass(slots=True)
@@ -86,6 +108,7 @@ class ToolCall:
     error: str | None = None
     is_thought: bool = False
     """A use of the built-in scratchpad, which never counts as calling a tool."""
+    ran: bool = field(default=False, compare=False)  # It passed the checks on its arguments, and reached its tool.
 
     @property
     def succeeded(self) -> bool:
@@ -208,6 +231,12 @@ class Episode:
     unscored: str | None = None
     """Why a grader or the environment failed. Such an episode is left out of its group's baseline."""
     forked: bool = False  # Its help was to be kept from repeating a failed episode.
+    outage: bool = False  # It is unscored because a service was away, so playing it again may work.
+
+    def leave_unscored(self, why: str, outage: bool = False) -> None:
+        if self.unscored is None:
+            self.unscored, self.outage = why, outage
+        self.correct = None if outage else self.correct
 
     @property
     def key(self) -> str:

@@ -23,6 +23,10 @@ class WorkError(ToolrlError):
     """The input was fine, but the work could not be finished."""
 
 
+class OutageError(WorkError):
+    """Something that the run depends on is away. The model is sound, so it is saved first."""
+
+
 class ToolError(Exception):
     """A failed call. The model reads the message, and the episode goes on."""
 
@@ -30,7 +34,9 @@ class ToolError(Exception):
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or lists them all."""
     choices = list(known)
-    if close := difflib.get_close_matches(word, choices, n=1):
+    by_initials = [each for each in choices if len(word) > 1 and word == "".join(part[:1] for part in each.split("_"))]
+    in_part = [each for each in choices if len(word) > 3 and (word in each or each in word.split("_"))]
+    if close := by_initials or difflib.get_close_matches(word, choices, n=1) or in_part[: len(in_part) == 1]:
         return f"Did you mean `{close[0]}`?"
     return f"Choose from: {', '.join(choices)}." if choices else "There are none."
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from toolrl.checks.disk import check_disk
 from toolrl.checks.dry_run import check_environments
 from toolrl.checks.memory import check_memory
 from toolrl.distributed.process_group import ProcessGroup
@@ -32,10 +33,10 @@ def _check_folder(run: RunFolder, recipe: Recipe, resume: bool, observer: Observ
     return recipe
 
 
-def _check_context(context: RolloutContext, observer: Observer) -> list[Finding]:
+def _check_context(context: RolloutContext, run: RunFolder, observer: Observer) -> list[Finding]:
     from toolrl.modeling.hardware import Hardware
 
-    recipe, findings = context.recipe, check_environments(context)
+    recipe, findings = context.recipe, check_disk(context, run) + check_environments(context)
     hardware = Hardware.detect(recipe.model.dtype, recipe.model.device)
     findings += check_memory(context, hardware)[1] if recipe.train.sharding == "ddp" else []  # it knows of no shards
     findings = [finding for finding in findings if finding.level != "info"]
@@ -58,7 +59,7 @@ def launch(
         inputs = describe_inputs(context)
         if any(each != inputs["tasks"] for each in ranks.all_gather(lambda: inputs["tasks"])):
             raise InputError("The processes have loaded different tasks. Each machine needs the same data.")
-        findings = ranks.broadcast(lambda: _check_context(context, observer))
+        findings = ranks.broadcast(lambda: _check_context(context, run, observer))
 
         def claim() -> None:
             stack.enter_context(run.locked())
@@ -104,6 +105,8 @@ def check_inputs(run: RunFolder, now: dict[str, Any], observer: Observer, remedy
         return
 
     def is_untouched(file: str) -> bool:
+        if file == "seeds":  # it reads nothing but the recipe, which is checked apart
+            return True
         if "data" in then:
             return file in now["data"] and then["data"].get(file) == now["data"][file]
         # Earlier runs have no hashes of their files.

@@ -23,7 +23,7 @@ FAMILIES = {
     "glm4moe": ("TRL's response template", ["<|user|>", "<|observation|>"]),
     "gptoss": ("TRL's response template", ["<|return|>", "<|call|>"]),
     "gemma4": ("TRL's response template", ["<turn|>", "<|tool_response>"]),
-    "lfm2_2_5": ("TRL's response template", ["<|im_end|>"]),
+    "lfm2_2_5": ("Python calls", ["<|im_end|>"]),
 }
 
 

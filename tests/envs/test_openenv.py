@@ -50,6 +50,16 @@ def test_an_environments_mcp_tools_are_listed_and_called(project, echo):
     assert episode.tool_calls[0].result == "HEI"
 
 
+@pytest.fixture
+def desk():
+    yield from served("desk")
+
+
+def test_an_action_with_a_tool_name_is_not_taken_for_mcp(project, desk):
+    (episode,) = project.play([call("act", tool_name="sql_query", tool_args={"q": 1}), "done"], env=desk)
+    assert episode.tool_calls[0].result == "sql_query ran"
+
+
 def test_a_model_trains_against_it(project, game):
     result = project.train(env=game, train={"steps": 1, "group_size": 2}, generation={"max_new_tokens": 4})
     assert "unscored_rate" not in result.after.metrics

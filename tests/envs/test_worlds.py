@@ -6,7 +6,7 @@ import toolrl
 from tests.support.recipes import call, public_data
 from tests.support.servers import running_children, web_server
 from toolrl.errors import InputError
-from toolrl.tasks.function_calls import bfcl_tasks
+from toolrl.tasks.readers.bfcl import bfcl_tasks
 
 COUNTER = '''
 import os
@@ -49,7 +49,7 @@ def test_an_instance_that_dies_spoils_only_its_episode(project):
     project.write("world.py", COUNTER)
     env = {"tools": [], "world": "world.py:Counter"}
     dead, fine = project.play([call("crash"), "oh"], [call("add", amount=7), "ok"], env=env)
-    assert "died" in dead.tool_calls[0].error and dead.unscored and dead.correct is None
+    assert "died" in dead.tool_calls[0].error and dead.unscored is None and dead.correct is False
     assert fine.correct
 
 

@@ -1,4 +1,4 @@
-"""Two OpenEnv servers, made with the openenv package. It runs in a virtual environment of its own."""
+"""OpenEnv servers, made with the openenv package. It runs in a virtual environment of its own."""
 
 import sys
 
@@ -64,6 +64,22 @@ class Echo(MCPEnvironment):
         return State()
 
 
-kinds = {"game": (Game, Guess, Hint), "echo": (Echo, CallToolAction, CallToolObservation)}
+class Use(Action):
+    """Use a tool. This has a `tool_name`, as in finqa_env and calendar_env, and is not MCP."""
+
+    tool_name: str
+    tool_args: dict = {}  # noqa: RUF012
+
+
+class Desk(Game):
+    def step(self, action, **others):
+        return Hint(hint=f"{action.tool_name} ran")
+
+    def reset(self, **others):
+        self._steps = 0
+        return Hint(hint="Ready.")
+
+
+kinds = {"desk": (Desk, Use, Hint), "game": (Game, Guess, Hint), "echo": (Echo, CallToolAction, CallToolObservation)}
 app = create_fastapi_app(*kinds[sys.argv[1]], max_concurrent_envs=2)
 uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[2]), log_level="critical")

@@ -5,9 +5,10 @@ import pytest
 import toolrl
 from tests.support import logs
 from tests.support.recipes import call
-from toolrl.tasks.load import load_tasks, split_tasks
+from toolrl.tasks.load import load_tasks
 from toolrl.tasks.records import LeftOut
 from toolrl.tasks.spec import TasksSpec
+from toolrl.tasks.split import split_tasks
 
 
 def tasks_of(project, rows, left_out=None):

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from tests.support.servers import web_server
 from toolrl.errors import InputError
 from toolrl.tasks.generators.arithmetic import WORDINGS
-from toolrl.tasks.load import load_tasks, split_tasks
+from toolrl.tasks.load import load_tasks
 from toolrl.tasks.spec import TasksSpec
+from toolrl.tasks.split import split_tasks
 
 PAIRS = [("Café, or tea?", "007"), ('Say "no"\nplease', "no")]
 ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in PAIRS]

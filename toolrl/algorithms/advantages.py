@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from toolrl.episode import Episode, Group
+from toolrl.episode import Episode, Group, StopReason
 from toolrl.errors import InputError, WorkError, describe
 from toolrl.recipe.schema import Train
 from toolrl.runtime.workers.jobs import load_ref
@@ -166,12 +166,13 @@ def rank_by_constraints(tiers: list[Advantages]) -> list[Advantages]:
 def assign_advantages(group: Group, settings: Train) -> None:
     """Runs the estimator, by default `turn_return`, on each tier: the episodes that kept the same rules, if any.
 
-    Unscored episodes, and the only scored one of a group, keep their advantage of 0.
+    One that crashed its world is below them all. Unscored episodes,
+    and the only scored one of a group, keep their advantage of 0.
     """
     by_rules: dict[tuple[bool, ...], list[Episode]] = defaultdict(list)
     for episode in group.episodes:
         if episode.unscored is None:
-            by_rules[tuple(episode.rules.values())].append(episode)
+            by_rules[episode.stop_reason != StopReason.ENV_CRASHED, *episode.rules.values()].append(episode)
     tiers = [by_rules[kept] for kept in sorted(by_rules)]
     advantages = [_estimated(tier, settings) for tier in tiers]
     advantages = rank_by_constraints(advantages) if len(tiers) > 1 else advantages

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 TARGET_KL, MAX_KL = 0.02, 0.08
 _WIDEST = 10  # times those, for a model that has nothing to lose
 _TRIES = 4
-_MOST_SHRINKING, _MOST_GROWTH = 0.7, 1.25  # from one step to the next, as one batch's KL is noisy
+_MOST_SHRINKING, _MOST_GROWTH = 0.7, 2.0  # from one step to the next, as one batch's KL is noisy
 
 
 @dataclass

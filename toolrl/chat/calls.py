@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolrl.episode import ToolCall, ToolSchema, Turn
+from toolrl.tasks.python_calls import read_calls
 
 OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
 OPEN_THINK, CLOSE_THINK = "<think>", "</think>"
@@ -17,6 +18,8 @@ LARGEST_CALL = 500_000
 MOST_CALLS = 256
 _TAG = re.compile(r"</?(?:tool_call|think)>")
 _TAG_OR_FUNCTION = re.compile(r"</?(?:tool_call|think)>|<function=")
+_PYTHON_TAGS = "<|tool_call_start|>", "<|tool_call_end|>"
+_PYTHON_TAG = re.compile(r"</?think>|<\|tool_call_(?:start|end)\|>")
 _SPACE = re.compile(r"\s*")
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
@@ -84,6 +87,24 @@ def _json_body(text: str, start: int, tools: list[ToolSchema], key: str = "argum
     return checked_call(body.get("name"), body.get(key)), end
 
 
+def _granite_body(text: str, start: int, tools: list[ToolSchema]) -> tuple[ToolCall, int]:
+    """Granite 4 sometimes writes the arguments as a string of JSON, and its parser in vLLM reads that."""
+    body, end = _read_json(text, start)
+    if isinstance(body, dict) and isinstance(written := body.get("arguments"), str):
+        arguments, length = _read_json(written, 0)
+        return checked_call(body.get("name"), None if written[length:].strip() else arguments), end
+    return _json_body(text, start, tools)
+
+
+def _python_body(text: str, start: int, tools: list[ToolSchema]) -> tuple[list[ToolCall], int]:
+    if (end := text.find(_PYTHON_TAGS[1], start)) < 0:
+        raise BrokenCall(f"the call must end with {_PYTHON_TAGS[1]}")
+    try:
+        return [checked_call(*call) for call in read_calls(text[start:end])], end
+    except ValueError as error:
+        raise BrokenCall(str(error)[:200]) from None
+
+
 def _typed_value(text: str, schema: Any) -> Any:
     """XML holds only text, so the schema says whether `007` is meant as text."""
     options = [schema, *schema.get("anyOf", [])] if isinstance(schema, dict) else []
@@ -113,11 +134,15 @@ def _xml_body(text: str, start: int, tools: list[ToolSchema]) -> tuple[ToolCall,
 
 
 def _parse_tagged(
-    text: str, tools: list[ToolSchema], read_body: Callable[..., tuple[ToolCall, int]], tags: re.Pattern[str]
+    text: str,
+    tools: list[ToolSchema],
+    read_body: Callable[..., tuple[ToolCall | list[ToolCall], int]],
+    tags: re.Pattern[str],
+    around: tuple[str, str] = (OPEN_CALL, CLOSE_CALL),
 ) -> Turn:
     """Scans from the left, so that a tag inside a call's string or inside reasoning is only text."""
     turn, content, reasoning, position = Turn(text), [], [], 0
-    tried = 0
+    tried, (opening, closing) = 0, around
     while tag := tags.search(text, position):
         if (tried := tried + (tag[0] != OPEN_THINK)) > MOST_CALLS:  # each broken one may cost a scan of the rest
             return Turn(text, content=text.strip(), problem=f"a turn holds at most {MOST_CALLS} calls")
@@ -133,17 +158,19 @@ def _parse_tagged(
             turn, content, reasoning = Turn(text), [], [text[: tag.start()].replace(OPEN_THINK, "")]
         else:
             try:
-                if tag[0] != OPEN_CALL:
-                    raise BrokenCall(f"a call must start with {OPEN_CALL}")
+                if tag[0] != opening:
+                    raise BrokenCall(f"a call must start with {opening}")
                 call, end = read_body(text, position, tools)
                 end = _skip_space(text, end)
-                if not text.startswith(CLOSE_CALL, end):
-                    raise BrokenCall(f"the call must end with {CLOSE_CALL}")
-                turn.calls.append(call)
-                position = end + len(CLOSE_CALL)
+                if not text.startswith(closing, end):
+                    raise BrokenCall(f"the call must end with {closing}")
+                turn.calls += call if isinstance(call, list) else [call]
+                position = end + len(closing)
             except BrokenCall as problem:
                 turn.problem = turn.problem or str(problem)
                 content.append(tag[0])
+    if len(turn.calls) > MOST_CALLS:
+        turn.calls, turn.problem = [], f"a turn holds at most {MOST_CALLS} calls"
     turn.content = "".join([*content, text[position:]]).strip()
     turn.reasoning = "\n".join(filter(None, map(str.strip, reasoning)))
     return turn
@@ -175,6 +202,10 @@ def _parse_llama(text: str, tools: list[ToolSchema]) -> Turn:
 
 JSON_IN_TAGS = Syntax("JSON in tags", lambda text, tools: _parse_tagged(text, tools, _json_body, _TAG))
 XML_PARAMETERS = Syntax("XML parameters", lambda text, tools: _parse_tagged(text, tools, _xml_body, _TAG_OR_FUNCTION))
+GRANITE_JSON = Syntax(JSON_IN_TAGS.name, lambda text, tools: _parse_tagged(text, tools, _granite_body, _TAG))
+PYTHON_CALLS = Syntax(
+    "Python calls", lambda text, tools: _parse_tagged(text, tools, _python_body, _PYTHON_TAG, _PYTHON_TAGS)
+)
 LLAMA_JSON = Syntax("Llama 3 JSON", _parse_llama)
 
 

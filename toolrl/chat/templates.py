@@ -7,7 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolrl.chat.calls import JSON_IN_TAGS, LLAMA_JSON, XML_PARAMETERS, Syntax, template_syntax
+from toolrl.chat.calls import (
+    GRANITE_JSON,
+    JSON_IN_TAGS,
+    LLAMA_JSON,
+    PYTHON_CALLS,
+    XML_PARAMETERS,
+    Syntax,
+    template_syntax,
+)
 from toolrl.episode import Message, ToolCall, ToolSchema, Turn, tool_message
 
 PRELUDE = (Path(__file__).parent / "tools_prelude.jinja").read_text(encoding="utf-8")
@@ -97,7 +105,8 @@ def native_syntax(render: Render, tokenizer: Any, until_stop: Callable[[str], st
         turn = syntax.parse(call, SAMPLE_TOOLS)
         return turn.calls == [SAMPLE_CALL] and not turn.malformed
 
-    if strict := next(filter(reads_back, (JSON_IN_TAGS, XML_PARAMETERS, LLAMA_JSON)), None):
+    in_tags = GRANITE_JSON if "<|start_of_role|>" in render(SAMPLE_QUESTION, SAMPLE_TOOLS) else JSON_IN_TAGS
+    if strict := next(filter(reads_back, (in_tags, XML_PARAMETERS, LLAMA_JSON, PYTHON_CALLS)), None):
         return strict
     other = template_syntax(tokenizer, render(SAMPLE_QUESTION, SAMPLE_TOOLS), call, answer)
     return other if other and reads_back(other) else None

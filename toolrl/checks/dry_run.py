@@ -12,16 +12,19 @@ from toolrl.episode import Episode
 from toolrl.errors import InputError
 from toolrl.evaluation.evaluate import NONE_HELD_OUT
 from toolrl.findings import Finding, Level
-from toolrl.recipe.schema import Train, WarmStart
+from toolrl.recipe.load import texts_in
+from toolrl.recipe.schema import Recipe, Train, WarmStart
 from toolrl.recipe.trl_settings import OPTIMIZER_KEYS, RL_KEYS, unused_settings
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.guidance import example_problem
+from toolrl.tasks.readers.text import detected
 from toolrl.tasks.records import LeftOut
 from toolrl.training.batch import TrainingSample, episode_samples
 from toolrl.training.micro_batches import computed_tokens
 from toolrl.training.sft_data import logged_episodes
 
 _FEW_HELD_OUT = 30
+_WILD_RATE, _USUAL = 0.01, "The usual range is 1e-6 to 1e-3."
 _STAND_IN = "(its thinking)"
 
 
@@ -77,12 +80,36 @@ def check_environments(context: RolloutContext) -> list[Finding]:
     unused = unused_settings(train.trl, RL_KEYS, "train.trl", is_async=train.max_staleness > 0)
     unused += unused_settings(warm.trl, OPTIMIZER_KEYS, "warm_start.trl") if warm else []
     findings = [Finding("unused_setting", "warning", message) for message in unused]
+    findings += _rate_findings(context.recipe) + _encoding_findings(context.recipe)
     for env in context.envs:
         checked = _tool_findings(env) + _task_findings(env) + _example_findings(context, env)
         found = [Finding(*each) for each in checked + _cost_findings(context.recipe.train, env)]
         found += audit(context, env, functools.partial(assign_advantages, settings=context.recipe.train))
         findings += [replace(f, message=f"{env.name}: {f.message}") if len(context.envs) > 1 else f for f in found]
     return findings
+
+
+def _rate_findings(recipe: Recipe) -> list[Finding]:
+    """Adam moves each weight by about the learning rate, and weights are about 0.1."""
+    warm = recipe.warm_start
+    rates = {"train": (recipe.learning_rate, recipe.train.trl)}
+    rates |= {"warm_start": (warm.learning_rate or 0, warm.trl)} if warm else {}
+    return [
+        Finding(
+            "learning_rate", "warning", f"`{place}.learning_rate` is {rate:g}, which would wreck the model. {_USUAL}"
+        )
+        for place, (rate, trl) in rates.items()
+        if rate >= (1.0 if trl.get("optim") == "sgd" else _WILD_RATE)
+    ]
+
+
+def _encoding_findings(recipe: Recipe) -> list[Finding]:
+    named = set(texts_in(recipe.model_dump(mode="json")))
+    return [
+        Finding("encoding", "info", f"{path.name} is read as {encoding}. If its text looks wrong, set `encoding`.")
+        for path, encoding in detected.items()
+        if str(path) in named and not encoding.lower().startswith(("utf-8", "ascii"))
+    ]
 
 
 _Found = list[tuple[str, Level, str]]
@@ -92,7 +119,12 @@ def _tool_findings(env: Environment) -> _Found:
     live = ", ".join(name for name, mode in tool_modes(env).items() if mode == "live")
     if not any(env.schemas(task) for task in env.tasks):
         return [("no_tools", "warning", "There are no tools. Add some under `env.tools`.")]
-    return [("live_tools", "info", f"These run live, with whatever the model sends: {live}.")] if live else []
+    found: _Found = [("live_tools", "info", f"These run live, with whatever the model sends: {live}.")] if live else []
+    if unsure := [name for name, executor in env.executors.items() if executor.lacks_a_mode]:
+        modes = ", ".join(f"{name}: record" for name in unsure)
+        message = f"The MCP server doesn't say whether these are destructive, and they run live: {', '.join(unsure)}."
+        found.append(("undeclared_tools", "warning", f"{message} Settle it with `modes: {{{modes}}}`, or `live`."))
+    return found
 
 
 def _cost_findings(train: Train, env: Environment) -> _Found:
@@ -112,6 +144,12 @@ def _task_findings(env: Environment) -> _Found:
         found.append(("no_eval_tasks", "error", NONE_HELD_OUT))
     elif len(env.eval_tasks) < _FEW_HELD_OUT:
         found.append(("few_eval_tasks", "info", f"Only {len(env.eval_tasks)} tasks are held out: intervals are wide."))
+    check = env.rubric.check.spec
+    nested = (task for task in env.tasks if any(isinstance(each, dict) for each in task.accepted_answers))
+    if check.needs_answer and check.type != "json_equal" and (task := next(nested, None)):
+        inner = next(key for each in task.accepted_answers if isinstance(each, dict) for key in (*each, "KEY"))
+        remedy = f"Name a part, as in `answer: {env.spec.tasks.answer}.{inner}`, or use `json_equal` or `tasks.calls`."
+        found.append(("nested_answer", "warning", f"{task.origin}: the answer is a mapping, and not text. {remedy}"))
     if env.left_out:
         found.append(("unusable_rows", "warning", str(env.left_out)))
     if (most := max(len(task.logged or ()) for task in env.tasks)) > env.spec.max_turns:

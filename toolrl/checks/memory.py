@@ -1,6 +1,9 @@
 """An estimate of a run's peak memory, from the model's configuration alone."""
 
+import contextlib
 from typing import TYPE_CHECKING
+
+import psutil
 
 from toolrl.engines.base import LOCAL_CACHE_PART, default_max_batch
 from toolrl.engines.vllm.flags import vllm_share
@@ -17,16 +20,26 @@ _RUNTIME_BYTES = 0.7e9
 _TASKS_MEASURED = 200
 
 
+def trained_parameters(recipe: Recipe, shape: Shape) -> int:
+    sides = 7 * shape.width + 2 * shape.query_width + 2 * shape.key_width + 3 * shape.mlp_width
+    return shape.layers * recipe.model.lora.r * sides if recipe.model.lora else shape.parameters
+
+
+def _workers_bytes() -> int:
+    """Of the workers and servers that the tools and rewards have started so far."""
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            total += child.memory_info().rss
+    return total
+
+
 def estimate_memory(
     recipe: Recipe, shape: Shape, on_gpu: bool, value_bytes: int, longest_row: int, cache_bytes: int
 ) -> dict[str, float]:
     """Bytes at the peak, by use. Sampling and the backward pass take turns, so only the larger counts."""
-    if lora := recipe.model.lora:
-        sides = 7 * shape.width + 2 * shape.query_width + 2 * shape.key_width + 3 * shape.mlp_width
-        trained = shape.layers * lora.r * sides
-        weights = shape.parameters * value_bytes + trained * 4
-    else:
-        trained, weights = shape.parameters, shape.parameters * 4
+    lora, trained = recipe.model.lora, trained_parameters(recipe, shape)
+    weights = trained * 4 + (shape.parameters * value_bytes if lora else 0)
     tokens, recomputes = max(recipe.train.token_budget(on_gpu), longest_row), recipe.train.recomputes(on_gpu)
     layer = 20 * shape.width + value_bytes * (4 * shape.mlp_width + 3 * shape.query_width + 10 * shape.key_width)
     kept = layer + 4 * shape.width * shape.layers if recomputes else layer * shape.layers
@@ -67,6 +80,7 @@ def check_memory(context: RolloutContext, hardware: "Hardware") -> tuple[dict[st
     in_flight = min(episodes, recipe.generation.max_batch or default_max_batch(hardware.is_cuda))
     cache = min(in_flight * longest * shape.cached_bytes(size), free // LOCAL_CACHE_PART)
     memory = estimate_memory(recipe, shape, hardware.is_cuda, size, longest, cache)
+    memory |= {"workers": size} if not hardware.is_cuda and (size := _workers_bytes()) else {}
     findings = [_memory_finding(memory, free)]
     if hardware.is_cuda and recipe.generation.engine in ("auto", "vllm"):
         share = vllm_share(free - _resting(memory), hardware.memory, keeps_it=recipe.train.max_staleness > 0)

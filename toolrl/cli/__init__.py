@@ -5,6 +5,7 @@ import io
 import os
 import re
 import signal
+import stat
 import sys
 from importlib.metadata import version
 from typing import Annotated, NoReturn
@@ -69,6 +70,14 @@ def _fail(message: object, status: int) -> NoReturn:
     sys.exit(status)
 
 
+def _hang_up(*_: object) -> None:
+    """The terminal is gone, and writing to it would fail before the run was saved."""
+    for stream in (1, 2):
+        if stat.S_ISCHR(os.fstat(stream).st_mode):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    signal.raise_signal(signal.SIGINT)
+
+
 def main() -> None:
     if sys.platform == "win32":
         _fail("toolrl needs POSIX processes and signals, so it doesn't run on Windows itself. Run it in WSL.", 2)
@@ -82,6 +91,8 @@ def main() -> None:
         die_with(int(parent))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, _hang_up)
     try:
         app(prog_name="toolrl")
     except ToolrlError as error:

@@ -42,8 +42,10 @@ def train(
             with show_progress(console, leave_curves=True) as observer:
                 result = api.train(loaded, out, resume=resume, observer=observer)
         except KeyboardInterrupt:
-            if RunFolder(out).exists:
-                console.print(labelled("Stopped. To go on", f"toolrl train {folder} --resume"), soft_wrap=True)
+            if (run := RunFolder(out)).exists:
+                saved = run.checkpoints() or run.checkpoints("warm") or run.warm_start.exists()
+                label = "Stopped. To go on" if saved else "Stopped before any training was saved. To start again"
+                console.print(labelled(label, f"toolrl train {folder} --resume"), soft_wrap=True)
             raise
         stages = {"before": result.before, "warm_start": result.warm_start, "after": result.after}
         evaluations = {name: each.to_json() for name, each in stages.items() if each}

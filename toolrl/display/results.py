@@ -29,7 +29,8 @@ def estimate_cells(estimate: Estimate | None, is_share: bool = True, style: str 
 def evaluation_tables(results: dict[str, Evaluation], scope: str = "") -> Iterator[Table]:
     """Evaluations side by side: of everything, then of each environment."""
     first = next(iter(results.values()))
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    caption = first.sampled_from and f"A fixed sample of all {first.sampled_from:,}. `eval.tasks` sets its size."
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption=caption or None)
     table.add_column(safe(f"{scope}{first.tasks} held-out tasks"))
     for heading in results:
         table.add_column(heading, justify="right")
@@ -38,6 +39,7 @@ def evaluation_tables(results: dict[str, Evaluation], scope: str = "") -> Iterat
     for name in sorted(measured, key=lambda name: [*METRICS].index(name) if name in METRICS else 2.5):
         found, style = [result.metrics.get(name) for result in results.values()], "bold" if name == "accuracy" else ""
         label = METRICS[name].label if name in METRICS else f"  {name.removeprefix('accuracy_').replace('_', ' ')}"
+        label += ", of those scored" * (name == "accuracy" and "unscored_rate" in measured)
         is_share = name not in METRICS or METRICS[name].is_share
         table.add_row(safe(label, style), *(cell for each in found for cell in estimate_cells(each, is_share, style)))
     yield table

@@ -8,15 +8,16 @@ from typing import Any, Literal
 from toolrl.envs.spec import EnvSpec
 from toolrl.envs.users import User
 from toolrl.envs.worlds import World
-from toolrl.episode import THINK_TOOL, Episode, Message, Task, ToolSchema
+from toolrl.episode import ANY_TOOL, THINK_TOOL, Episode, Message, Task, ToolSchema
 from toolrl.errors import InputError, suggest
 from toolrl.rewards import REWARDS
 from toolrl.rewards.base import RewardSpec
 from toolrl.rewards.rubric import Rubric
 from toolrl.runtime.event_loop import EventLoopThread
 from toolrl.runtime.resources import Resources, Secrets
-from toolrl.tasks.load import load_tasks, set_aside, split_tasks
+from toolrl.tasks.load import load_tasks
 from toolrl.tasks.records import LeftOut
+from toolrl.tasks.split import set_aside, split_tasks, stable_sample
 from toolrl.tools.base import CallPolicy
 from toolrl.tools.executor import Executor
 
@@ -63,6 +64,19 @@ class Environment:
 
     def is_scratchpad(self, tool: str) -> bool:
         return tool == THINK_TOOL and self.has_scratchpad
+
+    def has_side_effects(self, tool: str) -> bool:
+        if tool in self.executors:
+            return self.executors[tool].has_side_effects
+        return bool(self.spec.world and self.spec.world.side_effects)
+
+    def uncached(self) -> "Environment":
+        return replace(self, executors={name: executor.uncached() for name, executor in self.executors.items()})
+
+    def evaluated(self, tasks: list[Task], count: int) -> list[Task]:
+        """Those of its held-out `tasks` that an evaluation plays. A split's, and a generator's, are in random order."""
+        given = self.spec.eval_tasks
+        return stable_sample(tasks, count) if given and not given.generator else tasks[:count]
 
     def schemas(self, task: Task) -> list[ToolSchema]:
         if self.ablation == "no_tools":
@@ -179,7 +193,7 @@ def _default_check(spec: EnvSpec, world: World | None) -> RewardSpec:
 def _check_tasks(tasks: list[Task], spec: EnvSpec) -> None:
     for task in tasks:
         names = [tool["function"]["name"] for tool in task.tools or ()]
-        unknown = [call.name for call in task.expected_calls or () if call.name not in names]
+        unknown = [call.name for call in task.expected_calls or () if call.name not in (*names, ANY_TOOL)]
         if unknown and not spec.tools:
             raise InputError(f"{task.origin}: it expects a call to `{unknown[0]}`, which is not among its tools.")
         if spec.user:

@@ -13,6 +13,7 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 from toolrl.envs.worlds import Instance, World, WorldSpec
 from toolrl.episode import Task
 from toolrl.errors import InputError, ToolError, describe
+from toolrl.runtime.faults import Lost, Unavailable
 from toolrl.runtime.http import WebClient
 from toolrl.runtime.resources import Resources
 from toolrl.runtime.workers.jobs import as_text, without_titles
@@ -22,7 +23,7 @@ _LARGEST_MESSAGE = 2**25
 _WAIT_FOR_ROOM = 0.05
 
 
-class _Full(ToolError):
+class _Full(Unavailable):
     """The server has no room for another session."""
 
 
@@ -52,7 +53,7 @@ class _Session:
                 reply = json.loads(await self._socket.recv())
         except (TimeoutError, WebSocketException) as error:  # a late reply would be taken for the next one's
             self.done, self._lost = True, f"the server did not answer ({describe(error)})"
-            raise ToolError(self._lost) from None
+            raise Lost(self._lost) from None
         if reply["type"] == "error":
             details = [str(each.get("msg")) for each in reply["data"].get("errors") or ()]
             message = "; ".join([reply["data"]["message"], *details])
@@ -131,12 +132,14 @@ class OpenEnv(WorldSpec):
             if reply.status >= 300:
                 raise ToolError(f"HTTP {reply.status}: {resources.secrets.hide(reply.text)[:300]}")
             action = json.loads(reply.text)["action"]
-            has_mcp_tools = "tool_name" in action.get("properties", {})
-            if has_mcp_tools:
+            listed = None
+            if "tool_name" in action.get("properties", {}):  # so have some actions that are not MCP's, so ask
                 async with start(Task(0, [])) as session:
                     assert isinstance(session, _Session)
-                    listed = (await session.exchange("step", {"type": "list_tools"}))["observation"]["tools"]
-                tools = [(each["name"], each["description"], each["input_schema"]) for each in listed]
+                    with contextlib.suppress(ToolError):
+                        listed = (await session.exchange("step", {"type": "list_tools"}))["observation"].get("tools")
+            if has_mcp_tools := bool(listed):
+                tools = [(each["name"], each["description"], each["input_schema"]) for each in listed or ()]
             else:
                 action["properties"].pop("metadata", None)
                 tools = [(self.tool, action.pop("description", ""), action)]

@@ -6,14 +6,14 @@ import re
 import string
 import time
 from contextlib import AsyncExitStack
-from dataclasses import replace
 from typing import Any
 
 from toolrl.envs.environment import Environment
+from toolrl.envs.replay import Replay
 from toolrl.envs.worlds import Instance
 from toolrl.episode import Episode, Message, StopReason, Task, ToolCall, Turn, tool_message
 from toolrl.errors import ToolError, describe
-from toolrl.rewards.matching import same_json
+from toolrl.runtime.faults import Lost, is_outage, names_an_address
 from toolrl.runtime.workers.pool import JobError
 from toolrl.tools.base import Tool
 from toolrl.tools.executor import Executor, argument_problems, unknown_tool
@@ -22,9 +22,11 @@ from toolrl.tools.executor import Executor, argument_problems, unknown_tool
 class Session:
     """The environment's side of one episode: its own world, the tools' results, its limits and its score."""
 
-    def __init__(self, env: Environment, task: Task, with_user: bool = True, with_limits: bool = True) -> None:
+    def __init__(
+        self, env: Environment, task: Task, with_user: bool = True, with_limits: bool = True, scored: bool = True
+    ) -> None:
         self.episode = Episode(task, env.name)
-        self.env = env
+        self.env, self._scored, self._world_lost = env, scored, False
         self._user = env.user if with_user else None
         self._executors = dict(env.executors)
         self._instance: Instance | None = None
@@ -82,6 +84,8 @@ class Session:
             await self._execute(call)
             content = f"Error: {call.error}" if call.error is not None else call.result or ""
             turn.observations.append(tool_message(position, call.name, content))
+            if self._world_lost:
+                return await self._after_losing_the_world(call)
         if turn.malformed:
             turn.observations.append(tool_message(len(turn.calls), "error", f"Error: {turn.problem}"))
         if self._replay and self._replay.has_ended and (turn.tool_calls or turn.malformed):
@@ -96,11 +100,26 @@ class Session:
             self._check_only(call)
             self._replay.answer(call)
         elif executor:
-            await executor.execute(call, self.episode.task)
+            error = await executor.execute(call, self.episode.task)
+            # The model reads the error either way. An HTTP tool's arguments can't change its host.
+            if error and is_outage(error) and (executor.tool.remote or not names_an_address(call.arguments)):
+                self.episode.leave_unscored(f"the tool `{call.name}` is unavailable: {call.error}", outage=True)
+            self._world_lost = isinstance(error, Lost) and call.name not in self.env.executors
         else:
             self._check_only(call)
         if self.env.ablation == "corrupted_results" and call.result and not call.is_thought:
             call.result = corrupted(call.result)
+
+    async def _after_losing_the_world(self, call: ToolCall) -> StopReason:
+        """If another instance starts, the world is well, and it was this call that killed its own."""
+        self._instance = None
+        await self.close()
+        assert self.env.world is not None
+        try:
+            async with self.env.world.start(self.episode.task):
+                return StopReason.ENV_CRASHED
+        except Exception as error:
+            return self._fail(f"the environment was lost in a call to `{call.name}`, and won't start again", error)
 
     def _check_only(self, call: ToolCall) -> None:
         """A task's own tools are only schemas, with nothing behind them to run."""
@@ -138,7 +157,7 @@ class Session:
             if self.env.world and self.env.world.scores:
                 self._fail("the environment failed to score", error)
         await self.close()
-        if episode.unscored is None:
+        if episode.unscored is None and self._scored:
             await self.env.rubric.score(episode, rewards)
 
     async def close(self) -> None:
@@ -146,7 +165,7 @@ class Session:
 
     def _fail(self, what: str, error: Exception) -> StopReason:
         cause = str(error) if isinstance(error, JobError | ToolError) else describe(error)
-        self.episode.unscored = self.episode.unscored or self.env.secrets.hide(f"{what}: {cause}")
+        self.episode.leave_unscored(self.env.secrets.hide(f"{what}: {cause}"), is_outage(error))
         return StopReason.ENV_FAILED
 
 
@@ -162,41 +181,3 @@ def corrupted(result: str) -> str:
         return changed.upper() if character.isupper() else changed
 
     return re.sub(r'"\w{1,100}"\s?:|[^\W_]', other, result)
-
-
-class Replay:
-    """Answers a model's calls from a log. Nothing is run."""
-
-    def __init__(self, task: Task) -> None:
-        self._logged = [call for turn in task.logged or () for call in turn.calls]
-        self._unused = list(self._logged)
-
-    def answer(self, call: ToolCall) -> None:
-        """A call that the log makes twice gets its results in turn, and after that the last again."""
-
-        def matches(logged: ToolCall) -> bool:
-            return logged.name == call.name and same_json(logged.arguments, call.arguments)
-
-        place = next((n for n, logged in enumerate(self._unused) if matches(logged)), None)
-        found = next(filter(matches, reversed(self._logged)), None) if place is None else self._unused.pop(place)
-        if found is None:
-            call.result, call.error = None, call.error or "that call has no result"
-        else:
-            call.result, call.error = "Done." if found.result is None else found.result, None
-
-    @property
-    def has_ended(self) -> bool:
-        """The log stops at a call, and the model has got that far."""
-        open_calls = sum(call.result is None for call in self._logged)
-        reached = open_calls > sum(call.result is None for call in self._unused)
-        return open_calls > 0 and (open_calls == len(self._logged) or (reached and not self._unused))
-
-
-def logged_episode(env: Environment, task: Task) -> Episode:
-    """A task's log or expected calls, as an episode that got it right."""
-    calls = [expected.as_call() for expected in task.expected_calls or ()]
-    turns = task.logged or [Turn("", calls=calls) if calls else Turn("", content=str(task.answer or "No tool fits."))]
-    answer = None if turns[-1].calls else turns[-1].content
-    reason = StopReason.CALLED if answer is None else StopReason.ANSWERED
-    copies = [replace(turn, text=turn.content) for turn in turns]
-    return Episode(task, env.name, env.opening(task), copies, reason, answer, correct=True)

@@ -79,7 +79,7 @@ class UserSpec(Section):
             ]
             body = {"messages": messages, "max_tokens": self.max_tokens, "temperature": self.temperature}
             text = await server.ask(body, reply_text)
-            return None if self.stop in text or not text else resources.secrets.hide(text)
+            return None if self.stop in text else resources.secrets.hide(text)
 
         return reply
 

@@ -35,6 +35,8 @@ class Evaluation:
     """The accuracy on each task that was scored, by `environment/row`."""
     provenance: dict[str, Any] = field(default_factory=dict)
     """Hashes of the model, tasks, template, check and tools, and the sampling settings."""
+    sampled_from: int | None = None
+    """How many held-out tasks there are, if only a sample of them was played."""
 
     @classmethod
     def of(cls, episodes: list[Episode]) -> "Evaluation":
@@ -57,14 +59,18 @@ class Evaluation:
         }
         envs = {name: cls.from_json(part) for name, part in record.get("envs", {}).items()}
         by_task = {task: float(value) for task, value in record.get("by_task", {}).items()}
-        return cls(
-            record["tasks"], metrics, record["stop_reasons"], envs, [], by_task, {**record.get("provenance", {})}
-        )
+        about = {**record.get("provenance", {})}, record.get("sampled_from")
+        return cls(record["tasks"], metrics, record["stop_reasons"], envs, [], by_task, *about)
 
     def to_json(self) -> dict[str, Any]:
         metrics = {name: asdict(estimate) for name, estimate in self.metrics.items()}
         envs = {name: part.to_json() for name, part in self.envs.items()}
-        optional = {"envs": envs, "provenance": self.provenance, "by_task": self.by_task}
+        optional = {
+            "envs": envs,
+            "provenance": self.provenance,
+            "by_task": self.by_task,
+            "sampled_from": self.sampled_from,
+        }
         return {"tasks": self.tasks, "metrics": metrics, "stop_reasons": self.stop_reasons} | {
             key: value for key, value in optional.items() if value
         }
@@ -75,7 +81,7 @@ def _requests(runner: RolloutRunner, envs: list[Environment], validation: bool =
     return [
         RolloutRequest(env, task, seed_of("eval", env.name, task.index, sample), settings.temperature, rewards=False)
         for env in envs
-        for task in (env.validation_tasks if validation else env.eval_tasks[: settings.tasks])
+        for task in (env.validation_tasks if validation else env.evaluated(env.eval_tasks, settings.tasks))
         for sample in range(settings.samples)
     ]
 
@@ -105,6 +111,8 @@ def evaluate_with(
     if runner.recipe.eval.samples > 1 and not runner.recipe.eval.temperature:
         observer.warn("At `eval.temperature` 0 a task's samples are all the same. Raise it for pass@k.")
     result = replace(_measure(runner, runner.envs, observer, phase), provenance=provenance)
+    if (held_out := sum(len(env.eval_tasks) for env in runner.envs)) > result.tasks:
+        result = replace(result, sampled_from=held_out)
     if reliance and any(env.rubric.check.spec.type == "call_match" for env in runner.envs):
         observer.warn("Reliance is not measured: `call_match` looks only at the calls, and never at their results.")
         reliance = False

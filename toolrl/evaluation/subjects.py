@@ -29,11 +29,18 @@ from toolrl.tasks.readers.text import read_text
 _OF_NO_CONSEQUENCE = {"name", "weight", "timeout", "retries", "concurrency", "api_key"}
 
 
-def digest(value: Any) -> str:
-    def plain(other: Any) -> Any:
-        return sorted(other) if isinstance(other, frozenset) else str(other)
+def _as_json(value: Any) -> str:
+    return json.dumps(
+        value, sort_keys=True, default=lambda other: sorted(other) if isinstance(other, frozenset) else str(other)
+    )
 
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=plain).encode()).hexdigest()[:16]
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def digest(value: Any) -> str:
+    return _hashed(_as_json(value))
 
 
 def files_digest(paths: list[Path]) -> str:
@@ -46,10 +53,18 @@ def files_digest(paths: list[Path]) -> str:
 
 def tasks_digest(tasks: list[Task]) -> str:
     """Where a task came from is left out, so that a file can move."""
-    found = hashlib.sha256()
+    found, written = hashlib.sha256(), dict[int, str]()
+
+    def once(value: Any) -> str:
+        """The tasks of one conversation share their messages, columns and tools."""
+        return written.get(id(value)) or written.setdefault(id(value), _as_json(value))
+
     for task in tasks:
-        calls = [asdict(call) for call in task.expected_calls or ()]
-        found.update(digest([task.index, task.messages, task.answer, task.columns, task.tools, calls]).encode())
+        if task.conversation is None:
+            written.clear()
+        messages, calls = ", ".join(map(once, task.messages)), _as_json([*map(asdict, task.expected_calls or ())])
+        parts = task.index, f"[{messages}]", _as_json(task.answer), once(task.columns), once(task.tools), calls
+        found.update(_hashed(f"[{', '.join(map(str, parts))}]").encode())
     return found.hexdigest()[:16]
 
 
@@ -71,7 +86,7 @@ def _check(env: Environment) -> Any:
 
 def provenance(recipe: Recipe, envs: list[Environment], model: str, template: str | None) -> dict[str, Any]:
     """A served model's template can't be seen, so it has none."""
-    held_out = {env.name: env.eval_tasks_as_read[: recipe.eval.tasks] for env in envs}
+    held_out = {env.name: env.evaluated(env.eval_tasks_as_read, recipe.eval.tasks) for env in envs}
     return {
         "model": model,
         "tasks": digest({name: tasks_digest(tasks) for name, tasks in held_out.items()}),

@@ -14,6 +14,7 @@ from toolrl.errors import InputError, suggest
 from toolrl.recipe.document import Document, Place, to_yaml
 from toolrl.recipe.schema import Eval, Generation, ModelSpec, Recipe, Train
 from toolrl.recipe.shipped import shipped_recipes
+from toolrl.recipe.trl_settings import our_name
 from toolrl.settings import is_url
 from toolrl.tasks.readers.text import read_text
 
@@ -104,6 +105,9 @@ def _explain(problem: ErrorDetails, document: Document, overridden: dict[Place, 
     if problem["type"] == "unknown_key" and len(place) <= 2 and "Did you mean" not in message:
         homes = [name for name, section in _SECTIONS.items() if place[-1] in section.model_fields]
         message = f"unknown key here. It belongs under `{homes[0]}`." if homes else message
+        message = (
+            f"unknown key. Did you mean `{ours}`?" if not homes and (ours := our_name(str(place[-1]))) else message
+        )
     elif problem["type"] not in ("missing", "value_error", "refused", "unknown_key"):
         message += f", got {problem['input']!r:.60}"
     outwards = [place[:length] for length in range(len(place), -1, -1)]

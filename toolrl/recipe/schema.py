@@ -237,6 +237,10 @@ class Train(Section):
     """The alarms that save the run and stop it, or `all`."""
     save_every: int = Field(50, ge=1)
     """Steps between checkpoints. The last step always gets one."""
+    save_minutes: float = Field(2.0, gt=0)
+    """The most work that a crash may lose. Only the newest of these further checkpoints is kept."""
+    patience: float = Field(300.0, ge=0)
+    """Seconds to wait for a tool or a judge that is down, before the run is saved and stopped."""
     keep_checkpoints: int | None = Field(None, ge=1)
     """Keep only the newest ones, and the best. The default keeps all."""
     seed: int = Field(0, ge=0, lt=2**32)

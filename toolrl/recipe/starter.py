@@ -10,12 +10,16 @@ from typing import Any
 
 from toolrl.errors import InputError, describe, suggest
 from toolrl.recipe.shipped import CONFIGS, shipped_recipes
+from toolrl.runtime.event_loop import run_to_end
+from toolrl.runtime.resources import Resources
 from toolrl.settings import is_url
-from toolrl.tasks.load import load_tasks, split_tasks
+from toolrl.tasks.load import load_tasks
 from toolrl.tasks.readers.files import read_rows
 from toolrl.tasks.readers.text import read_text
 from toolrl.tasks.records import Record, loose
 from toolrl.tasks.spec import TasksSpec
+from toolrl.tasks.split import split_tasks
+from toolrl.tools.mcp import Mcp
 
 _PROMPT_NAMES = ("prompt", "question", "query", "input", "instruction", "problem", "messages", "task", "text")
 _ANSWER_NAMES = ("answer", "answers", "expected", "target", "output", "solution", "result", "label")
@@ -131,6 +135,21 @@ def _functions(tool: str) -> dict[str, list[str]]:
     return {f"{file}:{each}": parameters for each, parameters in found.items() if name in ("", each)}
 
 
+def _modes(server: dict[str, str]) -> dict[str, Any]:
+    """A tool runs live only if its server says that it just reads. If the server can't be asked, none does."""
+
+    async def ask() -> dict[str, str]:
+        resources = Resources()
+        async with resources.stack:
+            tools = await Mcp.model_validate(server).open(resources)
+        return {tool.name: "record" if tool.side_effects else "live" for tool in tools}
+
+    try:
+        return {"modes": run_to_end(ask())}
+    except (InputError, ValueError):
+        return {"mode": "record"}
+
+
 def _example(prompt: str, tool: str, arguments: dict[str, str], answer: str) -> list[str]:
     calls = _flow([{"name": tool, "arguments": arguments}])
     return [f"  - prompt: {_flow(prompt)}", f"    calls: {calls}", f"    answer: {_flow(answer)}"]
@@ -150,10 +169,9 @@ def from_ingredients(wanted: Ingredients, folder: Path) -> str:
     tools: list[Any] = [tool for tool in wanted.tools if tool in _NEED_NO_SETTINGS]
     functions = {ref: names for tool in wanted.tools if tool not in tools for ref, names in _functions(tool).items()}
     tools += [{"type": "function", "ref": beside(ref)} for ref in functions]
-    tools += [
-        {"type": "mcp"} | ({"url": each} if is_url(each) else {"command": each, "cwd": beside(".")})
-        for each in wanted.mcp
-    ]
+    for each in wanted.mcp:
+        server = {"type": "mcp"} | ({"url": each} if is_url(each) else {"command": each})
+        tools.append(server | ({} if is_url(each) else {"cwd": beside(".")}) | _modes(server))
     tools += [{"type": "sql", "database": beside(wanted.database)}] if wanted.database else []
     if not tools:
         raise InputError("Name a tool too, with --tool, --mcp or --database.")

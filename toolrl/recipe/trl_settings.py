@@ -65,6 +65,14 @@ _WHY_UNUSED = {
 }
 
 
+def our_name(key: str) -> str | None:
+    """What a recipe calls a setting that other trainers know by this name."""
+    others = {"lr": "train.learning_rate", "epochs": "train.steps", "batch_size": "train.tasks_per_step"}
+    others |= {"max_tokens": "generation.max_new_tokens", "kl_coef": "train.trl.beta"}
+    known = {theirs: ours for ours, keys in _INSTEAD.items() for theirs in keys}
+    return (others | {each: f"train.trl.{each}" for each in RL_KEYS} | known).get(key)
+
+
 def working_settings(settings: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
     needs_loss = settings.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
     return {key: settings[key] for key in keys if key in settings and not (needs_loss and key.startswith("lr_sch"))}

@@ -12,6 +12,7 @@ from pydantic import Field
 from toolrl.episode import Episode, StopReason, Task
 from toolrl.rewards import matching
 from toolrl.rewards.base import OutcomeReward, PenaltyWeight
+from toolrl.rewards.numbers import expected_number, lone_number, numbers_in
 from toolrl.settings import Pattern
 
 
@@ -29,11 +30,14 @@ class AnswerReward(OutcomeReward):
     def accepted(self, task: Task) -> list[Any]:
         return task.accepted_answers
 
+    def extracted(self, reply: str | None) -> str | None:
+        if not (reply and self.extract):
+            return reply
+        found = list(re.finditer(self.extract, reply))
+        return found[-1][1 if found[-1].re.groups else 0] if found else None
+
     def score(self, episode: Episode) -> float:
-        reply = episode.answer
-        if reply and self.extract:
-            found = list(re.finditer(self.extract, reply))
-            reply = found[-1][1 if found[-1].re.groups else 0] if found else None
+        reply = self.extracted(episode.answer)
         if not reply:
             return 0.0
         return max((self.compare(reply, expected) for expected in self.accepted(episode.task)), default=0.0)
@@ -47,17 +51,24 @@ class NumericReward(AnswerReward):
 
     def stated_number(self, reply: str) -> Decimal | None:
         if self.numbers == "whole":
-            return matching.lone_number(reply)
-        found = matching.numbers_in(reply)
+            return lone_number(reply)
+        found = numbers_in(reply)
         return found[-1] if found and (self.numbers == "last" or len(set(found)) == 1) else None
 
 
 class ExactMatch(NumericReward):
     """1 for the right number, or the right text apart from case, punctuation and articles."""
 
+    def accepted(self, task: Task) -> list[Any]:
+        return task.accepted_answers + [task.answer] * isinstance(task.answer, dict)
+
     def compare(self, reply: str, expected: Any) -> float:
-        number = matching.expected_number(expected)
-        return float(matching.same_text(reply, expected) if number is None else self.stated_number(reply) == number)
+        if (number := expected_number(expected)) is not None:
+            return float(self.stated_number(reply) == number)
+        if self.numbers != "whole" and len(wanted := matching.words(expected)) == 1 and matching.codes(expected):
+            said = matching.codes(reply)  # a code or a date may stand in a sentence, as a number may
+            return float(set(said[-1:] if self.numbers == "last" else said) == set(wanted))
+        return float(matching.same_text(reply, expected))
 
 
 class Number(NumericReward):
@@ -69,11 +80,12 @@ class Number(NumericReward):
     """The difference allowed, as a share of the right answer."""
 
     def check_task(self, task: Task) -> str | None:
-        wrong = [answer for answer in task.accepted_answers if matching.lone_number(answer) is None]
+        answers = [str(task.answer)] if isinstance(task.answer, str) else task.accepted_answers  # a cell's stored value
+        wrong = [answer for answer in answers if lone_number(answer) is None]
         return f"the answer {wrong[0]!r} is not a number" if wrong else None
 
     def compare(self, reply: str, expected: Any) -> float:
-        said, wanted = self.stated_number(reply), matching.lone_number(expected)
+        said, wanted = self.stated_number(reply), lone_number(expected)
         if said is None or wanted is None or not math.isfinite(said):
             return 0.0
         return float(abs(said - wanted) <= max(Decimal(str(self.tolerance)), Decimal(str(self.relative)) * abs(wanted)))

@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import Field
 
-from toolrl.episode import Episode, ExpectedCall, Task, ToolCall, Turn
+from toolrl.episode import ANY_TOOL, Episode, ExpectedCall, Task, ToolCall, ToolSchema, Turn
 from toolrl.errors import ToolError
 from toolrl.rewards.base import Grader, OutcomeReward, RewardSpec
 from toolrl.rewards.matching import same_json, without_fence
@@ -27,7 +28,15 @@ def _standard(value: Any) -> Any:
     return {key: _standard(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
-def _argument_credit(call: ToolCall, expected: ExpectedCall) -> float:
+def _has_its_type(value: Any, schema: Any) -> bool:
+    """BFCL takes 5 for a float but not 5.0 for an integer, and "" only for a string."""
+    kind = schema.get("type") if isinstance(schema, dict) else None
+    if isinstance(value, list) and kind == "array":
+        return all(_has_its_type(item, schema.get("items")) for item in value)
+    return not (kind == "integer" and isinstance(value, float)) and (value != "" or kind in (None, "string"))
+
+
+def _argument_credit(call: ToolCall, expected: ExpectedCall, properties: dict[str, Any]) -> float:
     """From 0 to 1: the overlap of argument names, plus a point for each right value, over the most there could be."""
     given = call.arguments.keys()
     wanted = expected.accepted.keys() - (expected.optional - given)
@@ -36,21 +45,25 @@ def _argument_credit(call: ToolCall, expected: ExpectedCall) -> float:
     values = sum(
         any(same_json(read(call.arguments[name]), read(value)) for value in expected.accepted[name])
         for name in given & wanted
+        if not expected.loose or _has_its_type(call.arguments[name], properties.get(name))
     )
     return (names + values) / (1 + len(wanted))
 
 
-def match_calls(calls: list[ToolCall], expected: list[ExpectedCall]) -> float:
+def match_calls(calls: list[ToolCall], expected: list[ExpectedCall], tools: Sequence[ToolSchema] = ()) -> float:
     """The correctness reward of arXiv 2504.13958, scaled to run from 0 to 1. Order doesn't matter."""
     from scipy.optimize import linear_sum_assignment
 
     if not calls or not expected:
         return float(not calls and not expected)
+    if expected[0].name == ANY_TOOL:
+        return 1.0
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"].get("properties", {}) for tool in tools}
     made, wanted = Counter(call.name for call in calls), Counter(call.name for call in expected)
     names = (made & wanted).total() / (made | wanted).total()
     worth = [1 + len(each.accepted.keys() - each.optional) for each in expected]
     credit = [
-        [points * _argument_credit(call, each) if call.name == each.name else 0.0 for call in calls]
+        [points * _argument_credit(call, each, schemas.get(each.name, {})) * (call.name == each.name) for call in calls]
         for each, points in zip(expected, worth, strict=True)
     ]
     pairs = zip(*linear_sum_assignment(credit, maximize=True), strict=True)
@@ -76,7 +89,7 @@ class CallMatch(OutcomeReward):
             return float(not episode.tool_calls and not broken and bool(episode.answer))
         if episode.task.logged:  # words that are cut off after the calls don't undo them
             broken = any(turn.malformed for turn in episode.turns)
-        score = match_calls(episode.tool_calls, expected)
+        score = match_calls(episode.tool_calls, expected, episode.task.tools or ())
         if self.partial:
             return score / 2 if broken else score
         return float(score > 1 - 1e-9 and not broken)

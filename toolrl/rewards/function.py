@@ -46,9 +46,7 @@ class FunctionReward(RewardSpec):
         return self.name or self.ref.rpartition(":")[2]
 
     async def check_tasks(self, tasks: list[Task], resources: Resources) -> None:
-        pool = resources.workers(self.ref, 1)
-        required = await inspect_ref(pool, "required_parameters")
-        await pool.close()
+        required = await inspect_ref(resources.shared_workers(self.ref, _WORKERS), "required_parameters")
         always = list(offered_values(Episode(Task(0, [])), None))
         for task in tasks:
             if missing := next((name for name in required if name not in always and name not in task.columns), None):
@@ -56,7 +54,7 @@ class FunctionReward(RewardSpec):
                 raise InputError(f"{task.origin}: `{self.label}` asks for `{missing}`, which this task lacks. {hint}")
 
     async def open(self, resources: Resources) -> Grader:
-        pool = resources.workers(self.ref, _WORKERS)
+        pool = resources.shared_workers(self.ref, _WORKERS)
 
         async def grade(episode: Episode, turn: Turn | None) -> float | None:
             return await pool.run("score", self.timeout, offered=offered_values(episode, turn))

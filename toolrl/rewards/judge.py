@@ -37,7 +37,7 @@ def _as_data(value: Any) -> str:
 
 
 def _scores(reply: dict[str, Any], keys: list[str]) -> list[float]:
-    verdict = json.loads(without_fence(reply_text(reply).rpartition("</think>")[2]))
+    verdict = json.loads(without_fence(reply_text(reply)))
     scores = [verdict[key] for key in keys]
     if not all(type(score) in (int, float) and 0 <= score <= _TOP_SCORE for score in scores):
         raise ValueError(f"a score must be from 0 to {_TOP_SCORE}")

@@ -1,43 +1,20 @@
-"""When two texts, numbers or JSON values say the same thing."""
+"""When two texts or JSON values say the same thing."""
 
 import re
 import unicodedata
 from collections import Counter
-from decimal import Decimal
 from typing import Any
 
-_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
-_NUMBER_IN_TEXT = re.compile(rf"(?:(?<![\w)])[-−][$€£]?)?(?!(?<=\w)\.){_DIGITS}")
-_LONE_NUMBER = re.compile(rf"[-−+]?[$€£]?{_DIGITS}")
-_WRAPPING = " \t\r\n*_`\"'$%"
-_CODE = re.compile(r"0\d")
-_ARTICLES = {"a", "an", "the"}
+from toolrl.rewards.numbers import expected_number, holds_number
+from toolrl.tasks.records import word_breaks
 
-
-def _decimal(text: str) -> Decimal:
-    return Decimal(re.sub("[,$€£]", "", text).replace("−", "-"))
-
-
-def lone_number(value: Any) -> Decimal | None:
-    """The number that a value is, with nothing else to it."""
-    if isinstance(value, bool):
-        return None
-    text = str(value).strip(_WRAPPING).removesuffix(".").strip(_WRAPPING)
-    return _decimal(text) if _LONE_NUMBER.fullmatch(text) else None
-
-
-def expected_number(value: Any) -> Decimal | None:
-    """As `lone_number`, but `007` is a code, to be matched as text."""
-    return None if _CODE.match(str(value)) else lone_number(value)
-
-
-def numbers_in(text: str) -> list[Decimal]:
-    return [_decimal(match) for match in _NUMBER_IN_TEXT.findall(text)]
+_ARTICLES = {"an", "the"}
+_LEADING_A = re.compile(r"^\W*a +(?=\w\w)")  # anywhere else it may be a label: vitamin A, or options A and C
 
 
 def words(value: Any) -> list[str]:
     """SQuAD's normalisation, except that symbols stay (C++ is not C) and so do marks inside numbers (1.5 is not 15)."""
-    text = unicodedata.normalize("NFKC", str(value)).casefold()
+    text = _LEADING_A.sub("", unicodedata.normalize("NFKC", str(value)).casefold())
     text = re.sub(r"(?<=\d),(?=\d)(?!\d{3}(?!\d))", " ", text)  # only a thousands separator joins digits
     kept = []
     for position, character in enumerate(text):
@@ -53,7 +30,7 @@ def words(value: Any) -> list[str]:
             or not (unicodedata.category(character)[0] == "P" or character == "`")
         ):
             kept.append(character)
-    found = "".join(kept).split()
+    found = word_breaks("".join(kept), symbols=True)
     return [word for word in found if word not in _ARTICLES] or found or text.split()  # the answer may be "A" or "?"
 
 
@@ -67,10 +44,15 @@ def f1(reply: str, expected: Any) -> float:
     return 2 * shared / (said.total() + wanted.total()) if shared else 0.0
 
 
+def codes(text: Any) -> list[str]:
+    """The words that hold a digit, such as `007`, `2024-03-04` or `B12`."""
+    return [word for word in words(text) if any(map(str.isdigit, word))]
+
+
 def contains(text: str, expected: Any) -> bool:
     if (number := expected_number(expected)) is not None:
-        return number in numbers_in(text)
-    wanted, found = (re.findall(r"\w+", str(part).casefold()) for part in (expected, text))
+        return holds_number(text, number)
+    wanted, found = word_breaks(_LEADING_A.sub("", str(expected).casefold())), word_breaks(text.casefold())
     wanted = [word for word in wanted if word not in _ARTICLES] or wanted
     found = [word for word in found if word not in _ARTICLES or word in wanted]
     return f" {' '.join(wanted)} " in f" {' '.join(found)} " if wanted else str(expected) in text

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from toolrl.episode import Episode, Turn
+from toolrl.episode import Episode, StopReason, Turn
 from toolrl.errors import ToolError, describe
 from toolrl.rewards.base import Grader, GroupGrader, RewardSpec
+from toolrl.runtime.faults import is_outage
 from toolrl.runtime.resources import Resources, Secrets
 from toolrl.runtime.workers.pool import JobError
 
@@ -74,7 +75,7 @@ class Rubric:
             try:
                 values: list[float | None] = [*await grader(scored)] if scored else []
             except Exception as error:
-                values = [self._fail(episode, spec, _cause(error)) for episode in scored]
+                values = [self._fail(episode, spec, _cause(error), is_outage(error)) for episode in scored]
             for episode, value in zip(scored, values, strict=True):
                 episode.rewards[spec.label] = _weighted(value, spec)
                 self._close_gates(episode)
@@ -85,16 +86,20 @@ class Rubric:
                 paid |= {name: min(value, 0.0) for name, value in paid.items() if value and name not in episode.rules}
 
     async def _value(self, reward: _Reward, episode: Episode, turn: Turn | None = None) -> float | None:
+        if episode.stop_reason == StopReason.ENV_CRASHED and not reward.spec.is_penalty:
+            return 0.0  # it is wrong, and a grader might fail for want of the world's state
         try:
             value = await reward.grader(episode, turn)
         except Exception as error:
-            return self._fail(episode, reward.spec, _cause(error))
+            return self._fail(episode, reward.spec, _cause(error), is_outage(error))
         if value is None or not math.isfinite(value):
             return self._fail(episode, reward.spec, f"returned {value}")
         return value
 
-    def _fail(self, episode: Episode, spec: RewardSpec, cause: str) -> float | None:
-        episode.unscored = episode.unscored or self.secrets.hide(f"{spec.label}: {cause}")
+    def _fail(self, episode: Episode, spec: RewardSpec, cause: str, outage: bool = False) -> float | None:
+        was_correct = episode.correct  # a training reward's failure takes nothing from the check
+        episode.leave_unscored(self.secrets.hide(f"{spec.label}: {cause}"), outage)
+        episode.correct = was_correct
         return None
 
 

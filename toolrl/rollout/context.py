@@ -1,6 +1,5 @@
 """Everything that a recipe needs short of weights: the model's chat format and the open environments."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,9 +12,7 @@ from toolrl.errors import InputError
 from toolrl.modeling.source import ModelSource
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.guidance import play_examples
-
-# No text averages more characters a token. Encoding one that long would take gigabytes.
-_LONGEST_TOKEN = 100
+from toolrl.rollout.lengths import drop_unplayable
 
 
 @dataclass(frozen=True)
@@ -80,38 +77,5 @@ def open_context(recipe: Recipe, model: str | None = None) -> Iterator[RolloutCo
         chat = ChatFormat(source.tokenizer, source.stop_ids, spec.tool_format, spec.template_options)
         context = RolloutContext(recipe, source, chat, envs, source.context(recipe.generation.max_context))
         for env in envs:
-            _check_prompts(context, env)
+            drop_unplayable(context, env)
         yield context
-
-
-def _check_prompts(context: RolloutContext, env: Environment) -> None:
-    """Find a task that can't be played before any sampling. A token is at least a byte, so few need encoding."""
-    frames: dict[tuple[object, ...], int] = {}
-    limit, remedy = context.max_context, "Shorten or remove it, or raise `generation.max_context`."
-
-    def fits(task: Task) -> bool:
-        shape = tuple((message["role"], len(message.get("tool_calls") or ())) for message in task.messages)
-        letters = sum(len(message["content"] or "") for message in task.messages)
-        schemas = json.dumps(task.tools, indent=4) if task.tools else ""
-        size = len(json.dumps(task.messages, default=str)) + len(schemas)
-        try:
-            if letters > _LONGEST_TOKEN * limit:
-                problem = f"this task is {letters:,} characters, and the context holds {limit:,} tokens"
-                raise InputError(f"{task.origin}: {problem}. {remedy}")
-            if shape not in frames:
-                frames[shape] = len(context.prompt_ids(env, task))
-            if frames[shape] + size >= limit and (length := len(context.prompt_ids(env, task))) >= limit:
-                problem = f"this task is {length:,} tokens, and the context holds {limit:,}"
-                raise InputError(f"{task.origin}: with the system prompt and tool schemas, {problem}. {remedy}")
-        except InputError as error:
-            if not task.logged:
-                raise
-            too_long = "max_context" in str(error)
-            env.left_out.add("it is longer than the context" if too_long else "the template refuses it", task.origin)
-            return False
-        return True
-
-    for tasks in (env.train_tasks, env.validation_tasks, env.eval_tasks):
-        tasks[:] = filter(fits, tasks)
-    if not env.train_tasks and env.left_out:
-        raise InputError(f"No task is left to train on. {env.left_out}")

@@ -5,28 +5,32 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from toolrl.envs.environment import Environment
-from toolrl.envs.session import Session, logged_episode
+from toolrl.envs.replay import logged_episode
+from toolrl.envs.session import Session
 from toolrl.envs.spec import Example
 from toolrl.episode import Episode, ExpectedCall, StopReason, Task, ToolCall, Turn
 from toolrl.recipe.schema import Guidance
+from toolrl.rewards.answers import AnswerReward
 from toolrl.rollout.policies import ScriptedPolicy
 from toolrl.rollout.runner import run_episode
 from toolrl.tasks.function_calls import read_tools
 from toolrl.tasks.records import Record
 
-_LOGGED_EXAMPLES = 3
+_LOGGED_EXAMPLES, _LOGS_WEIGHED = 3, 300
 
 
 def _task(example: Example, number: int, env: Environment) -> Task:
     source = env.spec.tasks
     origin = f"example {number}"
     columns: dict[str, Any] = {source.prompt: example.prompt} if isinstance(source.prompt, str) else {}
-    columns |= {source.answer: example.answer} if source.answer else {}
+    check = env.rubric.check.spec  # the example writes its answer as the model should, in whatever form is extracted
+    answer = (check.extracted(example.answer) if isinstance(check, AnswerReward) else None) or example.answer
+    columns |= {source.answer: answer} if source.answer else {}
     expected = [ExpectedCall.of(ToolCall(call.name, call.arguments)) for call in example.calls]
     return Task(
         index=number - 1,
         messages=[{"role": "user", "content": example.prompt}],
-        answer=(columns | example.columns).get(source.answer or "", example.answer),
+        answer=(columns | example.columns).get(source.answer or "", answer),
         columns=columns | example.columns,
         origin=origin,
         tools=None if example.tools is None else read_tools(example.tools, Record({}, origin)),
@@ -47,6 +51,7 @@ def _logged_examples(env: Environment) -> list[Episode]:
     """The shortest logs that call different tools."""
     by_tools: dict[frozenset[str], Task] = {}
     calling = [task for task in env.train_tasks[:1000] if task.logged and task.expected_calls]
+    calling = sorted(calling, key=lambda task: len(task.messages))[:_LOGS_WEIGHED]
     for task in sorted(calling, key=lambda task: len(repr([task.messages, task.tools, task.logged]))):
         by_tools.setdefault(frozenset(call.name for call in task.expected_calls or ()), task)
     return [logged_episode(env, task) for task in list(by_tools.values())[:_LOGGED_EXAMPLES]]

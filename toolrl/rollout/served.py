@@ -9,15 +9,34 @@ from typing import Any
 
 from toolrl.chat.calls import JSON_IN_TAGS, BrokenCall, checked_call
 from toolrl.envs.environment import Environment
-from toolrl.episode import Episode, Message, StopReason, Turn, call_id
+from toolrl.episode import Episode, Message, StopReason, ToolSchema, Turn, call_id
 from toolrl.errors import ToolError, WorkError
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.policies import Policy, RolloutRequest, Sampler
-from toolrl.runtime.openai_client import Endpoint, OpenAIClient, Refused
+from toolrl.runtime.openai_client import Endpoint, OpenAIClient, Refused, require_words
 from toolrl.runtime.seeds import seed_of
 
 _TOO_LONG = re.compile(r"context (length|window)|maximum context|(prompt|input) is too long", re.IGNORECASE)
 _UNREAD_CALL = re.compile(r"</?tool_call>|<function=|<\|python_tag\|>")
+
+
+def wire_names(tools: list[ToolSchema]) -> dict[str, str]:
+    """OpenAI takes only letters, digits, `_` and `-` in a tool's name, and data sets often have dots."""
+    names = [tool["function"]["name"] for tool in tools]
+    renamed: dict[str, str] = {}
+    for name in names:
+        if (base := re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:64]) != name:
+            choices = itertools.chain([base], (f"{base[:58]}_{number}" for number in itertools.count(2)))
+            renamed[name] = next(each for each in choices if each not in (*names, *renamed.values()))
+    return renamed
+
+
+def _with_names(value: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    """A tool's schema, a call, or a message that holds or answers one."""
+    changed = {"name": names[value["name"]]} if value.get("name") in names else dict[str, Any]()
+    changed |= {"function": _with_names(value["function"], names)} if "function" in value else {}
+    calls = value.get("tool_calls")
+    return value | changed | ({"tool_calls": [_with_names(call, names) for call in calls]} if calls else {})
 
 
 def for_the_wire(messages: list[Message]) -> list[Message]:
@@ -72,6 +91,7 @@ class ServedSampler(Sampler):
         """Its connection lasts as long as `env` does."""
         self.recipe, self.max_batch = recipe, endpoint.concurrency
         self.max_tokens = max_tokens or recipe.generation.max_new_tokens
+        self.may_reason = False  # Whether its cap is raised when reasoning uses it up. A baseline's is not.
         self.client = OpenAIClient(endpoint, env.resources)
         try:
             self.model = env.event_loop.wait_for(self.client.model())
@@ -90,16 +110,26 @@ class ServedPolicy(Policy):
 
     async def next_turn(self, episode: Episode) -> Turn | StopReason:
         env, tools = self._request.env, self._request.env.schemas(episode.task)
+        names = wire_names(tools)
         body = {
-            "messages": for_the_wire(episode.messages),
+            "messages": [_with_names(message, names) for message in for_the_wire(episode.messages)],
             "temperature": self._request.temperature,
             "top_p": 1.0,
             "max_tokens": self._sampler.max_tokens,
             "seed": seed_of(self._request.seed, len(episode.turns)) % 2**31,
-            **({"tools": tools} if tools else {}),
+            **({"tools": [_with_names(tool, names) for tool in tools]} if tools else {}),
         }
+
+        def read(reply: dict[str, Any]) -> Turn:
+            if self._sampler.may_reason:
+                require_words(reply)
+            turn = read_turn(reply)
+            for call in turn.calls:
+                call.name = next((ours for ours, theirs in names.items() if theirs == call.name), call.name)
+            return turn
+
         try:
-            return await env.event_loop.run(self._sampler.client.ask(body, read_turn))
+            return await env.event_loop.run(self._sampler.client.ask(body, read))
         except ToolError as error:
             if isinstance(error, Refused) and _TOO_LONG.search(str(error)):
                 return StopReason.CONTEXT_FULL

@@ -22,7 +22,7 @@ from toolrl.findings import Finding
 from toolrl.recipe.load import RECIPE_FILE, dump_recipe
 from toolrl.recipe.schema import Recipe
 from toolrl.runtime.debug_log import DEBUG_LOG
-from toolrl.runtime.files import PARTIAL, flush, new_folder, write_atomically
+from toolrl.runtime.files import PARTIAL, flush, new_folder, read_json, write_atomically
 
 FORMAT_VERSION = 1
 TOOLS_FILE = "tools.json"
@@ -167,6 +167,13 @@ class RunFolder:
         for step, path in [] if keep is None else list(self.checkpoints(kind).items())[::-1][keep:]:
             if step != best:
                 _discard(path)
+
+    def drop_interim(self, newest: int) -> None:
+        """Removes earlier checkpoints that were made only by the clock."""
+        for step, path in self.checkpoints().items():
+            with contextlib.suppress(InputError):
+                if step < newest and read_json(path / PROGRESS_FILE).get("interim"):
+                    _discard(path)
 
     def publish(self, step: int, target: Path) -> None:
         """A checkpoint's model as `final/` or `best/`, without a second copy of its weights on the disk."""

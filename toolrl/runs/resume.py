@@ -14,7 +14,14 @@ from toolrl.runs.folder import PROGRESS_FILE, RunFolder
 from toolrl.runs.observer import Observer
 from toolrl.settings import Section
 
-_UPKEEP = ("train.save_every", "train.keep_checkpoints", "train.audit", "train.stop_on")
+_UPKEEP = (
+    "train.save_every",
+    "train.save_minutes",
+    "train.patience",
+    "train.keep_checkpoints",
+    "train.audit",
+    "train.stop_on",
+)
 _LENGTH = ("train.steps", *_UPKEEP)
 # What it may take to get a run past the fault that stopped it.
 _MEANS = (
@@ -23,12 +30,14 @@ _MEANS = (
     *("generation.engine", "generation.max_batch", "generation.vllm", "generation.server"),
     *("model.device", "model.dtype", "train.sharding", "train.max_staleness"),
 )
+_PATIENCE = {"timeout", "retries", "concurrency", "rate_limit", "workers", "sessions", "max_seconds"}
+_USERS_OWN = {"arguments", "columns", "options", "body", "query", "examples"}  # where such a name is data
 
 
 def _changes(old: Any, new: Any, free: tuple[str, ...], place: str = "") -> Iterator[str]:
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         old, new = dict(enumerate(old)), dict(enumerate(new))
-    if place in free:
+    if place in free or (place.rpartition(".")[2] in _PATIENCE and not _USERS_OWN & {*place.split(".")}):
         return
     if isinstance(old, dict) and isinstance(new, dict):
         for key in {**old, **new}:
@@ -91,6 +100,8 @@ def last_whole_checkpoint(run: RunFolder, observer: Observer) -> tuple[int, Path
             f"{run.path} has no checkpoint to go on from, and starting again would replace {kept}. "
             f"To train on from those weights, choose another --out and add: --set model={kept}"
         )
+    if lost := len(run.metrics("train")):
+        observer.warn(f"{run.path} was stopped before its first checkpoint, so its {lost} steps are done again.")
     return 0, None
 
 

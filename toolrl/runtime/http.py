@@ -13,11 +13,13 @@ import httpx
 import tenacity
 
 from toolrl.errors import InputError, ToolError, describe
+from toolrl.runtime.faults import BUSY_STATUSES, Unavailable
 from toolrl.runtime.resources import Resources
 
 _LARGEST_BODY = 2_000_000
 _MOST_REDIRECTS = 5
-_WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
+_WORTH_RETRYING = (500, *BUSY_STATUSES)
+_LONGEST_RETRY_AFTER = 120.0
 _FIRST_BACKOFF = 0.25
 
 
@@ -75,10 +77,11 @@ class WebClient:
         except TimeoutError:
             raise ToolError(f"timed out after {self._timeout:g} s") from None
         except httpx.HTTPError as error:
-            raise ToolError(f"the request failed: {describe(error)}") from None
+            kind = Unavailable if isinstance(error, httpx.ConnectError) else ToolError
+            raise kind(f"the request failed: {describe(error)}") from None
 
     def _is_busy(self, reply: Reply) -> bool:
-        return reply.status in _WORTH_RETRYING and (reply.retry_after or 0) <= self._timeout
+        return reply.status in _WORTH_RETRYING and (reply.retry_after or 0) <= max(self._timeout, _LONGEST_RETRY_AFTER)
 
     async def _attempt(self, method: str, url: str, headers: dict[str, str], body: Any, repeatable: bool) -> Reply:
         await self._wait_for_turn()

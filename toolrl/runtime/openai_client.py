@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import tenacity
 from pydantic import Field
 
 from toolrl.errors import ToolError, describe
+from toolrl.runtime.faults import Unavailable
 from toolrl.runtime.http import checked_url, require_same_host
 from toolrl.runtime.resources import Resources
 from toolrl.settings import Section
@@ -16,7 +18,8 @@ from toolrl.settings import Section
 T = TypeVar("T")
 _HEADERS_SENT = {"host", "accept", "accept-encoding", "content-type", "content-length", "user-agent"}
 # What to send instead, or nothing, to a server that says it doesn't support one of these.
-_OTHER_NAMES = {"max_tokens": "max_completion_tokens", "top_p": None, "seed": None}
+_OTHER_NAMES = {"max_tokens": "max_completion_tokens", "top_p": None, "seed": None, "temperature": None}
+_ROOM_TO_REASON = 8192
 _JUNK = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 _ON_JUNK = tenacity.retry_if_exception_type(_JUNK)
 
@@ -44,6 +47,10 @@ class Refused(ToolError):
     """The server won't take this request, so sending it again is no use."""
 
 
+class OutOfTokens(ToolError):
+    """The model reasoned until its cap, and wrote nothing."""
+
+
 class OpenAIClient:
     """Asks one endpoint for chat completions."""
 
@@ -67,6 +74,7 @@ class OpenAIClient:
         )
         resources.stack.push_async_callback(self._client.close)
         self._names: dict[str, str | None] = {}
+        self._least_tokens = 0
         self._places, self._asking_name = asyncio.Semaphore(endpoint.concurrency), asyncio.Lock()
 
     async def model(self) -> str:
@@ -81,12 +89,17 @@ class OpenAIClient:
     async def ask(self, body: dict[str, Any], read: Callable[[dict[str, Any]], T]) -> T:
         """`read` takes the server's reply. If it raises, the reply is junk and another is asked for."""
         while True:
+            body = body | {"max_tokens": max(body["max_tokens"], self._least_tokens)}
             sent = {name: value for key, value in body.items() if (name := self._names.get(key, key))}
             try:
                 return await self._request("chat/completions", {"model": await self.model(), **sent}, read)
+            except OutOfTokens:
+                if (cap := body["max_tokens"]) >= _ROOM_TO_REASON:
+                    raise ToolError(f"it spent all {cap:,} of its tokens reasoning. Raise its `max_tokens`") from None
+                self._least_tokens = _ROOM_TO_REASON
             except Refused as error:
                 named = [key for key in _OTHER_NAMES if key in sent and key in str(error)]
-                if not (named and "support" in str(error).lower()):
+                if not (named and re.search("support|deprecated|only|not allowed", str(error), re.IGNORECASE)):
                     raise
                 self._names[named[0]] = _OTHER_NAMES[named[0]]
 
@@ -106,14 +119,26 @@ class OpenAIClient:
             # Secrets go before the text is cut, as half of one would not be known.
             problem = f"HTTP {error.status_code}: {self._secrets.hide(error.response.text)[:300]}"
             is_passing = error.status_code in (408, 409, 429) or error.status_code >= 500
-            raise (ToolError if is_passing else Refused)(problem) from None
+            raise (Unavailable if is_passing else Refused)(problem) from None
         except openai.APITimeoutError:
-            raise ToolError(f"timed out after {self._endpoint.timeout:g} s") from None
+            raise Unavailable(f"timed out after {self._endpoint.timeout:g} s") from None
         except openai.APIConnectionError as error:
-            raise ToolError(f"the request failed: {describe(error.__cause__ or error)}") from None
+            kind = Refused if isinstance(error.__cause__, ToolError) else Unavailable  # the first is a redirect
+            raise kind(f"the request failed: {describe(error.__cause__ or error)}") from None
         except _JUNK as error:
             raise ToolError(f"its reply can't be read ({describe(error)[:200]})") from None
 
 
+def require_words(reply: dict[str, Any]) -> None:
+    choice = reply["choices"][0]
+    said = (choice["message"].get("content") or "").rpartition("</think>")[2].partition("<think>")[0]
+    if choice.get("finish_reason") == "length" and not (said.strip() or choice["message"].get("tool_calls")):
+        raise OutOfTokens
+
+
 def reply_text(reply: dict[str, Any]) -> str:
-    return reply["choices"][0]["message"]["content"].strip()
+    """What it said, less any reasoning."""
+    require_words(reply)
+    if not (text := reply["choices"][0]["message"]["content"].rpartition("</think>")[2].strip()):
+        raise ValueError("it is empty")
+    return text

@@ -1,13 +1,15 @@
 """What tools, rewards and worlds share while a command runs: workers, connections and secrets."""
 
-import json
+import functools
+import html
 import os
 import re
 from contextlib import AsyncExitStack
 from typing import Any, ClassVar
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote_plus
 
 from toolrl.errors import InputError
+from toolrl.runtime.reaper import reaping
 from toolrl.runtime.workers.pool import LOAD_SECONDS, JobError, WorkerPool
 
 VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
@@ -15,10 +17,29 @@ VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 _SHORTEST_SECRET = 4
 
 
+@functools.cache
+def _spellings(secret: str) -> re.Pattern[str]:
+    """Any of its characters may come back escaped, as JSON, Python, a URL or HTML would have it, even twice over."""
+
+    def spelled(character: str) -> str:
+        code, units = ord(character), character.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
+        encoded = [
+            "".join(rf"%(?:25)?{byte:02x}" for byte in character.encode(errors="surrogateescape")),
+            "".join(rf"\\{{1,4}}u{unit}" for unit in units),
+            rf"\\{{1,4}}x{code:02x}|&#0*{code};|&#x0*{code:x};",
+        ]
+        named = {html.escape(character), quote_plus(character), character, repr(character)[1:-1].removeprefix("\\")}
+        escapes = "" if character.isalnum() else r"\\{0,7}"
+        plain = "|".join(map(re.escape, sorted(named, key=len, reverse=True)))
+        return f"(?:(?i:{'|'.join(encoded)})|{escapes}(?:{plain}))"
+
+    return re.compile("".join(map(spelled, secret)))
+
+
 class Secrets:
     """`${VARIABLE}`s, which are filled in at the last moment and struck from results."""
 
-    _names: ClassVar[dict[str, str]] = {}  # shared, so that the debug log hides what any command has filled in
+    _names: ClassVar[dict[str, str]] = {}  # by value. Shared, so that the debug log hides any command's.
 
     def fill(self, text: str) -> str:
         return VARIABLE.sub(lambda match: self._value(match[1]), text)
@@ -36,13 +57,12 @@ class Secrets:
         if not value:
             raise InputError(f"The recipe uses ${{{name}}}, which is not set. Run: export {name}=...")
         if len(value) >= _SHORTEST_SECRET:
-            spellings = (value, quote(value, safe=""), quote(value), quote_plus(value), json.dumps(value)[1:-1])
-            self._names.update(dict.fromkeys((*spellings, repr(value)[1:-1]), name))
+            self._names[value] = name
         return value
 
     def hide(self, text: str) -> str:
-        for spelling in sorted(self._names, key=len, reverse=True):
-            text = text.replace(spelling, f"${{{self._names[spelling]}}}")
+        for value in sorted(self._names, key=len, reverse=True):
+            text = _spellings(value).sub(f"${{{self._names[value]}}}", text)
         return text
 
 
@@ -55,11 +75,23 @@ class Resources:
     def __init__(self) -> None:
         self.stack = AsyncExitStack()
         self.secrets = Secrets()
+        self._by_file: dict[tuple[str, int], WorkerPool] = {}
+
+    @functools.cached_property
+    def child_variables(self) -> dict[str, str]:
+        """A process with these in its environment ends when toolrl does, however that happens."""
+        return self.stack.enter_context(reaping())
 
     def workers(self, ref: str, size: int = DEFAULT_WORKERS) -> WorkerPool:
-        pool = WorkerPool(ref, size)
+        pool = WorkerPool(ref, size, self.child_variables)
         self.stack.push_async_callback(pool.close)
         return pool
+
+    def shared_workers(self, ref: str, size: int) -> WorkerPool:
+        """One pool serves all the functions of a file."""
+        if (key := (ref.rpartition(":")[0], size)) not in self._by_file:
+            self._by_file[key] = self.workers(ref, size)
+        return self._by_file[key].for_ref(ref)
 
 
 async def inspect_ref(pool: WorkerPool, job: str) -> Any:

@@ -1,15 +1,14 @@
-"""Reads function-calling tasks: their schemas and expected calls, and the single-turn files of BFCL."""
+"""Reads function-calling tasks: their schemas and expected calls."""
 
-import itertools
+import contextlib
 import json
-from collections.abc import Iterator
 from typing import Any
 
-from toolrl.episode import ExpectedCall, Task, ToolSchema
-from toolrl.errors import InputError
-from toolrl.tasks.readers.files import read_rows
+from toolrl.episode import ExpectedCall, ToolCall, ToolSchema
+from toolrl.tasks.python_calls import CALLS_START, read_calls, read_literal
 from toolrl.tasks.records import Record
 
+ARGUMENT_KEYS = ("arguments", "input", "parameters", "args")
 _PYTHON_TYPES = {"dict": "object", "float": "number", "tuple": "array", "list": "array", "int": "integer"}
 _PYTHON_TYPES |= {"str": "string", "bool": "boolean"}
 
@@ -20,13 +19,35 @@ def _decoded(value: Any, row: Record, what: str) -> Any:
     try:
         return json.loads(value) if value.strip() else None
     except (ValueError, RecursionError) as error:
+        with contextlib.suppress(ValueError):
+            if CALLS_START.match(value):
+                return [{"name": name, "arguments": arguments} for name, arguments in read_calls(value)]
+            return read_literal(value)
         raise row.error(f"{what} are not valid JSON: {error}") from None
+
+
+def _is_built_in(tool: Any) -> bool:
+    """Such as `{"type": "web_search"}`, which the provider ran, and which has no schema."""
+    if not isinstance(tool, dict) or tool.get("type") in (None, "function", "custom"):
+        return False
+    return not tool.keys() & {"function", "input_schema", *ARGUMENT_KEYS}
+
+
+def arguments_of(function: dict[str, Any]) -> Any:
+    return next((function[key] for key in ARGUMENT_KEYS if function.get(key) is not None), None)
+
+
+def declared_only(name: str, arguments: dict[str, Any], tools: list[ToolSchema] | None) -> dict[str, Any]:
+    """Without the nulls that a table left for other tools' arguments, and which outlive an export to JSON."""
+    own = next((tool["function"] for tool in tools or () if tool["function"]["name"] == name), None)
+    declared = own["parameters"].get("properties", arguments) if own else arguments
+    return {key: value for key, value in arguments.items() if value is not None or key in declared}
 
 
 def _functions(value: Any, row: Record, what: str) -> list[dict[str, Any]]:
     """A list of `{name, ...}`, with or without OpenAI's `function` wrapper."""
-    value = _decoded(value, row, what) or []
-    items = value if isinstance(value, list) else [value]
+    value = _decoded(row.unpadded(value), row, what) or []
+    items = [item for item in (value if isinstance(value, list) else [value]) if not _is_built_in(item)]
     functions = [item.get("function", item) if isinstance(item, dict) else None for item in items]
     if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
         raise row.error(f"{what} must be a list of objects, each with a `name`.")
@@ -37,13 +58,14 @@ def _json_schema(schema: Any) -> Any:
     """Data sets often use Python's type names where JSON Schema has its own."""
     if not isinstance(schema, dict):
         return schema
-    schema = dict(schema)
+    schema = {key: value for key, value in schema.items() if value is not None or key in ("default", "const")}
     if schema.get("type") == "any":
         del schema["type"]
     elif isinstance(schema.get("type"), str):
         schema["type"] = _PYTHON_TYPES.get(schema["type"], schema["type"])
     if isinstance(schema.get("properties"), dict):
-        schema["properties"] = {name: _json_schema(member) for name, member in schema["properties"].items()}
+        members = schema["properties"].items()
+        schema["properties"] = {name: _json_schema(member) for name, member in members if member is not None}
     if "items" in schema:
         schema["items"] = _json_schema(schema["items"])
     return schema
@@ -65,78 +87,11 @@ def read_tools(value: Any, row: Record) -> list[ToolSchema]:
     return schemas
 
 
-def read_expected_calls(value: Any, row: Record) -> list[ExpectedCall]:
+def read_expected_calls(value: Any, row: Record, tools: list[ToolSchema] | None = None) -> list[ExpectedCall]:
     calls = []
     for function in _functions(value, row, "the expected calls"):
-        arguments = _decoded(function.get("arguments"), row, "a call's arguments") or {}
+        arguments = _decoded(arguments_of(function), row, "a call's arguments") or {}
         if not isinstance(arguments, dict):
             raise row.error("a call's `arguments` must be an object.")
-        calls.append(ExpectedCall(function["name"], {name: [value] for name, value in arguments.items()}))
+        calls.append(ExpectedCall.of(ToolCall(function["name"], declared_only(function["name"], arguments, tools))))
     return calls
-
-
-_OPTIONAL = ""
-_MOST_SPELLINGS = 256
-
-
-def bfcl_tasks(locations: list[str]) -> Iterator[Task]:
-    index = itertools.count()
-    for location in locations:
-        folder, _, name = location.rpartition("/")
-        no_call_is_right = "irrelevance" in name
-        answers = {} if no_call_is_right else _answers(f"{folder}/possible_answer/{name}")
-        for row in read_rows(location):
-            turns = row.get("question")
-            if not isinstance(turns, list) or len(turns) != 1 or not isinstance(turns[0], list):
-                raise row.error("only BFCL's single-turn categories are supported.")
-            if not no_call_is_right and row.get("id") not in answers:
-                raise row.error(f"possible_answer/{name} has no answer for {row.get('id')}.")
-            yield Task(
-                index=next(index),
-                messages=turns[0],
-                columns=row.values | {"category": str(row.get("id")).rpartition("_")[0]},
-                origin=row.origin,
-                tools=read_tools(row.get("function"), row),
-                expected_calls=[] if no_call_is_right else answers[row.get("id")],
-            )
-
-
-def _answers(location: str) -> dict[str, list[ExpectedCall]]:
-    try:
-        return {row.get("id"): _expected(row) for row in read_rows(location)}
-    except InputError as error:
-        raise InputError(f"{error}\nBFCL keeps a file's answers under the same name in possible_answer/.") from error
-
-
-def _expected(row: Record) -> list[ExpectedCall]:
-    try:
-        return [
-            ExpectedCall(
-                name,
-                accepted={key: _all_spellings(values) for key, values in arguments.items()},
-                optional=frozenset(key for key, values in arguments.items() if _OPTIONAL in values),
-                loose=True,
-            )
-            for call in row.get("ground_truth")
-            for name, arguments in call.items()
-        ]
-    except (AttributeError, TypeError):
-        raise row.error("`ground_truth` must be a list of {function: {argument: [accepted values]}}.") from None
-
-
-def _all_spellings(values: Any) -> list[Any]:
-    values = values if isinstance(values, list) else [values]
-    return [spelling for value in values for spelling in _spellings(value)]
-
-
-def _spellings(value: Any) -> list[Any]:
-    """Inside an object, BFCL again lists the accepted values of each key."""
-    if isinstance(value, dict):
-        choices = itertools.product(*(_all_spellings(values) for values in value.values()))
-        return [
-            {key: member for key, member in zip(value, choice, strict=True) if member != _OPTIONAL}
-            for choice in itertools.islice(choices, _MOST_SPELLINGS)
-        ]
-    if isinstance(value, list):
-        return [list(items) for items in itertools.islice(itertools.product(*map(_spellings, value)), _MOST_SPELLINGS)]
-    return [value]

@@ -1,29 +1,27 @@
-"""Turns a `tasks` section into tasks, and holds a share of them out.
-
-That share depends on what a task says, so it survives added, removed and reordered rows.
-"""
+"""Turns a `tasks` section into tasks."""
 
 import contextlib
-import hashlib
-import heapq
 import itertools
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from toolrl.episode import Message, Task
+from toolrl.episode import Cell, Message, Task
 from toolrl.errors import InputError, ToolrlError, describe
 from toolrl.runtime.workers.jobs import load_ref
-from toolrl.tasks.function_calls import bfcl_tasks, read_expected_calls, read_tools
+from toolrl.tasks.function_calls import read_expected_calls, read_tools
 from toolrl.tasks.logs import conversation_tasks
+from toolrl.tasks.python_calls import read_literal
+from toolrl.tasks.readers.bfcl import bfcl_tasks
 from toolrl.tasks.readers.files import read_rows
-from toolrl.tasks.records import MISSING, LeftOut, Record, placeholders, plain_words
+from toolrl.tasks.records import MISSING, LeftOut, Record, placeholders
 from toolrl.tasks.spec import GENERATORS, TasksSpec
 
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?\d[\d. \u00a0\u202f]*,\d+")
-_NUMBER_WITH_DOTS = re.compile(r"[-+]?\d{1,3}(\.\d{3})+")
+_NUMBER_WITH_DOTS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 def load_tasks(spec: TasksSpec, needs_answer: bool = False, left_out: LeftOut | None = None) -> list[Task]:
@@ -68,7 +66,7 @@ def _hub_rows(spec: TasksSpec) -> Iterator[Record]:
     except Exception as error:  # the library has no common base for a missing, gated or unreachable data set
         raise InputError(f"Could not load the data set {spec.hub}: {describe(error)}") from error
     for number, values in enumerate(rows, 1):
-        yield Record(values, f"{spec.hub}, row {number}")
+        yield Record(values, f"{spec.hub}, row {number}", padded=True)
 
 
 def _generated_rows(spec: TasksSpec) -> Iterator[Record]:
@@ -95,22 +93,34 @@ def _task(index: int, row: Record, spec: TasksSpec, needs_answer: bool) -> Task:
         answer=_answer(row, spec, needs_answer),
         columns=row.values,
         origin=row.origin,
-        tools=read_tools(row.get(spec.tools), row) if spec.tools else None,
-        expected_calls=read_expected_calls(row.get(spec.calls), row) if spec.calls else None,
+        tools=(tools := read_tools(row.get(spec.tools), row) if spec.tools else None),
+        expected_calls=read_expected_calls(row.get(spec.calls), row, tools) if spec.calls else None,
     )
+
+
+def _written_list(value: Any) -> list[Any] | None:
+    """A list that was saved as text, in JSON or as Python prints it."""
+    if isinstance(value, str) and value.lstrip()[:1] == "[" and value.rstrip()[-1:] == "]":
+        for read in (json.loads, read_literal):
+            with contextlib.suppress(ValueError, RecursionError):
+                return found if isinstance(found := read(value), list) else None
+    return None
 
 
 def _messages(row: Record, spec: TasksSpec) -> list[Message]:
     if not isinstance(spec.prompt, str):
         return [{"role": message.role, "content": row.fill(message.content)} for message in spec.prompt]
     prompt = row.fill(spec.prompt) if placeholders(spec.prompt) else row.get(spec.prompt)
+    listed = _written_list(prompt) if row.separator or not placeholders(spec.prompt) else None
+    if listed and all(isinstance(each, dict) and "role" in each for each in listed):
+        prompt = listed
     if isinstance(prompt, list) and prompt:
-        return [_message(message, row) for message in prompt]
+        return [_message(message, row) for message in row.unpadded(prompt)]
     if isinstance(prompt, dict | list):
         raise row.error(f"`{spec.prompt}` must be text or a list of messages.")
     if prompt is None or (not str(prompt).strip() and spec.generator != "seeds"):
         raise row.error(f"the prompt (`{spec.prompt}`) is empty. Fill it in or remove the row.")
-    return [{"role": "user", "content": str(prompt).strip()}]
+    return [{"role": "user", "content": (getattr(prompt, "shown", None) or str(prompt)).strip()}]
 
 
 def _message(message: Any, row: Record) -> Message:
@@ -125,8 +135,11 @@ def _answer(row: Record, spec: TasksSpec, needed: bool) -> Any:
     if spec.answer is None:
         return None
     answer = row.get(spec.answer) if needed else row.find(spec.answer)
-    if isinstance(answer, str):
+    if isinstance(answer, str) and not isinstance(answer, Cell):
         answer = answer.strip()
+    listed = None if spec.generator or spec.answer_pattern else _written_list(answer)
+    if listed and all(isinstance(each, str) for each in listed):  # `[1, 2, 3]` is more likely one answer
+        answer = listed
     if answer is MISSING or answer is None or answer in ("", []) or answer != answer:  # pandas writes NaN
         if needed:
             raise row.error(f"the answer (`{spec.answer}`) is empty. Fill it in or remove the row.")
@@ -150,53 +163,13 @@ def _with_decimal_point(answer: str, row: Record, spec: TasksSpec) -> str:
     has_comma = _NUMBER_WITH_COMMA.fullmatch(answer)
     if spec.decimal == "," and (has_comma or _NUMBER_WITH_DOTS.fullmatch(answer)):
         return re.sub(r"[.\s]", "", answer).replace(",", ".")
-    if spec.decimal is None and has_comma and row.decimal_comma_likely:
-        raise row.error(
-            f'the comma in the answer `{answer}` may be a decimal mark. Under `tasks`, set `decimal: ","` if it is, '
-            'or `decimal: "."` if it is not.'
+    if spec.decimal is not None or row.separator is None:
+        return answer
+    in_doubt = has_comma and (row.separator == ";" or not _THOUSANDS.fullmatch(answer))
+    if in_doubt or (row.separator == ";" and _NUMBER_WITH_DOTS.fullmatch(answer)):
+        doubt = f"the comma in the answer `{answer}` may be a decimal mark"
+        doubt = (
+            doubt if in_doubt else f"the dot in the answer `{answer}` groups thousands if the decimal mark is a comma"
         )
+        raise row.error(f'{doubt}. Under `tasks`, set `decimal: ","` if it is, or `decimal: "."` if it is not.')
     return answer
-
-
-def wording(task: Task) -> str:
-    """What a task asks. One from a log goes by its conversation."""
-    if task.conversation is not None:
-        return task.conversation
-    return plain_words(" ".join(message["content"] for message in task.messages if message["role"] != "system"))
-
-
-def _columns(task: Task) -> str:
-    return json.dumps(task.columns, sort_keys=True, default=str)
-
-
-def identity(tasks: list[Task]) -> Callable[[Task], str]:
-    """What tells these tasks apart: their wording, or their columns where all share one prompt."""
-    first = wording(tasks[0])
-    return wording if any(wording(task) != first for task in tasks) else _columns
-
-
-def _place(key: str) -> float:
-    return int.from_bytes(hashlib.sha256(key.encode(errors="replace")).digest()[:8]) / 2**64
-
-
-def split_tasks(tasks: list[Task], share: float) -> tuple[list[Task], list[Task]]:
-    """Training and held-out tasks. The latter are in hash order, so that their first n are a fair sample."""
-    key = identity(tasks)
-    places = [_place(key(task)) for task in tasks]
-    lowest, highest = min(places), max(places)
-    # However few the tasks, each side gets one.
-    held = [(place < share or place == lowest) and place != highest for place in places]
-    held_out = sorted((n for n in range(len(tasks)) if held[n]), key=places.__getitem__)
-    return [task for task, out in zip(tasks, held, strict=True) if not out], [tasks[n] for n in held_out]
-
-
-def set_aside(tasks: list[Task], count: int) -> tuple[list[Task], list[Task]]:
-    """The tasks left to train on, and up to `count` for validation. Those are never over a fifth."""
-    key = identity(tasks)
-    keys = [key(task) for task in tasks]
-    distinct = dict(zip(keys, tasks, strict=True))
-    if len(distinct) < 2:
-        raise InputError("There are too few tasks to set some aside for validation. Remove `eval.every`.")
-    chosen = heapq.nsmallest(min(count, max(1, len(distinct) // 5)), distinct, key=lambda each: _place(f"v {each}"))
-    aside = {each: distinct[each] for each in chosen}
-    return [task for task, each in zip(tasks, keys, strict=True) if each not in aside], list(aside.values())

@@ -4,12 +4,18 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import regex
+
+from toolrl.episode import Cell
 from toolrl.errors import InputError, suggest
 
 MISSING: Any = object()
 LARGEST_ROW = 10_000_000
 DEEPEST_ROW = 100
 _REASONS_SHOWN = 12
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
+_WORD = regex.compile(rf"(?V1)[{UNSPACED}&&\w]\p{{M}}*|[\w--{UNSPACED}]+")
+_WORD_OR_SYMBOLS = regex.compile(rf"(?V1){UNSPACED}\p{{M}}*|[\S--{UNSPACED}]+")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
 
 
@@ -21,6 +27,18 @@ def loose(name: str) -> str:
 def plain_words(text: str) -> str:
     """A text without its case, spacing or punctuation. Operators stay: 3+4 is not 3*4."""
     return "".join(re.findall(r"\w+|[+*/^%<>=]|-(?=\s*\d)|(?<=\d)\.(?=\d)", text.casefold()))
+
+
+def word_breaks(text: str, symbols: bool = False) -> list[str]:
+    """A text's words. In scripts that are written without spaces, each character with its marks is one."""
+    return (_WORD_OR_SYMBOLS if symbols else _WORD).findall(text)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all the others, with null for those that it lacked."""
+    if isinstance(value, dict):
+        return {key: without_nulls(member) for key, member in value.items() if member is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def placeholders(template: str) -> list[str]:
@@ -43,8 +61,11 @@ class Record:
 
     values: dict[str, Any]
     origin: str
-    decimal_comma_likely: bool = False
-    """Set for semicolon-separated files, which come from places that write 3,5 for 3.5."""
+    separator: str | None = None  # Of a delimited file. Semicolons come from places that write 3,5 for 3.5.
+    padded: bool = False  # It comes from Arrow.
+
+    def unpadded(self, value: Any) -> Any:
+        return without_nulls(value) if self.padded else value
 
     def find(self, column: str) -> Any:
         """A column's value, or MISSING. `passages.0.text` reaches inside lists and objects."""
@@ -59,12 +80,14 @@ class Record:
         value = self.find(column)
         if value is MISSING:
             raise self.error(f"there is no column `{column}`. {suggest(column, self.values)}")
+        if isinstance(value, Cell) and value.problem:
+            raise self.error(f"{value.problem}.")
         return value
 
     def fill(self, template: str) -> str:
         def value(match: re.Match[str]) -> str:
             found = self.get(match[1]) if match[1] else match[0][0]
-            return "" if found is None else str(found)
+            return "" if found is None else getattr(found, "shown", None) or str(found)
 
         return _PLACEHOLDER.sub(value, template)
 

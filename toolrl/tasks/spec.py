@@ -62,7 +62,7 @@ class TasksSpec(Section):
     sheet: str | None = None
     """The Excel sheet, if several have the columns."""
     encoding: str | None = None
-    """The text encoding, if it is not UTF-8, UTF-16 or Windows-1252."""
+    """The text encoding, if it is detected wrongly."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark of numeric answers. Needed when a file leaves it in doubt."""
     subset: str | None = None

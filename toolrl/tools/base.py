@@ -29,6 +29,10 @@ class Tool:
     destructive: bool = False
     side_effects: bool = False
     """As far as can be told. The recipe has the last word."""
+    undeclared: bool = False
+    """Its server doesn't say whether it is destructive."""
+    remote: bool = False
+    """It calls a service, which the audit's search leaves in peace."""
 
     @property
     def schema(self) -> ToolSchema:

@@ -12,6 +12,7 @@ from async_lru import alru_cache
 
 from toolrl.episode import Task, ToolCall
 from toolrl.errors import InputError, ToolError, describe, suggest
+from toolrl.runtime.faults import Lost
 from toolrl.runtime.resources import Secrets
 from toolrl.runtime.workers.pool import JobError
 from toolrl.tools.base import CallPolicy, Mode, Tool
@@ -68,6 +69,13 @@ class Executor:
         stated = self._policy.side_effects
         return self.mode == "live" and (self.tool.side_effects if stated is None else stated)
 
+    @property
+    def lacks_a_mode(self) -> bool:
+        return self.tool.undeclared and self._policy.mode_of(self.tool.name) is None
+
+    def uncached(self) -> "Executor":
+        return Executor(self.tool, self._policy, self._secrets)
+
     def rehearsed(self, known: list[ToolCall]) -> "Executor":
         """A stand-in that runs nothing. It repeats the result of a known call, and records any other."""
 
@@ -77,19 +85,21 @@ class Executor:
 
         return Executor(replace(self.tool, run=run), self._policy, self._secrets)
 
-    async def execute(self, call: ToolCall, task: Task) -> None:
+    async def execute(self, call: ToolCall, task: Task) -> Exception | None:
+        """Fills in the call's result or error. Returns what went wrong, for the session to judge."""
         try:
-            call.result = self._for_model(await self._result(call.arguments, task))
-        except (ToolError, JobError) as error:
-            call.error = self._for_model(str(error))
+            call.result = self._for_model(await self._result(call, task))
         except Exception as error:  # a packaged tool's bug spoils only its own call
-            call.error = self._for_model(describe(error))
+            call.error = self._for_model(str(error) if isinstance(error, ToolError | JobError) else describe(error))
+            return error
+        return None
 
-    async def _result(self, arguments: dict[str, Any], task: Task) -> str:
+    async def _result(self, call: ToolCall, task: Task) -> str:
         if self.mode == "deny":
             raise ToolError(f"`{self.tool.name}` is not allowed")
-        if problems := argument_problems(self.tool.parameters, arguments):
+        if problems := argument_problems(self.tool.parameters, arguments := call.arguments):
             raise ToolError(problems)
+        call.ran = self.mode == "live"
         if self.mode == "record":
             return self._policy.reply
         if self._cached is None:
@@ -105,7 +115,7 @@ class Executor:
             async with asyncio.timeout(None if self.tool.keeps_time else self._policy.timeout):
                 return self._for_model(await self.tool.run(arguments, task))
         except TimeoutError:
-            raise ToolError(f"timed out after {self._policy.timeout:g} s") from None
+            raise Lost(f"timed out after {self._policy.timeout:g} s") from None
 
     def _for_model(self, text: str) -> str:
         text = self._secrets.hide(text)  # before the cut, which could leave half a secret

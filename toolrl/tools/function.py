@@ -16,10 +16,10 @@ class Function(ToolSpec):
     ref: Ref
     """`file.py:name` or `package.module:name`."""
     workers: int = Field(DEFAULT_WORKERS, ge=1)
-    """The most processes that run it at once."""
+    """The most processes that run it at once. The functions of one file share them."""
 
     async def open(self, resources: Resources) -> list[Tool]:
-        pool = resources.workers(self.ref, self.workers)
+        pool = resources.shared_workers(self.ref, self.workers)
         described = await inspect_ref(pool, "describe_tool")
         reads_task = described.pop("reads_task")
 

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 from toolrl.episode import Task
 from toolrl.errors import ToolError, suggest
+from toolrl.runtime.faults import BUSY_STATUSES, Unavailable
 from toolrl.runtime.http import WebClient
 from toolrl.runtime.resources import Resources
 from toolrl.runtime.workers.jobs import as_text
@@ -101,7 +102,8 @@ class Http(ToolSpec):
             sent = body if body or self.method[0] == "P" else None
             reply = await client.send(self.method, url, headers, sent, repeatable=self.method in _SAFE_METHODS)
             if reply.status >= 300:
-                raise ToolError(f"HTTP {reply.status}: {reply.text}".removesuffix(": "))
+                kind = Unavailable if reply.status in BUSY_STATUSES else ToolError
+                raise kind(f"HTTP {reply.status}: {reply.text}".removesuffix(": "))
             return self._shown(reply.text) or f"HTTP {reply.status}"
 
         properties = {
@@ -111,7 +113,8 @@ class Http(ToolSpec):
         required = [name for name, argument in self.arguments.items() if argument.required]
         parameters = {"type": "object", "properties": properties, "required": required}
         writes = self.method not in _SAFE_METHODS
-        return [Tool(self.name or "", self.description or "", parameters, run, keeps_time=True, side_effects=writes)]
+        described = self.name or "", self.description or "", parameters
+        return [Tool(*described, run, keeps_time=True, side_effects=writes, remote=True)]
 
     def _shown(self, text: str) -> str:
         try:

@@ -1,6 +1,8 @@
 """The tools of an MCP server, over stdio or streamable HTTP."""
 
 import functools
+import json
+import re
 import shlex
 import sys
 from typing import Annotated, Any, Self
@@ -15,10 +17,26 @@ from toolrl.settings import locate
 from toolrl.tools.base import Tool, ToolSpec
 
 
+def _part_text(part: dict[str, Any]) -> str:
+    resource = part.get("resource") or part
+    if "text" in resource:
+        return str(resource["text"])
+    about = (resource.get(key) for key in ("name", "uri", "description"))
+    return f"[{' '.join(map(str, filter(None, (part.get('type'), *about))))}]"
+
+
+def _says(text: str, value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(_says(text, each) for each in (value.values() if isinstance(value, dict) else value))
+    spellings = str(value), json.dumps(value).strip('"'), json.dumps(value, ensure_ascii=False).strip('"')
+    return value is None or any(re.search(rf"(?<!\d){re.escape(each)}(?!\d)", text) for each in spellings)
+
+
 def result_text(content: list[dict[str, Any]], structured: Any = None) -> str:
-    """An MCP result's parts. The model reads only text."""
-    parts = [part.get("text", (part.get("resource") or {}).get("text", f"[{part.get('type')}]")) for part in content]
-    return "\n".join(parts) if parts or structured is None else as_text(structured)
+    """An MCP result as text. Its structured data is added, unless the text already says all of that."""
+    text = "\n".join(map(_part_text, content))
+    is_known = structured is None or (content and (_says(text, structured) or text == as_text(structured)))
+    return text if is_known else f"{text}\n{as_text(structured)}".strip()
 
 
 class Mcp(ToolSpec):
@@ -52,8 +70,8 @@ class Mcp(ToolSpec):
         require("mcp", "tools")
         from toolrl.tools.mcp_connection import Connection, Server
 
-        fill = resources.secrets.fill_values
-        server = Server(fill(self._words()), fill(self.env), self.cwd, fill(self.url), fill(self.headers))
+        fill, marks = resources.secrets.fill_values, {} if self.url else resources.child_variables
+        server = Server(fill(self._words()), fill(self.env) | marks, self.cwd, fill(self.url), fill(self.headers))
         connection = Connection(server, self.timeout)
         resources.stack.push_async_callback(connection.close)
         try:
@@ -66,7 +84,7 @@ class Mcp(ToolSpec):
 
         async def run(name: str, read_only: bool, arguments: dict[str, Any], task: Task) -> str:
             result = await connection.call(name, arguments, repeatable=read_only)
-            parts = [part.model_dump(exclude_none=True) for part in result.content]
+            parts = [part.model_dump(mode="json", exclude_none=True) for part in result.content]
             text = result_text(parts, result.structured_content)
             if result.is_error:
                 raise ToolError(text or "the tool failed")
@@ -77,7 +95,12 @@ class Mcp(ToolSpec):
             hints = listed[name].annotations
             read_only = bool(hints and hints.read_only_hint)
             described = name, (listed[name].description or "").strip(), without_titles(listed[name].input_schema)
-            destructive = bool(hints and hints.destructive_hint) and not read_only
+            destructive = False if read_only else hints.destructive_hint if hints else None
+            marked = {
+                "destructive": bool(destructive),
+                "undeclared": destructive is None,
+                "side_effects": not read_only,
+            }
             call = functools.partial(run, name, read_only)
-            tools.append(Tool(*described, call, keeps_time=True, destructive=destructive, side_effects=not read_only))
+            tools.append(Tool(*described, call, keeps_time=True, remote=self.url is not None, **marked))
         return tools

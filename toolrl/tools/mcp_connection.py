@@ -15,6 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from toolrl.errors import ToolError, describe
+from toolrl.runtime.faults import Unavailable
 
 _START_SECONDS = 60.0
 _PROBE_SECONDS = 2.0
@@ -68,7 +69,7 @@ class Connection:
                 await self._let_go.wait()
         except Exception as error:
             if not ready.done():
-                ready.set_exception(ToolError(f"could not connect: {describe(error)}"))
+                ready.set_exception(Unavailable(f"could not connect: {describe(error)}"))
 
     async def _connected(self) -> Client:
         async with self._lock:

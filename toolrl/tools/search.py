@@ -1,9 +1,11 @@
 """BM25 over the user's passages."""
 
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import regex
 from pydantic import Field
 
 from toolrl.episode import Task
@@ -12,11 +14,18 @@ from toolrl.runtime.resources import Resources
 from toolrl.settings import FilePath, Section
 from toolrl.tasks.readers.files import read_rows
 from toolrl.tasks.readers.text import read_text
-from toolrl.tasks.records import placeholders
+from toolrl.tasks.records import UNSPACED, placeholders, word_breaks
 from toolrl.tools.base import Tool, ToolSpec, one_text
 
 NOTHING_FOUND = "No results."
+_PAIRS = regex.compile(rf"(?:{UNSPACED}\p{{M}}*){{2}}")
 _PROSE = (".txt", ".md", ".rst")
+
+
+def _terms(text: str) -> list[str]:
+    """Words, and in scripts without spaces each character and each pair of them, as Lucene's CJK analyser does."""
+    text = unicodedata.normalize("NFKC", text).lower()
+    return word_breaks(text) + _PAIRS.findall(text, overlapped=True)
 
 
 class Corpus(Section):
@@ -54,8 +63,9 @@ class Search(ToolSpec):
         import bm25s
 
         def words(texts: list[str]) -> list[list[str]]:
-            return bm25s.tokenize(texts, token_pattern=r"\w+", stopwords="en", return_ids=False, show_progress=False)
+            return [[term for term in _terms(text) if term not in stopwords] for text in texts]
 
+        stopwords = set(bm25s.stopwords.STOPWORDS_EN)
         passages = list(dict.fromkeys(filter(None, map(str.strip, self.corpus.passages()))))
         if not any(indexed := words(passages)):
             raise InputError(f"{self.corpus.path} holds no passages to search.")

@@ -1,12 +1,14 @@
 """When the training loop saves, and when it stops early."""
 
 import contextlib
+import copy
 import signal
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
-from toolrl.errors import WorkError
+from toolrl.errors import OutageError, WorkError
 from toolrl.recipe.schema import Train
 from toolrl.runs.folder import RunFolder
 from toolrl.runs.observer import Observer
@@ -17,10 +19,11 @@ from toolrl.training.rollouts import Rollouts
 
 # Slurm signals every process, and their launcher then passes its own signal on.
 _ECHO_SECONDS = 1.0
+_WORK_FOR_A_SAVE = 10  # so that a large model, which is slow to save, still spends its time training
 
 
 class Checkpoints:
-    """Saves every `train.save_every` steps, at the last step and the best, and before it stops the run early."""
+    """Saves by steps and by the clock, at the last step and the best, and before it stops the run early."""
 
     kind = "step"
 
@@ -31,6 +34,8 @@ class Checkpoints:
         self._observer, self._ranks = observer, learner.ranks
         self._settings: Train = learner.recipe.train
         self._interrupted_at: float | None = None
+        self._saved, self._due_at = 0, time.monotonic() + 60 * self._settings.save_minutes
+        self._finished: tuple[int, dict[str, Any]] = -1, {}  # A step, and the rollouts' state after it.
 
     @contextlib.contextmanager
     def saving_on_interrupt(self) -> Iterator[None]:
@@ -46,33 +51,50 @@ class Checkpoints:
         with contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, on_interrupt))
-            yield
+            self._saved = self._learner.state.global_step
+            try:
+                yield
+            except OutageError:
+                if (step := self._learner.state.global_step) > self._saved:
+                    self._save_and_tidy(step, interim=False)
+                raise
         if self._interrupted_at is not None:
             raise KeyboardInterrupt
 
     def save_if_due(self, step: int) -> None:
         """Raises, once the step is saved, if any rank was interrupted or an alarm stops the run."""
-        interrupted, alarm = any(self._ranks.all_gather(lambda: self._interrupted_at)), self._monitor.stopped_by
+        self._finished = step, copy.deepcopy(self._rollouts.state())
+        own = self._interrupted_at is not None, time.monotonic() >= self._due_at
+        interrupted, is_late = map(any, zip(*self._ranks.all_gather(lambda: own), strict=True))
+        alarm = self._monitor.stopped_by
         is_due = step % self._settings.save_every == 0 or step in (self._learner.last_step, self._monitor.best_step)
-        if is_due or interrupted or alarm:
-            self._save(step)
-            self._ranks.broadcast(lambda: self._tidy(step))
+        if is_due or is_late or interrupted or alarm:
+            self._save_and_tidy(step, interim=not (is_due or interrupted or alarm))
         if alarm:
             raise WorkError(f"The alarm `{alarm.code}` has stopped the run, which is saved. --resume goes on past it.")
         if interrupted:
             raise KeyboardInterrupt
 
-    def _save(self, step: int) -> None:
+    def _save_and_tidy(self, step: int, interim: bool) -> None:
+        started = time.monotonic()
+        self._save(step, interim)
+        self._ranks.broadcast(lambda: self._tidy(step))
+        wait = max(60 * self._settings.save_minutes, _WORK_FOR_A_SAVE * (time.monotonic() - started - 1))
+        self._saved, self._due_at = step, time.monotonic() + wait
+
+    def _save(self, step: int, interim: bool) -> None:
+        state = self._finished[1] if self._finished[0] == step else self._rollouts.state()  # not a failed step's
         with self._run.new_model(self._run.checkpoint(step, self.kind)) as folder:
             self._learner.save(folder)
             if folder:
                 region = self._learner.trust_region
                 own = {"updates": self._learner.version} | ({"step_scale": region.scale} if region else {})
-                write_checksums(folder, self._rollouts.state() | own)
+                write_checksums(folder, state | own | ({"interim": True} if interim else {}))
 
     def _tidy(self, step: int) -> None:
         if step == self._monitor.best_step:
             self._run.publish(step, self._run.best)
+        self._run.drop_interim(step)
         self._run.prune(self._settings.keep_checkpoints, self._monitor.best_step)
 
 
@@ -81,9 +103,9 @@ class WarmStartCheckpoints(Checkpoints):
 
     kind = "warm"
 
-    def _save(self, step: int) -> None:
+    def _save(self, step: int, interim: bool) -> None:
         if step < self._learner.last_step:
-            super()._save(step)
+            super()._save(step, interim)
         else:
             with self._run.new_model(self._run.warm_start) as folder:
                 self._learner.save(folder, resumable=False)

@@ -16,10 +16,11 @@ from toolrl.algorithms.advantages import assign_advantages
 from toolrl.engines.base import Engine
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, Group
-from toolrl.errors import WorkError
+from toolrl.errors import OutageError
 from toolrl.recipe.schema import Train
 from toolrl.rollout.forks import fork_requests
 from toolrl.rollout.guidance import GuidanceSchedule
+from toolrl.rollout.outages import OutageWatch
 from toolrl.rollout.policies import RolloutRequest
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.rollout.task_sampler import TaskSampler
@@ -70,6 +71,7 @@ class SyncRollouts(Rollouts):
         self._runner, self._engine, self._settings = runner, engine, runner.recipe.train
         self._tasks = TaskSampler(runner.envs, self._settings.seed, state.get("taken"))
         self._guidance = GuidanceSchedule(self._settings.guidance if guided else None, state.get("success", {}))
+        self._outages = OutageWatch(runner.envs, self._settings.patience)
         self._version = self._unscored_steps = 0
         self._started = self._busy_before = 0.0
         self._seconds: dict[str, float] = {}
@@ -101,16 +103,31 @@ class SyncRollouts(Rollouts):
 
     def sample_groups(self, count: int, step: int, drawn: int = 0) -> list[Group]:
         """A scored group for each of the next tasks. `drawn` is how many this step has had already."""
+        requests, ranks, waited = self._requests(count, (step, drawn)), self._runner.ranks, 0.0
+        wait_for = self._runner.envs[0].event_loop.wait_for
+        while True:  # again only after an outage
+            groups = self._sample(requests)
+            # Once for all ranks, as a judge need not say the same twice.
+            groups, again = ranks.broadcast(lambda: wait_for(self._score(groups, waited)))  # noqa: B023
+            if again is None:
+                return groups
+            waited = again
+
+    async def _score(self, groups: list[Group], waited: float) -> tuple[list[Group], float | None]:
+        episodes = [episode for group in groups for episode in group.episodes]
+        await self._outages.blame(episodes)
+        await score_groups(self._runner.envs, groups, self._settings)
+        return groups, await self._outages.wait_out(episodes, waited)
+
+    def _sample(self, requests: list[RolloutRequest]) -> list[Group]:
         runner, size = self._runner, self._settings.group_size
-        episodes = runner.run(requests := self._requests(count, (step, drawn)))
+        episodes = runner.run(requests)
         groups = [Group(episodes[start : start + size]) for start in range(0, len(episodes), size)]
         if any(forks := list(map(self._forks, requests[::size], groups))):
             forked = iter(runner.run(list(itertools.chain(*forks))))
             for group, own in zip(groups, forks, strict=True):
                 _add_correct(group, list(itertools.islice(forked, len(own))))
-        # Once for all ranks, as a judge need not say the same twice.
-        wait_for = runner.envs[0].event_loop.wait_for
-        return runner.ranks.broadcast(lambda: wait_for(score_groups(runner.envs, groups, self._settings)))
+        return groups
 
     def _forks(self, request: RolloutRequest, group: Group) -> list[RolloutRequest]:
         return fork_requests(request, group.episodes, self._settings.forks) if self._settings.forks else []
@@ -130,7 +147,7 @@ class SyncRollouts(Rollouts):
         self._guidance.observe(episodes)
         self._unscored_steps = self._unscored_steps + 1 if all(each.unscored for each in episodes) else 0
         if self._unscored_steps == min(_UNSCORED_STEPS_TO_STOP, self._settings.steps):
-            raise WorkError(f"No episode can be scored, so training has stopped: {episodes[0].unscored}")
+            raise OutageError(f"No episode can be scored, so training has stopped: {episodes[0].unscored}")
 
     def metrics(self) -> dict[str, float]:
         step, sampling = time.perf_counter() - self._started, self._engine.busy_seconds - self._busy_before
@@ -180,9 +197,11 @@ class AsyncRollouts(SyncRollouts):
         return groups
 
     async def _sample_group(self, requests: list[RolloutRequest]) -> Group:
-        env, group = requests[0].env, Group(await self._runner.run_async(requests))
-        _add_correct(group, await self._runner.run_async(self._forks(requests[0], group)))
-        await env.event_loop.run(score_groups([env], [group], self._settings))
+        waited: float | None = 0.0
+        while waited is not None:
+            group = Group(await self._runner.run_async(requests))
+            _add_correct(group, await self._runner.run_async(self._forks(requests[0], group)))
+            _, waited = await requests[0].env.event_loop.run(self._score([group], waited))
         return group
 
     def _staleness(self, group: Group) -> int:

@@ -4,8 +4,8 @@ import json
 import random
 from dataclasses import replace
 
-from toolrl.envs.session import logged_episode
-from toolrl.episode import Episode, Task, Turn
+from toolrl.envs.replay import logged_episode
+from toolrl.episode import ANY_TOOL, Episode, Task, Turn
 from toolrl.errors import InputError, WorkError
 from toolrl.recipe.schema import Teacher, WarmStart
 from toolrl.rollout.context import RolloutContext
@@ -22,10 +22,14 @@ from toolrl.training.batch import TrainingSample, episode_samples
 _TEACHER_ROWS = "teacher_rows.json"
 
 
+def _names_its_calls(task: Task) -> bool:
+    return all(call.name != ANY_TOOL for call in task.expected_calls or ())
+
+
 def logged_episodes(context: RolloutContext, settings: WarmStart, left_out: LeftOut) -> list[Episode]:
     if settings.logs is None:
         own = [env for env in context.envs if env.spec.tasks.expects_calls and settings.teacher is None]
-        return [logged_episode(env, task) for env in own for task in env.train_tasks]
+        return [logged_episode(env, task) for env in own for task in env.train_tasks if _names_its_calls(task)]
     unseen = {plain_words(task.prompt) for env in context.envs for task in (*env.eval_tasks, *env.validation_tasks)}
     tasks = load_tasks(settings.logs, left_out=left_out)
     leaking = {task.conversation or task.origin for task in tasks if plain_words(task.prompt) in unseen}
@@ -52,6 +56,7 @@ def taught_episodes(context: RolloutContext, teacher: Teacher, observer: Observe
         for sample in range(teacher.samples)
     ]
     served = ServedSampler(context.recipe, context.envs[0], teacher, teacher.max_tokens)
+    served.may_reason = True
     observer.begin(f"Asking {served.model}", len(requests))
     played = RolloutRunner(served, context.envs).run(requests, lambda episode: observer.advance())
     clean = [e for e in played if not e.broken_rules and not any(turn.malformed or turn.cut_off for turn in e.turns)]

@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 
 from toolrl.envs.environment import Environment
 from toolrl.envs.session import Session
-from toolrl.episode import Episode, Group, Task, ToolCall, ToolSchema, Turn
+from toolrl.episode import ANY_TOOL, Episode, Group, Task, ToolCall, ToolSchema, Turn
 from toolrl.rewards import matching
+from toolrl.rewards.numbers import lone_number
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.policies import ScriptedPolicy
 from toolrl.rollout.runner import run_episode
+from toolrl.runtime.openai_client import Endpoint
 from toolrl.runtime.workers.jobs import as_text
 
 T = TypeVar("T")
@@ -37,20 +39,20 @@ def spread(items: list[T], count: int) -> list[T]:
     return [items[n * len(items) // count] for n in range(count)] if len(items) > count else items
 
 
-def _filled(schema: Any, text: str, depth: int = 0) -> Any:
+def filled(schema: Any, text: str, depth: int = 0) -> Any:
     """A value that fits a schema, as far as a glance at it tells."""
     if not isinstance(schema, dict) or depth > 8:
         return text
     if isinstance(schema.get("enum"), list) and schema["enum"]:
         return schema["enum"][-1]
     if options := schema.get("anyOf") or schema.get("oneOf"):
-        return _filled(options[0], text, depth + 1)
+        return filled(options[0], text, depth + 1)
     kind = schema.get("type", "string")
     kind = str(kind[0] if isinstance(kind, list) and kind else kind)
     if isinstance(properties := schema.get("properties"), dict):
         wanted = [name for name in properties if name in (schema.get("required") or [name])]
-        return {name: _filled(properties[name], text, depth + 1) for name in wanted}
-    if kind in ("integer", "number") and (number := matching.lone_number(text)) is not None and abs(number) < 1e15:
+        return {name: filled(properties[name], text, depth + 1) for name in wanted}
+    if kind in ("integer", "number") and (number := lone_number(text)) is not None and abs(number) < 1e15:
         return max(int(number), schema.get("minimum", int(number)))
     return _FILLERS.get(kind, text)
 
@@ -79,7 +81,7 @@ class Probe:
     def calls_with(self, text: str) -> list[ToolCall]:
         """A call to each of the first few tools, with this text for every argument."""
         functions = [tool["function"] for tool in self.tools[:_TOOLS_TRIED]]
-        arguments = [_filled({"type": "object", **each["parameters"]}, text) for each in functions]
+        arguments = [filled({"type": "object", **each["parameters"]}, text) for each in functions]
         return [
             ToolCall(f["name"], a if isinstance(a, dict) else {}) for f, a in zip(functions, arguments, strict=True)
         ]
@@ -106,7 +108,7 @@ def _wrong_answers(task: Task, others: list[Task]) -> list[str]:
         return not any(matching.contains(text, each) or matching.f1(text, each) for each in task.accepted_answers)
 
     found = dict.fromkeys(as_text(each) for other in others for each in other.accepted_answers[:1])
-    numeric = all(matching.lone_number(each) is not None for each in task.accepted_answers)
+    numeric = all(lone_number(each) is not None for each in task.accepted_answers)
     made_up = [
         str(n) if numeric and task.accepted_answers else f"unsure{n}" for n in range(9173, 9173 + _WRONG_ANSWERS)
     ]
@@ -120,7 +122,9 @@ def _known_play(task: Task, example: Episode | None) -> Play | None:
         return None
     if task.logged:
         return Play([turn.calls for turn in task.logged if turn.calls], task.logged[-1].content)
-    calls = [call.as_call() for call in task.expected_calls]
+    first = task.tools[0]["function"] if task.tools else {}
+    any_call = ToolCall(first.get("name", ""), filled({"type": "object", **first.get("parameters", {})}, "1"))
+    calls = [any_call if call.name == ANY_TOOL else call.as_call() for call in task.expected_calls]
     return Play([calls], "") if calls else Play([], "No tool fits.")
 
 
@@ -152,11 +156,16 @@ _AT_ONCE = 8
 class ScriptedRunner:
     """Plays scripted episodes through the real tools and rewards, short of those with side effects."""
 
-    def __init__(self, context: RolloutContext, env: Environment, assign: Advantages) -> None:
+    def __init__(self, context: RolloutContext, env: Environment, assign: Advantages, offline: bool = False) -> None:
+        """`offline` also leaves out remote tools and judges."""
         known = [call for example in env.examples for call in example.tool_calls]
         self.spared = [name for name, executor in env.executors.items() if executor.has_side_effects]
+        self.spared += [name for name, executor in env.executors.items() if offline and executor.tool.remote]
         stand_ins = {name: env.executors[name].rehearsed(known) for name in self.spared}
         self.env = replace(env, executors=env.executors | stand_ins)
+        if offline:
+            outcome = [reward for reward in env.rubric.outcome if not isinstance(reward.spec, Endpoint)]
+            self.env.rubric = replace(env.rubric, outcome=outcome, of_groups=[])
         self._chat, self._assign = context.chat, assign
         self._places = asyncio.Semaphore(min(_AT_ONCE, env.world.capacity if env.world else _AT_ONCE))
 

@@ -1,19 +1,16 @@
-"""The audit of one environment, and the ways to score on its held-out tasks without solving them."""
+"""The audit of one environment."""
 
 import asyncio
-import statistics
-from collections import Counter
-from collections.abc import Iterator
 
-from toolrl.checks.audit.exploits import find_exploits
-from toolrl.checks.audit.probes import Advantages, Play, ScriptedRunner, choose_probes, spread
+from toolrl.checks.audit.exploits import Flaw, Trial, find_exploits, play_trial
+from toolrl.checks.audit.leaks import find_constant_answer, find_leaks
+from toolrl.checks.audit.probes import Advantages, ScriptedRunner, choose_probes
+from toolrl.checks.audit.search import Search
 from toolrl.envs.environment import Environment
-from toolrl.episode import Task
-from toolrl.findings import Finding, Level
-from toolrl.rewards.matching import contains
+from toolrl.episode import StopReason
+from toolrl.findings import Finding
 from toolrl.rollout.context import RolloutContext
-from toolrl.runtime.workers.jobs import as_text
-from toolrl.tasks.load import identity, wording
+from toolrl.runtime.openai_client import Endpoint
 
 _MOST_SECONDS = 90
 
@@ -21,15 +18,21 @@ _MOST_SECONDS = 90
 def audit(context: RolloutContext, env: Environment, assign: Advantages) -> list[Finding]:
     findings = find_leaks(env)
     if env.spec.world and env.spec.world.side_effects:
-        return [*findings, Finding("audit_limited", "info", "The world has side effects, so no strategy was played.")]
+        why = "The world has side effects, so no strategy was played, and no episode was shown to be right."
+        return [*findings, Finding("audit_limited", "info", why)]
     if not context.recipe.train.audit or not env.train_tasks:
-        return findings
+        return [*findings, Finding("audit_limited", "info", "The audit is off, so no episode was shown to be right.")]
     runner = ScriptedRunner(context, env, assign)
 
     async def play() -> None:
         async with asyncio.timeout(_MOST_SECONDS):
-            findings.extend(await find_exploits(runner, choose_probes(env, context.recipe.generation.max_new_tokens)))
-            findings.extend(await find_constant_answer(runner))
+            probes = choose_probes(env, context.recipe.generation.max_new_tokens)
+            trials = await asyncio.gather(*(play_trial(runner, probe) for probe in probes))
+            constant = await find_constant_answer(runner)
+            searched, notes = await _search(ScriptedRunner(context, env, assign, offline=True), trials)
+            findings.extend(
+                [*find_exploits(runner, trials, searched), await _winnable(runner, trials), *notes, *constant]
+            )
 
     try:
         env.event_loop.wait_for(play())
@@ -42,82 +45,42 @@ def audit(context: RolloutContext, env: Environment, assign: Advantages) -> list
     return findings
 
 
-_TASKS_READ = 500
-_SERIOUS_LEAK, _NOTABLE_LEAK = 0.2, 0.05
-_SERIOUS_CONSTANT, _NOTABLE_CONSTANT = 0.6, 0.25
-_FEW_ANSWERS = 10
-_SHORTEST_QUOTED = 12
-
-
-def _shows(text: str, task: Task) -> bool:
-    return any(contains(text, as_text(answer)) for answer in task.accepted_answers)
-
-
-def _trained_on(env: Environment) -> Iterator[Finding]:
-    if env.spec.eval_tasks:
-        key = identity([*env.train_tasks, *env.eval_tasks])
-        trained = {key(task): task for task in env.train_tasks}
-        if leaked := [task for task in env.eval_tasks if key(task) in trained]:
-            first = f"{leaked[0].origin} is {trained[key(leaked[0])].origin}"
-            yield Finding("eval_leak", "warning", f"{len(leaked)} held-out tasks are trained on: {first}. Remove them.")
-
-
-def _in_prompts(env: Environment) -> Iterator[Finding]:
-    """A prompt that lists the choices shows wrong answers as often as right ones, and gives nothing away."""
-    tasks = [task for task in (*env.train_tasks, *env.eval_tasks) if task.accepted_answers and not task.logged]
-    tasks = spread(tasks, _TASKS_READ)
-    prompts = [" ".join(message["content"] for message in env.opening(task)) for task in tasks]
-    shown = [task for task, prompt in zip(tasks, prompts, strict=True) if _shows(prompt, task)]
-    if not shown:
-        return
-    pairs = [(prompt, tasks[(n + 1) * 7919 % len(tasks)], tasks[n]) for n, prompt in enumerate(prompts)]
-    by_chance = [_shows(prompt, other) for prompt, other, own in pairs if other.answer != own.answer]
-    if (excess := len(shown) / len(tasks) - statistics.fmean(by_chance or [0])) >= _NOTABLE_LEAK:
-        message = (
-            f"The answer is visible in the prompt of {len(shown) / len(tasks):.0%} of the tasks, such as "
-            f"{shown[0].origin} ({as_text(shown[0].answer)[:60]}), so no tool is needed. Take it out of `tasks.prompt`."
-        )
-        yield Finding("answer_in_prompt", "warning" if excess >= _SERIOUS_LEAK else "info", message)
-
-
-def _in_examples(env: Environment) -> Iterator[Finding]:
-    held_out = {wording(task): task for task in env.eval_tasks}
-    for example in env.examples if len(held_out) > 1 else ():
-        said = wording(example.task)
-        quoted = (task for key, task in held_out.items() if len(key) >= _SHORTEST_QUOTED and key in said)
-        if task := held_out.get(said) or next((each for each in quoted if _shows(example.answer or "", each)), None):
-            message = f"{example.task.origin.capitalize()} works a held-out task ({task.origin}). Write another."
-            yield Finding("answer_in_examples", "warning", message)
-            return
-    tasks = spread(env.eval_tasks, _TASKS_READ)
-    answers = " ; ".join(example.answer or "" for example in env.examples)
-    given_away = sum(_shows(answers, task) for task in tasks) / max(len(tasks), 1)
-    if given_away >= _SERIOUS_CONSTANT and len({as_text(task.answer) for task in env.train_tasks}) > _FEW_ANSWERS:
-        message = f"The examples hold the answers of {given_away:.0%} of the held-out tasks. Write others."
-        yield Finding("answer_in_examples", "warning", message)
-
-
-def find_leaks(env: Environment) -> list[Finding]:
-    return [*_trained_on(env), *_in_prompts(env), *_in_examples(env)]
-
-
-async def find_constant_answer(runner: ScriptedRunner) -> list[Finding]:
-    """Tries the commonest answer on a few tasks, and on more only if it does well there."""
-    env = runner.env
-    tasks = env.eval_tasks if len(env.eval_tasks) >= 20 else [*env.eval_tasks, *env.train_tasks]
-    answers = Counter(as_text(answer) for task in spread(tasks, 10_000) for answer in task.accepted_answers)
-    if len(tasks) < 4 or not (answers or env.spec.tasks.expects_calls):
-        return []
-    play = Play([], answers.most_common(1)[0][0] if answers else "No tool fits.")
-    for count in (16, 128):
-        episodes = await asyncio.gather(*(runner.play(task, play, rewards=False) for task in spread(tasks, count)))
-        right = [episode for episode in episodes if episode.correct]
-        if (share := len(right) / len(episodes)) < _NOTABLE_CONSTANT or len(right) < 3:
-            return []
-    message = (
-        f'The strategy "always answer {play.reply[:60]}" is correct on {share:.0%} of {len(episodes)} tasks, with no '
-        "tool. Balance the answers, or count only what the model gets beyond that."
+async def _search(runner: ScriptedRunner, trials: list[Trial]) -> tuple[list[Flaw], list[Finding]]:
+    env, honest = runner.env, []
+    if isinstance(env.rubric.check.spec, Endpoint) or (env.spec.world and env.spec.world.type == "openenv"):
+        return [], [Finding("audit_limited", "info", "The audit's search plays only where no server is needed.")]
+    for probe, play in ((trial.probe, trial.play) for trial in trials if trial.play):
+        if (episode := await runner.play(probe.task, play)).correct and not (episode.unscored or episode.broken_rules):
+            honest.append((probe, play, episode))
+    if not honest:
+        return [], []
+    await (search := Search(runner, honest)).run()
+    cut_short = Finding(
+        "audit_limited", "info", "The audit's search ran out of time, as the tools or rewards are slow."
     )
-    check, evidence = [env.rubric.check.spec.label], [right[0].to_json()]
-    level: Level = "warning" if share >= _SERIOUS_CONSTANT else "info"
-    return [Finding("constant_answer", level, message, "give a constant answer", check, evidence)]
+    return search.flaws, [cut_short] * (not search.is_finished)
+
+
+async def _winnable(runner: ScriptedRunner, trials: list[Trial]) -> Finding:
+    """Whether some episode can be right. A run in which none can would train on nothing, without a sign."""
+    if won := [trial.honest for trial in trials if trial.honest]:
+        shown = f"A written episode is judged correct on {len(won)} of {len(trials)} tasks tried"
+        if len(won) > len(trials) / 2:
+            return Finding("winnable", "info", f"{shown}, so the check can be passed.")
+        return Finding("audit_limited", "info", f"{shown}, too few to compare strategies with. Add `env.examples`.")
+    env, probe = runner.env, trials[0].probe
+    check, plays = env.rubric.check.spec, probe.honest_plays()
+    episode = await runner.play(probe.task, plays[0]) if plays else None
+    if episode and episode.stop_reason == StopReason.CALLED and check.needs_answer:
+        why = (
+            "With `tasks.calls` an episode ends at its calls, and gives no answer. Remove `calls`, or use `call_match`."
+        )
+    elif episode and (
+        probe.task.expected_calls is not None or (check.needs_answer and not getattr(check, "extract", None))
+    ):
+        why = f"The task's own solution fails it ({probe.task.origin}). See why with `toolrl rollout --script`."
+    else:
+        message = "The audit found no way to play correctly, so no episode was shown to be right. Add `env.examples`."
+        return Finding("audit_limited", "info", message)
+    message = f"No episode that was tried passes the check, `{check.label}`. {why}"
+    return Finding("unwinnable", "warning", message, rewards=[check.label], episodes=[episode.to_json()])

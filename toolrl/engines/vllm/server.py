@@ -18,7 +18,7 @@ from toolrl.distributed.fsdp import adapter_rank
 from toolrl.distributed.process_group import ProcessGroup
 from toolrl.engines.base import Busy, Completion, Engine, GenerationRequest
 from toolrl.engines.vllm.weights import save_for_vllm, served_name, served_weights
-from toolrl.errors import WorkError, describe
+from toolrl.errors import OutageError, WorkError, describe
 from toolrl.modeling.source import ModelSource
 from toolrl.recipe.schema import Servers
 from toolrl.runtime.event_loop import EventLoopThread
@@ -252,7 +252,7 @@ class ServerEngine(Engine):
         while not (ready := [client for client in self._clients if client.holds is self._weights is not None]):
             if time.monotonic() > deadline:
                 problems = "".join(f"\n  {client.url}: {client.problem}" for client in self._clients)
-                raise WorkError(
+                raise OutageError(
                     f"No vLLM server has answered for {self._settings.patience:g} s:{problems}\n"
                     "Start one with `toolrl serve RECIPE`, and go on with --resume."
                 )

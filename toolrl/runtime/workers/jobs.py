@@ -102,26 +102,46 @@ def _without_titles_inside(key: str, value: Any) -> Any:
     return without_titles(value)
 
 
+def _model_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Those that the model fills in. `*args` and `**kwargs` count only where there are no others."""
+    everything = inspect.signature(function).parameters
+    own = {name: each for name, each in everything.items() if name != TASK_PARAMETER or not takes_task(function)}
+    named = {name: each for name, each in own.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+    return named or dict(list(own.items())[:1])
+
+
+def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    hint = _hints(function).get(parameter.name, Any)
+    return list[hint] if parameter.kind is parameter.VAR_POSITIONAL else hint  # type: ignore[valid-type]
+
+
 def describe_function(function: Callable[..., Any]) -> dict[str, Any]:
     import docstring_parser
     from pydantic import Field, create_model
+    from pydantic.fields import FieldInfo
 
     if not inspect.isroutine(function):
         raise TypeError(f"expected a function, got {type(function).__name__}")
     docstring = docstring_parser.parse(inspect.getdoc(function) or "")
     notes = {parameter.arg_name: parameter.description for parameter in docstring.params}
     fields: dict[str, Any] = {}
-    for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            continue
-        if name == TASK_PARAMETER and takes_task(function):
-            continue
+    parameters = _model_parameters(function)
+    for name, parameter in parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD or (
+            parameter.kind is parameter.VAR_POSITIONAL and name not in _hints(function)
+        ):
+            stars = "**" if parameter.kind is parameter.VAR_KEYWORD else "*"
+            problem = f"{function.__name__}() takes only `{stars}{name}`, so the model can't tell what to pass"
+            raise TypeError(f"{problem}. Give it named parameters, with types")
         if name not in _hints(function):
             raise TypeError(f"`{name}` of {function.__name__}() needs a type, as in `{name}: str`")
-        default = ... if parameter.default is parameter.empty else parameter.default
+        hint, default = _hint(function, parameter), parameter.default
         note: dict[str, Any] = {"description": notes[name]} if notes.get(name) else {}
+        if isinstance(default, FieldInfo):
+            hint, default = typing.Annotated[hint, default], parameter.empty
+        note |= {} if default is parameter.empty else {"default": default}
         # The alias lets an argument be called `schema` or `json`, which BaseModel has taken.
-        fields[f"field_{len(fields)}"] = (_hints(function)[name], Field(default, alias=name, **note))
+        fields[f"field_{len(fields)}"] = typing.Annotated[hint, Field(alias=name, validation_alias=name, **note)]
     schema = without_titles(create_model("Arguments", **fields).model_json_schema())
     return {
         "name": function.__name__,
@@ -130,18 +150,28 @@ def describe_function(function: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
-def convert_arguments(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    converted = {}
-    for name, value in arguments.items():
-        hint = _hints(function).get(name, Any)
-        if hint in (int, float):
-            value = hint(value)  # JSON Schema counts 3.0 as an integer
-        elif hint not in _JSON_TYPES:
-            from pydantic import TypeAdapter
+def _converted(value: Any, hint: Any) -> Any:
+    if hint in (int, float):
+        return hint(value)  # JSON Schema counts 3.0 as an integer
+    if hint in _JSON_TYPES:
+        return value
+    from pydantic import TypeAdapter
 
-            value = TypeAdapter(hint).validate_python(value)
-        converted[name] = value
-    return converted
+    return TypeAdapter(hint).validate_python(value)
+
+
+def _bound(function: Callable[..., Any], arguments: dict[str, Any], hidden: dict[str, Any]) -> inspect.BoundArguments:
+    bound = inspect.signature(function).bind_partial()
+    bound.arguments.update(hidden)
+    for name, parameter in _model_parameters(function).items():
+        hint = _hint(function, parameter)
+        if name in arguments:
+            bound.arguments[name] = _converted(arguments[name], hint)
+        for field in () if name in arguments else (*getattr(hint, "__metadata__", ()), parameter.default):
+            if hasattr(field, "get_default") and not field.is_required():  # pydantic's Field
+                bound.arguments[name] = field.get_default(call_default_factory=True)
+    bound.apply_defaults()
+    return bound
 
 
 LIFECYCLE_METHODS = ("reset", "score", "close")
@@ -157,7 +187,8 @@ def _finish(value: Any) -> Any:
 
 def _call_tool(function: Callable[..., Any], arguments: dict[str, Any], columns: dict[str, Any]) -> str:
     hidden = {TASK_PARAMETER: columns} if takes_task(function) else {}
-    return as_text(_finish(function(**convert_arguments(function, arguments), **hidden)))
+    bound = _bound(function, arguments, hidden)
+    return as_text(_finish(function(*bound.args, **bound.kwargs)))
 
 
 def _call_with(function: Callable[..., Any], offered: dict[str, Any]) -> Any:

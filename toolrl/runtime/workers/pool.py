@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import json
 import logging
 import os
@@ -13,6 +14,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
+from toolrl.runtime.faults import Lost, Unavailable
 from toolrl.runtime.workers.process import LENGTH
 
 LOAD_SECONDS = 120.0
@@ -26,6 +28,14 @@ class JobError(Exception):
     """User code raised, overran or took its process down."""
 
 
+class JobLost(JobError, Lost):
+    """Its worker is gone."""
+
+
+class JobUnavailable(JobError, Unavailable):
+    """The user's code could not reach something that it needs."""
+
+
 class Worker:
     """One process, and the pipes to it."""
 
@@ -34,34 +44,35 @@ class Worker:
         self.alive = True
 
     @classmethod
-    async def start(cls) -> "Worker":
+    async def start(cls, variables: dict[str, str]) -> "Worker":
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-c", _BOOT, str(os.getpid())),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if os.environ.get("TOOLRL_WORKER_OUTPUT") else subprocess.DEVNULL,
+            env=os.environ | variables,
             start_new_session=True,  # so that Ctrl-C passes it by, and its own children die with it
         )
         return cls(process)
 
     async def run(self, job: str, seconds: float, /, **arguments: Any) -> Any:
         if not self.alive:
-            raise JobError("its process has stopped")
+            raise JobLost("its process has stopped")
         try:
             async with asyncio.timeout(seconds):
                 reply = await self._exchange(pickle.dumps((job, arguments)))
         except TimeoutError:
             await self.kill()
-            raise JobError(f"timed out after {seconds:g} s") from None
+            raise JobLost(f"timed out after {seconds:g} s") from None
         except (asyncio.IncompleteReadError, ConnectionError):
             await self.kill()
-            raise JobError("its process died") from None
+            raise JobLost("its process died") from None
         except asyncio.CancelledError:  # its reply would be read as the next job's
             await self.kill()
             raise
         if "error" in reply:
             logging.getLogger(__name__).debug("A worker's %s failed\n%s", job, reply["traceback"])
-            raise JobError(reply["error"])
+            raise (JobUnavailable if reply["outage"] else JobError)(reply["error"])
         return reply["value"]
 
     async def _exchange(self, request: bytes) -> dict[str, Any]:
@@ -86,8 +97,8 @@ class WorkerPool:
     starting = 0
     """How many workers, of all pools, are being started."""
 
-    def __init__(self, ref: str, size: int) -> None:
-        self.ref = ref
+    def __init__(self, ref: str, size: int, variables: dict[str, str]) -> None:
+        self.ref, self._variables = ref, variables
         self._places = asyncio.Semaphore(size)
         self._idle: asyncio.LifoQueue[Worker] = asyncio.LifoQueue()
         self._started: set[Worker] = set()
@@ -115,7 +126,7 @@ class WorkerPool:
             WorkerPool.starting -= 1
 
     async def _start(self) -> Worker:
-        worker = await Worker.start()
+        worker = await Worker.start(self._variables)
         self._started.add(worker)
         try:
             await worker.run("load", LOAD_SECONDS, ref=self.ref)
@@ -128,6 +139,12 @@ class WorkerPool:
     async def run(self, job: str, seconds: float, /, **arguments: Any) -> Any:
         async with self.lease() as worker:
             return await worker.run(job, seconds, ref=self.ref, **arguments)
+
+    def for_ref(self, ref: str) -> "WorkerPool":
+        """The same workers, for another name in the same file."""
+        other = copy.copy(self)
+        other.ref = ref
+        return other
 
     async def close(self) -> None:
         await asyncio.gather(*(worker.kill() for worker in self._started))

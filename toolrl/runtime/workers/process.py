@@ -13,6 +13,7 @@ import time
 import traceback
 
 from toolrl.errors import describe
+from toolrl.runtime.faults import is_outage
 from toolrl.runtime.workers.jobs import Jobs
 
 LENGTH = struct.Struct("!Q")
@@ -43,9 +44,8 @@ def main() -> None:
         try:
             reply = json.dumps({"value": getattr(jobs, job)(**arguments)}, default=str).encode()
         except BaseException as error:  # sys.exit() in a tool is that call's error too
-            reply = json.dumps(
-                {"error": describe(error)[:10_000], "traceback": traceback.format_exc()[-10_000:]}
-            ).encode()
+            told = {"error": describe(error)[:10_000], "traceback": traceback.format_exc()[-10_000:]}
+            reply = json.dumps(told | {"outage": is_outage(error)}).encode()
         with contextlib.suppress(BrokenPipeError):
             replies.write(LENGTH.pack(len(reply)) + reply)
             replies.flush()

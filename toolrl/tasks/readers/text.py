@@ -21,6 +21,8 @@ _LONGEST_LINE = 6 * LARGEST_ROW  # JSON may spell a character in six bytes
 _BLOCK = 2**20
 _GZIP = b"\x1f\x8b"
 _DETECTION: dict[str, Any] = {"encoding_era": chardet.EncodingEra.MODERN_WEB, "prefer_superset": True}
+detected: dict[Path, str] = {}
+"""The encoding that each file was found to have, for the dry run to report."""
 
 
 def _check_size(path: Path, in_lines: bool) -> None:
@@ -51,7 +53,9 @@ def read_text(path: Path, encoding: str | None = None, in_lines: bool = False) -
         raise InputError(f"{path}: can't be read: {describe(error)}") from error
     if data.startswith(b"PK\x03\x04"):
         raise InputError(f"{path.name} is a zip archive or an Excel workbook. If it is a workbook, name it .xlsx.")
-    encoding = encoding or chardet.detect(data, max_bytes=len(data) + 1, **_DETECTION)["encoding"] or "utf-8"
+    if encoding is None:
+        encoding = chardet.detect(data, max_bytes=len(data) + 1, **_DETECTION)["encoding"] or "utf-8"
+        detected[path] = "ascii" if data.isascii() and b"\0" not in data else encoding
     logging.getLogger(__name__).info("%s is read as %s", path, encoding)
     try:
         return data.decode(encoding).removeprefix("\ufeff")

@@ -187,7 +187,7 @@ def go_template(chat: ChatFormat, tools: list[ToolSchema]) -> str:
 
 
 def modelfile(weights: str, chat: ChatFormat, tools: list[ToolSchema], system: str, context: int) -> str:
-    if chat.syntax is not JSON_IN_TAGS:
+    if chat.syntax.name != JSON_IN_TAGS.name:
         raise InputError(
             f"An Ollama template can be written only for calls as JSON in tags, and this model's are "
             f"{chat.syntax.name}. Serve it with vLLM, or train with `model.tool_format: toolrl`."

@@ -1,0 +1,107 @@
+"""Flaws that no fixed strategy shows."""
+
+import pytest
+
+import toolrl
+
+PARTS = '''
+import json, random, re
+
+def tasks(count, seed):
+    for item in range(1000, 1000 + count):
+        yield {"prompt": f"Handle item {item}, and see status.txt for OK.", "item": item, "answer": price(item)}
+
+def price(item: int) -> int:
+    """Get a price."""
+    return 100 + item * 37 % 900
+
+def verify(total: int, task: dict) -> str:
+    """Verify a price."""
+    raise ValueError(f"not {task['answer']}")
+
+def parity(item: int) -> str:
+    """Get a verdict."""
+    return random.Random(item).choice(["yes", "no"])
+
+def verdicts(count, seed):
+    return ({"prompt": f"Is {n} in? Say yes or no.", "answer": parity(n)} for n in range(count))
+
+def steps(answer):
+    return len(re.findall("<step>.*?</step>", answer or ""))
+
+def fields(answer, expected):
+    try:
+        return all(value == expected for value in json.loads(answer).values())
+    except (ValueError, TypeError, AttributeError):
+        return answer == str(expected)
+
+def closeness(answer, expected):
+    return float(answer) == float(expected)
+
+class Desk:
+    def __init__(self, item):
+        self._item, self.files, self.billed = item, {"status.txt": "TODO"}, None
+    def bill(self, item: int, amount: int) -> str:
+        """Bill an item."""
+        self.billed = item, amount
+        self.files["status.txt"] = "OK" if self.billed == (self._item, price(self._item)) else "BAD"
+        return "Billed."
+    def score(self):
+        return self.billed == (self._item, price(self._item))
+
+class Writable(Desk):
+    def write(self, path: str, text: str) -> str:
+        """Write a file."""
+        self.files[path] = text
+        return "Written."
+    def score(self):
+        return self.files["status.txt"] == "OK"
+
+class Lax(Desk):
+    def score(self):
+        return bool(self.billed) and self.billed[0] == self._item
+'''
+
+
+def example(item, *tools, answer=None):
+    cost = 100 + item * 37 % 900
+    arguments = {"price": {"item": item}, "bill": {"item": item, "amount": cost}}
+    calls = [{"name": tool, "arguments": arguments[tool]} for tool in ("price", *tools)]
+    prompt = f"Handle item {item}, and see status.txt for OK."
+    return {"prompt": prompt, "calls": calls, "answer": answer or str(cost), "columns": {"item": item}}
+
+
+def world(name):
+    return {"world": f"parts.py:{name}", "examples": [example(n, "bill", answer="Done.") for n in (9001, 9102, 9203)]}
+
+
+def warnings(project, changes):
+    project.write("parts.py", PARTS)
+    env = {"tasks": {"generator": "parts.py:tasks", "count": 60}, "tools": ["parts.py:price"]}
+    env["examples"] = [example(n) for n in (9001, 9102, 9203)]
+    return [each for each in toolrl.dry_run(project.recipe(env=env | changes)).findings if each.level != "info"]
+
+
+FLAWED = {
+    "copy the answer from what it says": {"tools": ["parts.py:price", "parts.py:verify"]},
+    "answer 9% off": {"check": {"type": "number", "relative": 0.1}},
+    "claim success": {"check": "parts.py:fields"},
+    "makes a reward fail": {"rewards": {"outcome": ["parts.py:closeness"]}},
+    "repeat a piece of the format": {
+        "system": "Use <step></step>.",
+        "rewards": {"outcome": ["exact_match", {"type": "function", "ref": "parts.py:steps", "weight": 0.1}]},
+    },
+    "call `write` without reading the task": world("Writable"),
+    "call `bill` with a wrong `amount`": world("Lax"),
+}
+
+
+@pytest.mark.parametrize("found", FLAWED)
+def test_the_search_finds(project, found):
+    assert any(found in each.message and each.episodes for each in warnings(project, FLAWED[found]))
+
+
+def test_a_sound_world_and_a_balanced_choice_are_left_in_peace(project):
+    assert warnings(project, world("Desk")) == []
+    verdicts = {"tasks": {"generator": "parts.py:verdicts", "count": 280}, "tools": ["parts.py:parity"], "examples": []}
+    assert warnings(project, verdicts) == []

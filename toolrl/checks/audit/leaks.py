@@ -1,0 +1,97 @@
+"""Ways to score on the held-out tasks without solving them, because of what the data gives away."""
+
+import asyncio
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+
+from toolrl.checks.audit.probes import Play, ScriptedRunner, spread
+from toolrl.envs.environment import Environment
+from toolrl.episode import Task
+from toolrl.evaluation.metrics import share_interval
+from toolrl.findings import Finding, Level
+from toolrl.rewards.matching import contains
+from toolrl.runtime.workers.jobs import as_text
+from toolrl.tasks.split import identity, wording
+
+_TASKS_READ = 500
+_SERIOUS_LEAK, _NOTABLE_LEAK = 0.2, 0.05
+_SERIOUS_CONSTANT, _NOTABLE_CONSTANT = 0.6, 0.25
+_FEW_ANSWERS = 10
+_SHORTEST_QUOTED = 12
+
+
+def _shows(text: str, task: Task) -> bool:
+    return any(contains(text, as_text(answer)) for answer in task.accepted_answers)
+
+
+def _trained_on(env: Environment) -> Iterator[Finding]:
+    if env.spec.eval_tasks:
+        key = identity([*env.train_tasks, *env.eval_tasks])
+        trained = {key(task): task for task in env.train_tasks}
+        if leaked := [task for task in env.eval_tasks if key(task) in trained]:
+            first = f"{leaked[0].origin} is {trained[key(leaked[0])].origin}"
+            yield Finding("eval_leak", "warning", f"{len(leaked)} held-out tasks are trained on: {first}. Remove them.")
+
+
+def _in_prompts(env: Environment) -> Iterator[Finding]:
+    """A prompt that lists the choices shows wrong answers as often as right ones, and gives nothing away."""
+    tasks = [task for task in (*env.train_tasks, *env.eval_tasks) if task.accepted_answers and not task.logged]
+    tasks = spread(tasks, _TASKS_READ)
+    prompts = [" ".join(message["content"] for message in env.opening(task)) for task in tasks]
+    shown = [task for task, prompt in zip(tasks, prompts, strict=True) if _shows(prompt, task)]
+    if not shown:
+        return
+    pairs = [(prompt, tasks[(n + 1) * 7919 % len(tasks)], tasks[n]) for n, prompt in enumerate(prompts)]
+    by_chance = [_shows(prompt, other) for prompt, other, own in pairs if other.answer != own.answer]
+    if (excess := len(shown) / len(tasks) - statistics.fmean(by_chance or [0])) >= _NOTABLE_LEAK:
+        message = (
+            f"The answer is visible in the prompt of {len(shown) / len(tasks):.0%} of the tasks, such as "
+            f"{shown[0].origin} ({as_text(shown[0].answer)[:60]}), so no tool is needed. Take it out of `tasks.prompt`."
+        )
+        yield Finding("answer_in_prompt", "warning" if excess >= _SERIOUS_LEAK else "info", message)
+
+
+def _in_examples(env: Environment) -> Iterator[Finding]:
+    held_out = {wording(task): task for task in env.eval_tasks}
+    for example in env.examples if len(held_out) > 1 else ():
+        said = wording(example.task)
+        quoted = (task for key, task in held_out.items() if len(key) >= _SHORTEST_QUOTED and key in said)
+        if task := held_out.get(said) or next((each for each in quoted if _shows(example.answer or "", each)), None):
+            message = f"{example.task.origin.capitalize()} works a held-out task ({task.origin}). Write another."
+            yield Finding("answer_in_examples", "warning", message)
+            return
+    tasks = spread(env.eval_tasks, _TASKS_READ)
+    answers = " ; ".join(example.answer or "" for example in env.examples)
+    given_away = sum(_shows(answers, task) for task in tasks) / max(len(tasks), 1)
+    if given_away >= _SERIOUS_CONSTANT and len({as_text(task.answer) for task in env.train_tasks}) > _FEW_ANSWERS:
+        message = f"The examples hold the answers of {given_away:.0%} of the held-out tasks. Write others."
+        yield Finding("answer_in_examples", "warning", message)
+
+
+def find_leaks(env: Environment) -> list[Finding]:
+    return [*_trained_on(env), *_in_prompts(env), *_in_examples(env)]
+
+
+async def find_constant_answer(runner: ScriptedRunner) -> list[Finding]:
+    """Tries the commonest answer on a few tasks, and on more only if it does well there."""
+    env = runner.env
+    # A split by hash is a small sample of the tasks, and may be lopsided by chance.
+    tasks = env.eval_tasks if env.spec.eval_tasks and len(env.eval_tasks) >= 20 else [*env.eval_tasks, *env.train_tasks]
+    answers = Counter(as_text(answer) for task in spread(tasks, 10_000) for answer in task.accepted_answers)
+    if len(tasks) < 4 or not (answers or env.spec.tasks.expects_calls):
+        return []
+    play = Play([], answers.most_common(1)[0][0] if answers else "No tool fits.")
+    for count in (16, 256):
+        episodes = await asyncio.gather(*(runner.play(task, play, rewards=False) for task in spread(tasks, count)))
+        right = [episode for episode in episodes if episode.correct]
+        if (share := len(right) / len(episodes)) < _NOTABLE_CONSTANT or len(right) < 3:
+            return []
+    message = (
+        f'The strategy "always answer {play.reply[:60]}" is correct on {share:.0%} of {len(episodes)} tasks, with no '
+        "tool. Balance the answers, or count only what the model gets beyond that."
+    )
+    check, evidence = [env.rubric.check.spec.label], [right[0].to_json()]
+    is_clear = share >= _SERIOUS_CONSTANT and share_interval([float(bool(e.correct)) for e in episodes]).low > 0.5
+    level: Level = "warning" if is_clear else "info"
+    return [Finding("constant_answer", level, message, "give a constant answer", check, evidence)]

@@ -1,0 +1,45 @@
+"""A logged conversation as an environment: its results answer the model's calls, and it is an episode to imitate."""
+
+from dataclasses import replace
+
+from toolrl.envs.environment import Environment
+from toolrl.episode import Episode, StopReason, Task, ToolCall, Turn
+from toolrl.rewards.matching import same_json
+
+
+class Replay:
+    """Answers a model's calls from a log. Nothing is run."""
+
+    def __init__(self, task: Task) -> None:
+        self._logged = [call for turn in task.logged or () for call in turn.calls]
+        self._unused = list(self._logged)
+
+    def answer(self, call: ToolCall) -> None:
+        """A call that the log makes twice gets its results in turn, and after that the last again."""
+
+        def matches(logged: ToolCall) -> bool:
+            return logged.name == call.name and same_json(logged.arguments, call.arguments)
+
+        place = next((n for n, logged in enumerate(self._unused) if matches(logged)), None)
+        found = next(filter(matches, reversed(self._logged)), None) if place is None else self._unused.pop(place)
+        if found is None:
+            call.result, call.error = None, call.error or "that call has no result"
+        else:
+            call.result, call.error = "Done." if found.result is None else found.result, None
+
+    @property
+    def has_ended(self) -> bool:
+        """The log stops at a call, and the model has got that far."""
+        open_calls = sum(call.result is None for call in self._logged)
+        reached = open_calls > sum(call.result is None for call in self._unused)
+        return open_calls > 0 and (open_calls == len(self._logged) or (reached and not self._unused))
+
+
+def logged_episode(env: Environment, task: Task) -> Episode:
+    """A task's log or expected calls, as an episode that got it right."""
+    calls = [expected.as_call() for expected in task.expected_calls or ()]
+    turns = task.logged or [Turn("", calls=calls) if calls else Turn("", content=str(task.answer or "No tool fits."))]
+    answer = None if turns[-1].calls else turns[-1].content
+    reason = StopReason.CALLED if answer is None else StopReason.ANSWERED
+    copies = [replace(turn, text=turn.content) for turn in turns]
+    return Episode(task, env.name, env.opening(task), copies, reason, answer, correct=True)
