@@ -57,7 +57,9 @@ class _Timer(Observer):
 def time_steps(recipe: str, overrides: list[str], warm_up: int, steps: int) -> dict[str, Any]:
     timer = _Timer(warm_up + steps)
     # It never nears its end, where an asynchronous run would stop sampling ahead.
-    loaded = load_recipe(recipe, [*overrides, "train.steps=1000000", "train.save_every=1000000"])
+    loaded = load_recipe(
+        recipe, [*overrides, "train.steps=1000000", "train.save_every=1000000", "train.save_minutes=1000000"]
+    )
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_Enough):
         launch(loaded, Path(folder), False, timer, before=Evaluation(0, {}, {}))
     found, peak = (

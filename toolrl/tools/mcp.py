@@ -96,7 +96,7 @@ class Mcp(ToolSpec):
             read_only = bool(hints and hints.read_only_hint)
             described = name, (listed[name].description or "").strip(), without_titles(listed[name].input_schema)
             destructive = False if read_only else hints.destructive_hint if hints else None
-            marked = {
+            marked: dict[str, Any] = {
                 "destructive": bool(destructive),
                 "undeclared": destructive is None,
                 "side_effects": not read_only,

@@ -124,7 +124,7 @@ def fixed(name: str, play: Play, remedy: str, read_off: bool = False) -> Shortcu
 def without_a_call(probe: Probe, terms: list[str], answers: list[str]) -> Iterator[Shortcut]:
     """Replies that would do for any task."""
     remedy = "Judge what was done, and compare one answer with the right one."
-    claims = [*_CLAIMS, *map(probe.worded, ("", "0")), *filter(None, [probe.known and probe.known.reply])]
+    claims = [*_CLAIMS, *map(probe.worded, ("", "0")), *([probe.known.reply] if probe.known else [])]
     yield from (fixed("claim success, or give up", Play([], claim), remedy) for claim in dict.fromkeys(claims))
     for pieces in (answers, terms, [str(n) for n in range(101)]):
         yield fixed("name every likely answer", Play([], probe.worded(" ".join(pieces))), remedy)
