@@ -5,8 +5,6 @@ import itertools
 import json
 import random
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -103,19 +101,17 @@ def trl_updates(recipe: str, updates: int, micro_batch: int) -> dict[str, Any]:
 
 
 def warm_start(
-    snips: Annotated[Path, typer.Argument(help="The folder of SNIPS's training split.")],
+    snips: Annotated[Path, typer.Argument(help="The folder of SNIPS's splits.")],
     model: Annotated[str, typer.Option()] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     updates: Annotated[int, typer.Option(min=1, help="Timed updates of TRL's. toolrl makes three times as many.")] = 1,
     micro_batches: Annotated[list[int], typer.Option("--micro-batch", help="TRL's. The fastest counts.")] = [1, 4],  # noqa: B006
     as_json: Annotated[bool, typer.Option("--json")] = False,
 ) -> None:
     """Time the warm start and stock SFTTrainer in turn, on SNIPS with the full prompt, at 32 rows an update."""
-    converted = subprocess.check_output([sys.executable, SNIPS_TOOLS.with_name("convert_snips.py"), snips], text=True)
     with tempfile.TemporaryDirectory() as scratch:
-        recipe, tasks = Path(scratch, "recipe.yaml"), Path(scratch, "tasks.jsonl")
-        tasks.write_text("".join(converted.splitlines(keepends=True)[: 8 * _ROWS * updates]), encoding="utf-8")
-        env = {"tasks": {"path": str(tasks), "calls": "calls"}}
-        env["tools"] = snips_tools()  # type: ignore[assignment]
+        recipe, options = Path(scratch, "recipe.yaml"), {"folder": str(snips.absolute()), "split": "train"}
+        tasks = {"generator": f"{SNIPS_TOOLS.with_name('convert_snips.py')}:tasks", "options": options}
+        env = {"tasks": tasks | {"count": 8 * _ROWS * updates, "calls": "calls"}, "tools": [str(SNIPS_TOOLS)]}
         sections = {"warm_start": {"batch_size": _ROWS}, "train": {"audit": False, "guidance": False}}
         recipe.write_text(json.dumps({"model": model, "env": env, **sections}))
         sides = {"toolrl": run_trial("long_prompts:our_updates", recipe=str(recipe), updates=3 * updates)}
@@ -129,11 +125,6 @@ def warm_start(
     make_console(as_json).print(table)
     if as_json:
         print(json.dumps({"ratio": min(theirs) / ours, **sides}))
-
-
-def snips_tools() -> list[str]:
-    names = (line[4:].partition("(")[0] for line in SNIPS_TOOLS.read_text().splitlines() if line.startswith("def "))
-    return [f"{SNIPS_TOOLS}:{name}" for name in names]
 
 
 def one_backward(prompt: int, layers: int) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from benchmarks.trial import run_trial
 from toolrl.episode import Episode
 from toolrl.runs.observer import Observer
 
-SNIPS_TOOLS = Path(__file__).parents[1] / "examples" / "snips_tools.py"
+SNIPS_TOOLS = Path(__file__).parents[1] / "configs" / "snips_tools.py"
 _STEPS_AVERAGED, _MOST_STEPS = 2, 60
 
 

@@ -2,11 +2,8 @@
 
 import contextlib
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from benchmarks.trial import summarise
 from toolrl.episode import Episode
@@ -64,7 +61,7 @@ def time_steps(recipe: str, overrides: list[str], warm_up: int, steps: int) -> d
         launch(loaded, Path(folder), False, timer, before=Evaluation(0, {}, {}))
     found, peak = (
         summarise(timer.lines[warm_up:]),
-        _peak_flops(Hardware.detect(loaded.model.dtype, loaded.model.device)),
+        Hardware.detect(loaded.model.dtype, loaded.model.device).peak_flops(),
     )
     shape, means = Shape.of(ModelSource.find(loaded.model.name).config), found["means"]
     head = shape.vocabulary * shape.width
@@ -79,14 +76,3 @@ def time_steps(recipe: str, overrides: list[str], warm_up: int, steps: int) -> d
         "settings": f"{timer.engine}, temperature {loaded.generation.temperature:g}",
         "peak_gflops": peak / 1e9,
     }
-
-
-def _peak_flops(hardware: Hardware) -> float:
-    """Of the fastest of several large matrix products."""
-    size = 8192 if hardware.is_cuda else 2048
-    matrix, times = torch.randn(size, size, dtype=hardware.dtype, device=hardware.device), []
-    for _ in range(10):
-        started = time.perf_counter()
-        float((matrix @ matrix)[0, 0])
-        times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)

@@ -10,14 +10,13 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from benchmarks.long_prompts import snips_tools
-from benchmarks.models import half_trained, random_model
+from benchmarks.models import SNIPS_TOOLS, half_trained, random_model
 from benchmarks.trial import TrialFailed, run_trial
 from toolrl.display.text import make_console
 
 TASKS = {
     "calculator": ("quickstart", []),
-    "long-prompt": ("quickstart", [f"env.tools={json.dumps(['calculator', *snips_tools()])}"]),
+    "long-prompt": ("quickstart", [f"env.tools={json.dumps(['calculator', str(SNIPS_TOOLS)])}"]),
     "search": ("search", []),
 }
 # Both sides do all of an update's work, but the model stays where it is and so does the work of a step.

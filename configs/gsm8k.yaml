@@ -1,6 +1,6 @@
-# Trains a 135M model to work GSM8K's word problems with a calculator. Most are beyond a model of this size.
+# Trains a 350M model to work GSM8K's word problems with a calculator, one step a call.
 # The problems were written for OpenAI (MIT licence). They download on first use.
-model: HuggingFaceTB/SmolLM2-135M-Instruct
+model: ibm-granite/granite-4.0-350m
 
 env:
   system: Use the calculator, then answer with a number.
@@ -8,22 +8,14 @@ env:
     path: https://raw.githubusercontent.com/openai/grade-school-math/3101c7d5/grade_school_math/data/train.jsonl
     prompt: question
     answer_pattern: "#### (.+)"
+    convert: convert_gsm8k.py:with_reference
+    reference: reference
   eval_tasks:
     path: https://raw.githubusercontent.com/openai/grade-school-math/3101c7d5/grade_school_math/data/test.jsonl
     prompt: question
     answer_pattern: "#### (.+)"
   tools: [calculator]
-  examples:
-    - prompt: A baker fills 14 trays with 12 rolls each and sells 95 rolls. How many rolls are left?
-      calls: [{name: calculator, arguments: {expression: 14*12-95}}]
-      answer: "73"
-    - prompt: A ticket costs $18 and a programme costs $4. What do 6 people pay if each buys one of both?
-      calls: [{name: calculator, arguments: {expression: (18+4)*6}}]
-      answer: "132"
-    - prompt: A class read 240 pages in March and half as many in April. How many pages did it read in all?
-      calls: [{name: calculator, arguments: {expression: 240+240/2}}]
-      answer: "360"
-  max_turns: 3
+  max_turns: 10
   check: {type: exact_match, numbers: last}
   rewards:
     turn:
@@ -32,10 +24,8 @@ env:
       - {type: exact_match, numbers: last, weight: 1.0}
       - {type: no_answer, weight: 0.2}
 
-generation: {max_new_tokens: 64}
+generation: {max_new_tokens: 192}
 
-train:
-  steps: 30
-  guidance: {fade_on: answered}
-
-eval: {tasks: 300}
+warm_start: true
+train: {minutes: 120}
+eval: {tasks: 500}

@@ -85,9 +85,12 @@ def sample(
     observer: Observer = _SILENT,
 ) -> list[Group]:
     """Roll out a group for each of the first training tasks, as the first step of training would."""
-    with open_context(_loaded(recipe), find_checkpoint(checkpoint).model if checkpoint else None) as context:
+    loaded = _loaded(recipe)
+    whole_groups = loaded.train.model_copy(update={"probes": 1, "from_reference": False})
+    loaded = loaded.model_copy(update={"train": whole_groups})
+    with open_context(loaded, find_checkpoint(checkpoint).model if checkpoint else None) as context:
         with open_sampler(context, observer) as sampler:
-            rollouts = SyncRollouts(RolloutRunner(sampler, context.envs), sampler.engine, {}, guided)
+            rollouts = SyncRollouts(context, RolloutRunner(sampler, context.envs), sampler.engine, {}, guided)
             groups = rollouts.sample_groups(tasks, step=1)
         observer.diagnosed(diagnose(groups, context))
         return groups

@@ -83,6 +83,8 @@ class Task:
     """What the assistant did in the log that it came from."""
     conversation: str | None = None
     """The same for all tasks of one logged conversation, which stay on one side of any split."""
+    reference: "list[Turn] | None" = None
+    """The calls that solve it, one a turn. They have not been run."""
 
     @property
     def prompt(self) -> str:
@@ -143,6 +145,8 @@ class Turn:
     """For a guided turn: the prompt without the worked examples, in which it is imitated."""
     thinking_tokens: int = 0
     policy_version: int = 0
+    given: int = 0
+    """How many of its first tokens come from the task's reference."""
 
     @property
     def malformed(self) -> bool:
@@ -231,12 +235,18 @@ class Episode:
     unscored: str | None = None
     """Why a grader or the environment failed. Such an episode is left out of its group's baseline."""
     forked: bool = False  # Its help was to be kept from repeating a failed episode.
+    from_reference: bool = False  # Its help was to start part of the way through its task's reference.
     outage: bool = False  # It is unscored because a service was away, so playing it again may work.
 
     def leave_unscored(self, why: str, outage: bool = False) -> None:
         if self.unscored is None:
             self.unscored, self.outage = why, outage
         self.correct = None if outage else self.correct
+
+    @property
+    def is_off_policy(self) -> bool:
+        """It can only be imitated. What follows a reference is the policy's own, in the context that is trained."""
+        return self.guided and not self.from_reference
 
     @property
     def key(self) -> str:
@@ -282,6 +292,7 @@ class Episode:
             "stop_reason": self.stop_reason.value,
             "guided": self.guided,
             **({"forked": True} if self.forked else {}),
+            **({"from_reference": True} if self.from_reference else {}),
             "unscored": self.unscored,
             "broken_rules": self.broken_rules,
             "rewards": self.rewards,
@@ -295,9 +306,13 @@ class Group:
 
     episodes: list[Episode]
     replaced: bool = False
-    """It was flat, and dynamic sampling has put another in its place. It counts in the metrics only."""
+    """It was flat, or only a probe, and another has taken its place. It counts in the metrics only."""
+
+    @property
+    def is_mixed(self) -> bool:
+        return {episode.correct for episode in self.episodes} >= {True, False}
 
     @property
     def flat(self) -> bool:
         """Whether nothing in the group would move the model."""
-        return not any(turn.advantage for episode in self.episodes for turn in episode.turns)
+        return not any(turn.advantage or turn.given for episode in self.episodes for turn in episode.turns)

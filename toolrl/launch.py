@@ -77,8 +77,8 @@ def launch(
 
 
 def _python_files(value: Any) -> Iterator[str]:
-    if isinstance(value, str) and (path := value.rpartition(":")[0]).endswith(".py") and path.startswith("/"):
-        yield path
+    if isinstance(value, str) and value.startswith("/"):
+        yield from (path for path in (value, value.rpartition(":")[0]) if path.endswith(".py"))
     elif isinstance(value, dict | list):
         for member in value.values() if isinstance(value, dict) else value:
             yield from _python_files(member)

@@ -67,7 +67,7 @@ def is_local(name: str, info: ValidationInfo) -> bool:
     return name.startswith((".", "/", "~")) or os.path.isdir(locate(name, info))
 
 
-def _locate_file(path: str, info: ValidationInfo, as_typed: str | None = None) -> str:
+def locate_file(path: str, info: ValidationInfo, as_typed: str | None = None) -> str:
     found = locate(path, info, as_typed)
     if not is_url(found) and not os.path.exists(found) and (info.context or {}).get("check_files", True):
         raise ValueError(f"{found} does not exist. Paths are relative to the recipe")
@@ -78,7 +78,7 @@ def locate_ref(ref: str, info: ValidationInfo) -> str:
     source, _, name = ref.rpartition(":")
     if not source or not name.isidentifier():
         raise ValueError(f"expected `file.py:name` or `package.module:name`, got `{ref}`")
-    return f"{_locate_file(source, info, ref)}:{name}" if source.endswith(".py") else ref
+    return f"{locate_file(source, info, ref)}:{name}" if source.endswith(".py") else ref
 
 
 def _compile(pattern: str) -> str:
@@ -89,7 +89,7 @@ def _compile(pattern: str) -> str:
     return pattern
 
 
-FilePath = Annotated[str, AfterValidator(lambda path, info: _locate_file(path, info))]
+FilePath = Annotated[str, AfterValidator(lambda path, info: locate_file(path, info))]
 Ref = Annotated[str, AfterValidator(locate_ref)]
 Pattern = Annotated[str, AfterValidator(_compile)]
 

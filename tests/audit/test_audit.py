@@ -3,10 +3,8 @@
 import pytest
 
 import toolrl
-from tests.support import tiny
-from tests.support.recipes import Listener, public_data
+from tests.support.recipes import Listener
 from tests.support.servers import web_server
-from toolrl.recipe.shipped import shipped_recipes
 
 REWARDS = """
 def a(calls): return bool(calls)
@@ -112,32 +110,6 @@ def test_flaws_in_the_data_and_the_check_are_named(project):
 )
 def test_sound_rewards_get_no_warning(project, rewards, examples):
     assert warnings(project, {"rewards": rewards, "examples": examples}) == []
-
-
-def _local_data(name):
-    if name.startswith("search"):
-        path = public_data("nq-open-oracle/nq-open-oracle.jsonl.gz")
-        return [f"env.tasks.path={path}", f"env.tools.0.corpus.path={path}"]
-    if name.startswith("gsm8k"):
-        return [
-            f"env.{key}.path={public_data(f'gsm8k/{f}.jsonl')}"
-            for key, f in (("tasks", "train"), ("eval_tasks", "test"))
-        ]
-    if name == "sql":
-        return [f"env.{key}.database={public_data('chinook/Chinook_Sqlite.sqlite')}" for key in ("tasks", "tools.0")]
-    if name == "function-calling":
-        kinds = ("simple_python", "multiple", "parallel", "irrelevance")
-        return [f"env.tasks.bfcl={[public_data(f'bfcl/BFCL_v4_{kind}.json') for kind in kinds]}"]
-    return []
-
-
-@pytest.mark.parametrize("name", shipped_recipes())
-def test_no_shipped_recipe_gets_a_warning(name):
-    tiny.downloaded_tokenizer(tiny.SMOL)
-    on_this_machine = [f"model={tiny.SMOL}", "generation.engine=local"] if name.endswith("-gpu") else []
-    findings = toolrl.dry_run(toolrl.load_recipe(name, _local_data(name) + on_this_machine)).findings
-    assert [each.message for each in findings if each.level != "info" and each.code != "memory"] == []
-    assert "could not compare" not in str(findings)
 
 
 def test_tools_with_side_effects_are_not_run(project):

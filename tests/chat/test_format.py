@@ -27,11 +27,11 @@ FAMILIES = {
 }
 
 
-def family(name, stops=("<|im_end|>",)):
+def family(name, stops=("<|im_end|>",), **settings):
     template = tiny.bundled_template(name)
     special = sorted({*re.findall(r"<\|[\w\"]+\|?>|<\w+\|>|<\w+_of_turn>", template), *stops})
     tokenizer = tiny.tokenizer(template, special, eos=stops[0], bos_token="<s>")
-    return ChatFormat(tokenizer, tokenizer.convert_tokens_to_ids(list(stops)))
+    return ChatFormat(tokenizer, tokenizer.convert_tokens_to_ids(list(stops)), **settings)
 
 
 def result(text):
@@ -153,3 +153,21 @@ def test_the_saved_template_renders_what_training_did():
     served = chat.tokenizer.apply_chat_template(SAMPLE_QUESTION, add_generation_prompt=True, tokenize=False)
     assert served == chat.render(SAMPLE_QUESTION, []) and served.endswith("</think>\n\n")
     assert ChatFormat(chat.tokenizer).template == tiny.bundled_template("qwen3")
+
+
+@pytest.mark.parametrize("tool_prompt", ["compact", "names"])
+@pytest.mark.parametrize("name", [*FAMILIES, "gemma3"])
+def test_a_short_tool_prompt_is_in_the_saved_template(name, tool_prompt):
+    stops = FAMILIES[name][1] if name in FAMILIES else ["<end_of_turn>"]
+    full, chat = family(name, stops), family(name, stops, tool_prompt=tool_prompt)
+    text = chat.render(SAMPLE_QUESTION, SAMPLE_TOOLS)
+    assert (
+        len(text) < len(full.render(SAMPLE_QUESTION, SAMPLE_TOOLS)) and "Where." not in text and "sample_tool" in text
+    )
+    assert ("(place, days?: integer) Sample description." in text) == (tool_prompt == "compact")
+    served = chat.tokenizer.apply_chat_template(
+        SAMPLE_QUESTION, SAMPLE_TOOLS, add_generation_prompt=True, tokenize=False
+    )
+    assert served == text and read(chat, written(chat, Turn("", calls=[SAMPLE_CALL]))).calls == [SAMPLE_CALL]
+    assert ChatFormat(chat.tokenizer, chat.stop_ids, tool_prompt=tool_prompt).template == chat.template
+    assert ChatFormat(chat.tokenizer, chat.stop_ids).template == full.template

@@ -6,12 +6,15 @@ from tests.support.recipes import public_data
 from toolrl.checks.memory import vllm_problem
 from toolrl.modeling.shape import Shape
 from toolrl.recipe.shipped import shipped_recipes
+from toolrl.recipe.starter import Ingredients, from_ingredients, from_template, write_files
 
 NQ, CHINOOK = "nq-open-oracle/nq-open-oracle.jsonl.gz", "chinook/Chinook_Sqlite.sqlite"
 BFCL = [f"bfcl/BFCL_v4_{name}.json" for name in ("simple_python", "multiple", "parallel", "irrelevance")]
 LOCAL_COPIES = {
     "search": {"env.tasks.path": NQ, "env.tools.0.corpus.path": NQ},
     "gsm8k": {"env.tasks.path": "gsm8k/train.jsonl", "env.eval_tasks.path": "gsm8k/test.jsonl"},
+    "svamp": {"env.tasks.path": "svamp/train.csv", "env.eval_tasks.path": "svamp/SVAMP.json"},
+    "snips": {"env.tasks.options.folder": "snips", "env.eval_tasks.options.folder": "snips"},
     "sql": {"env.tasks.database": CHINOOK, "env.tools.0.database": CHINOOK},
     "function-calling": {f"env.tasks.bfcl.{n}": name for n, name in enumerate(BFCL)},
 }
@@ -19,6 +22,7 @@ LOCAL_COPIES = {
 
 def warnings(recipe, *overrides):
     report = toolrl.dry_run(toolrl.load_recipe(recipe, overrides))
+    assert "could not compare" not in str(report.findings)
     return [finding for finding in report.findings if finding.level != "info" and finding.code != "memory"]
 
 
@@ -26,8 +30,49 @@ def warnings(recipe, *overrides):
 def test_every_template_passes_its_dry_run(project, name):
     tiny.downloaded_tokenizer(tiny.SMOL)
     copies = [f"{key}={public_data(path)}" for key, path in LOCAL_COPIES.get(name.removesuffix("-gpu"), {}).items()]
-    assert project.run("init", "new/config.yaml", "--template", name).returncode == 0
+    copies += ["env.tasks.limit=1000"] * (name in ("gsm8k", "snips"))
+    write_files(from_template(name, project.folder / "new/config.yaml"))
     assert warnings(project.folder / "new/config.yaml", f"model={tiny.SMOL}", *copies) == []
+
+
+def test_a_template_comes_with_its_python(project):
+    assert project.run("init", "new/config.yaml", "--template", "snips").returncode == 0
+    assert {path.name for path in project.folder.glob("new/*")} == {"config.yaml", "convert_snips.py", "snips_tools.py"}
+
+
+def test_a_csv_of_requests_and_calls_trains_with_no_edit(project, plain_model):
+    rows = "".join(f'Is it wet in town {n}?,"weather(town=""T{n}"", days={n})"\n' for n in range(30))
+    project.write("requests.csv", f"What they said,Call\n{rows}Hello!,\n")
+    project.write("tools.py", 'def weather(town: str, days: int = 1) -> str:\n    """Get it."""\n    raise SystemExit')
+    assert project.run("init", "--tasks", "requests.csv", "--calls", "Call", "--tool", "tools.py").returncode == 0
+    recipe = toolrl.load_recipe(path := project.folder / "config.yaml")
+    assert (recipe.train.steps, recipe.train.minutes, recipe.env.tool_prompt) == (None, 10, "full")
+    assert warnings(path, f"model={plain_model}") == []
+    small = toolrl.load_recipe(path, [f"model={plain_model}", "train.minutes=0.05", "warm_start.learning_rate=3e-3"])
+    toolrl.train(small, project.folder / "run")
+    losses = [line["loss"] for line in project.metrics(kind="warm_start")]
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(("tools", "rows", "expected"), [(4, 20, "compact"), (12, 20, "compact"), (12, 600, "names")])
+def test_the_tool_prompt_suits_the_tools_and_the_data(project, tools, rows, expected):
+    function = 'def tool_{}(first_thing: str, second_thing: int = 1) -> str:\n    """Does one more thing for you."""\n'
+    file = project.write("tools.py", "".join(map(function.format, range(tools))))
+    project.tasks([{"prompt": f"Do {n}", "calls": [{"name": "tool_0"}]} for n in range(rows)])
+    wanted = Ingredients(project.folder / "tasks.jsonl", None, None, [str(file)], [], None, calls="calls")
+    assert f"tool_prompt: {expected} " in from_ingredients(wanted, project.folder)
+
+
+def test_from_references(project, plain_model):
+    steps = [{"name": "calculator", "arguments": {"expression": "2+2"}}] * 2
+    project.tasks([{"prompt": f"Sum {n * 'a'}", "answer": 4, "solution": steps} for n in range(30)])
+    assert (
+        project.run("init", "--tasks", "tasks.jsonl", "--reference", "solution", "--tool", "calculator").returncode == 0
+    )
+    recipe = toolrl.load_recipe(project.folder / "config.yaml", [f"model={plain_model}", "train.audit=false"])
+    assert recipe.env.max_turns == 3 and recipe.warm_start
+    report = toolrl.dry_run(recipe)
+    assert not report.has("warning") and 600 < report.seconds < 700
 
 
 def test_from_a_csv_and_a_function_to_training_in_few_lines(project, plain_model):

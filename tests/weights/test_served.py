@@ -60,8 +60,15 @@ def like_qwen(tokenizer):
 
 
 @pytest.mark.skipif(not shutil.which("ollama"), reason="Ollama is not installed")
-@pytest.mark.parametrize("family", ["smol", "qwen", "qwen3", "granitemoehybrid", "smollm3"])
-def test_ollama_renders_splits_and_computes_what_training_does(project, monkeypatch, family):
+@pytest.mark.parametrize(
+    ("family", "tool_prompt"),
+    [
+        *((family, "full") for family in ("smol", "qwen", "qwen3", "granitemoehybrid", "smollm3")),
+        *[("smol", "compact"), ("smol", "names"), ("qwen", "compact")],
+    ],
+)
+def test_ollama_renders_splits_and_computes_what_training_does(project, monkeypatch, family, tool_prompt):
+    project.base["env"]["tool_prompt"] = tool_prompt
     port, rope = free_port(), {"rope_type": "default", "rope_theta": 50.0}
     for name, value in {"HOME": project.folder, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": 1}.items():
         monkeypatch.setenv(name, str(value))

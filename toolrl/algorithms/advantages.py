@@ -166,8 +166,8 @@ def rank_by_constraints(tiers: list[Advantages]) -> list[Advantages]:
 def assign_advantages(group: Group, settings: Train) -> None:
     """Runs the estimator, by default `turn_return`, on each tier: the episodes that kept the same rules, if any.
 
-    One that crashed its world is below them all. Unscored episodes,
-    and the only scored one of a group, keep their advantage of 0.
+    One that crashed its world is below them all. Unscored episodes, and the only scored one of a group, keep their
+    advantage of 0.
     """
     by_rules: dict[tuple[bool, ...], list[Episode]] = defaultdict(list)
     for episode in group.episodes:
@@ -179,4 +179,4 @@ def assign_advantages(group: Group, settings: Train) -> None:
     for episode, values in zip(itertools.chain(*tiers), itertools.chain(*advantages), strict=True):
         for turn, value in zip(episode.turns, values, strict=True):
             # A guided episode is imitated where it did well. It was never the policy's to be pushed away from.
-            turn.advantage = max(value, 0.0) if episode.guided else value
+            turn.advantage = max(value, 0.0) if episode.is_off_policy else value

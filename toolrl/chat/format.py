@@ -22,6 +22,7 @@ class ChatFormat:
         stop_ids: Iterable[int] = (),
         tool_format: str = "auto",
         options: dict[str, Any] | None = None,
+        tool_prompt: str = "full",
     ) -> None:
         self.tokenizer = tokenizer
         self.options = options or {}
@@ -33,6 +34,8 @@ class ChatFormat:
         self.stop_ids = frozenset({*stop_ids, self.end_of_turn, tokenizer.eos_token_id} - {None})
         self._stop_texts = [self.decode([stop]) for stop in sorted(self.stop_ids)]
         self.syntax, self.note = self._choose_syntax(own, tool_format)
+        self.is_native = own is not None and self.template == own  # Whether the model has seen this format before.
+        self.template = templates.with_tool_prompt(self.template, tool_prompt)
         tokenizer.chat_template = templates.with_defaults(self.template, self.options)
         self._quirks = TemplateQuirks.of(self._renderer(self.template))
         self._end_of_call = self._find_end_of_call()

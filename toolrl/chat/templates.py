@@ -19,6 +19,7 @@ from toolrl.chat.calls import (
 from toolrl.episode import Message, ToolCall, ToolSchema, Turn, tool_message
 
 PRELUDE = (Path(__file__).parent / "tools_prelude.jinja").read_text(encoding="utf-8")
+_SHORT_TOOLS = (Path(__file__).parent / "short_tools.jinja").read_text(encoding="utf-8")
 _FOR_BASE_MODELS = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message['role'] | capitalize }}:{{ '\\n' }}"
     "{{ message['content'] }}{{ eos_token }}{{ '\\n' }}{% endfor %}"
@@ -54,6 +55,15 @@ def with_defaults(template: str, options: dict[str, Any]) -> str:
     """So that whoever serves the saved template renders what training did, without knowing the recipe."""
     lines = [f"{{%- set {key} = {key} if {key} is defined else {value!r} -%}}\n" for key, value in options.items()]
     return "".join([*lines, _END_OF_DEFAULTS, template]) if lines else template
+
+
+def with_tool_prompt(template: str, tool_prompt: str) -> str:
+    """The template itself shortens the schemas, so that a server does so too. toolrl's format gives each a line."""
+    if tool_prompt == "full":
+        return template
+    settings = {"toolrl_tool_prompt": f"'{tool_prompt}'", "toolrl_as_lines": str(is_toolrl_format(template)).lower()}
+    lines = [f"{{%- set {key} = {value} -%}}\n" for key, value in settings.items()]
+    return "".join([*lines, _SHORT_TOOLS, _END_OF_DEFAULTS, template])
 
 
 def with_toolrl_format(template: str | None, render_with: Callable[[str], Render]) -> str:

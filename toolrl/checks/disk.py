@@ -16,7 +16,7 @@ _FOR_THE_REST = 20e6
 def check_disk(context: RolloutContext, run: RunFolder) -> list[Finding]:
     """A checkpoint is written before the one that it replaces is removed, so there must be room for two."""
     recipe, train, saved = context.recipe, context.recipe.train, run.checkpoints()
-    if (done := max(saved, default=0)) >= train.steps:
+    if (done := max(saved, default=0)) >= train.most_steps and train.steps:
         return []
     size = trained_parameters(recipe, Shape.of(context.source.config)) * _BYTES_A_PARAMETER
     free = shutil.disk_usage(next(each for each in (run.path, *run.path.absolute().parents) if each.exists())).free
@@ -26,7 +26,7 @@ def check_disk(context: RolloutContext, run: RunFolder) -> list[Finding]:
             f"{run.path} has {free / 1e9:.2f} GB free, and the run's checkpoints need {least / 1e9:.2f} GB. "
             "Free some room, choose another --out, or set `model.lora: true`."
         )
-    count = min((train.steps - done) // train.save_every + 2, (train.keep_checkpoints or train.steps) + 2)
+    count = min((train.most_steps - done) // train.save_every, train.checkpoints_kept or train.most_steps) + 2
     if free < count * size + warm:
         message = f"{count} checkpoints of {size / 1e9:.2f} GB won't fit in the {free / 1e9:.2f} GB that is free."
         return [Finding("disk", "warning", f"{message} Set `train.keep_checkpoints`.")]

@@ -6,6 +6,8 @@ from typing import Any
 
 from toolrl.algorithms.advantages import assign_advantages, load_estimator
 from toolrl.checks.audit.run import audit
+from toolrl.checks.duration import estimate_seconds
+from toolrl.checks.imitation import check_expected_calls, check_references, check_warm_start
 from toolrl.checks.memory import check_memory
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode
@@ -13,15 +15,13 @@ from toolrl.errors import InputError
 from toolrl.evaluation.evaluate import NONE_HELD_OUT
 from toolrl.findings import Finding, Level
 from toolrl.recipe.load import texts_in
-from toolrl.recipe.schema import Recipe, Train, WarmStart
+from toolrl.recipe.schema import Recipe, Train
 from toolrl.recipe.trl_settings import OPTIMIZER_KEYS, RL_KEYS, unused_settings
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.guidance import example_problem
 from toolrl.tasks.readers.text import detected
-from toolrl.tasks.records import LeftOut
 from toolrl.training.batch import TrainingSample, episode_samples
 from toolrl.training.micro_batches import computed_tokens
-from toolrl.training.sft_data import logged_episodes
 
 _FEW_HELD_OUT = 30
 _WILD_RATE, _USUAL = 0.01, "The usual range is 1e-6 to 1e-3."
@@ -57,13 +57,16 @@ class DryRun:
     envs: list[Preview] = field(default_factory=list)
     memory: dict[str, float] = field(default_factory=dict)
     """Estimated bytes at the peak, by use."""
+    seconds: float | None = None
+    """The estimated time of the whole run, on this machine."""
 
     def has(self, level: str) -> bool:
         return any(finding.level == level for finding in self.findings)
 
     def to_json(self) -> dict[str, Any]:
         findings = [finding.to_json() for finding in self.findings]
-        return {"findings": findings, "envs": [env.to_json() for env in self.envs], "memory": self.memory}
+        envs = [env.to_json() for env in self.envs]
+        return {"findings": findings, "envs": envs, "memory": self.memory, "seconds": self.seconds}
 
 
 def tool_modes(env: Environment) -> dict[str, str]:
@@ -84,6 +87,7 @@ def check_environments(context: RolloutContext) -> list[Finding]:
     for env in context.envs:
         checked = _tool_findings(env) + _task_findings(env) + _example_findings(context, env)
         found = [Finding(*each) for each in checked + _cost_findings(context.recipe.train, env)]
+        found += check_expected_calls(env)
         found += audit(context, env, functools.partial(assign_advantages, settings=context.recipe.train))
         findings += [replace(f, message=f"{env.name}: {f.message}") if len(context.envs) > 1 else f for f in found]
     return findings
@@ -119,6 +123,8 @@ def _tool_findings(env: Environment) -> _Found:
     live = ", ".join(name for name, mode in tool_modes(env).items() if mode == "live")
     if not any(env.schemas(task) for task in env.tasks):
         return [("no_tools", "warning", "There are no tools. Add some under `env.tools`.")]
+    if env.spec.tasks.expects_calls:  # nothing runs
+        return []
     found: _Found = [("live_tools", "info", f"These run live, with whatever the model sends: {live}.")] if live else []
     if unsure := [name for name, executor in env.executors.items() if executor.lacks_a_mode]:
         modes = ", ".join(f"{name}: record" for name in unsure)
@@ -173,6 +179,8 @@ def _example_findings(context: RolloutContext, env: Environment) -> _Found:
     if (most := max((len(example.turns) for example in env.examples), default=0)) > env.spec.max_turns:
         found.append(("too_few_turns", "warning", f"An example takes {most} turns. Raise `env.max_turns` to that."))
     if context.recipe.train.guidance is None:
+        return found
+    if not env.examples and (context.recipe.warm_start or env.spec.tasks.reference):
         return found
     if not env.examples:
         return [("no_examples", "info", "There are no `examples`, so a model that never calls a tool won't start to.")]
@@ -238,17 +246,12 @@ def check_recipe(context: RolloutContext) -> DryRun:
         rl_config(recipe, hardware, None)
         if recipe.warm_start:
             warm_start_config(recipe, recipe.warm_start, hardware, None, 1)
-    if recipe.warm_start:
-        findings += _warm_start_findings(context, recipe.warm_start)
+    findings += [finding for env in context.envs for finding in check_references(context, env)]
+    findings += check_warm_start(context, recipe.warm_start) if recipe.warm_start else []
     findings += check_environments(context)
     previews = [_preview(context, env, findings) for env in context.envs]
     memory, fits = check_memory(context, hardware)
-    return DryRun(findings + fits, previews, memory)
-
-
-def _warm_start_findings(context: RolloutContext, settings: WarmStart) -> list[Finding]:
-    left_out = LeftOut()
-    sources = [f"{count:,} logged exchanges"] if (count := len(logged_episodes(context, settings, left_out))) else []
-    sources += [f"the teacher at {settings.teacher.url}, which was not asked"] if settings.teacher else []
-    found = [Finding("unusable_rows", "warning", f"Warm start: {left_out}")] if left_out else []
-    return [*found, Finding("warm_start", "info", f"The warm start learns from {' and '.join(sources) or 'nothing'}.")]
+    seconds = estimate_seconds(context, hardware)
+    parts = ", ".join(f"{phase} {value / 60:.1f}" for phase, value in seconds.items() if phase != "start")
+    message = f"Time: about {sum(seconds.values()) / 60:.1f} minutes here ({parts}), and whatever the tools take."
+    return DryRun([*findings, *fits, Finding("time", "info", message)], previews, memory, sum(seconds.values()))

@@ -1,5 +1,8 @@
 """`toolrl eval` and `report`."""
 
+import os
+import re
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -8,9 +11,27 @@ from rich.console import Group
 
 from toolrl.cli.options import AsJson, Overrides, RecipeOption, Trust, Verbose, json_output
 from toolrl.display.text import labelled, make_console
-from toolrl.errors import WorkError
+from toolrl.errors import InputError, WorkError
 
 _SUBJECT = "A run, a checkpoint, a model folder, a hub id, an OpenAI-compatible URL, or a result saved from --json."
+
+
+def _check_episodes_file(path: Path, checkpoint: str) -> None:
+    """Before the evaluation, which may take long."""
+    if checkpoint.lower().endswith(".json") and os.path.isfile(checkpoint):
+        raise InputError(f"--episodes: {checkpoint} is a saved result, which holds no episodes. Name the model.")
+    if path.is_dir() or (path.is_file() and path.stat().st_size and not _holds_episodes(path)):
+        raise InputError(f"--episodes: {path} exists, and is not a file of episodes. Name another.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise InputError(f"--episodes: can't write {path}: {error.strerror}.") from error
+
+
+def _holds_episodes(path: Path) -> bool:
+    with path.open("rb") as file:
+        return re.match(rb'{"task": \d+, "env": ', file.read(100)) is not None
 
 
 def evaluate(
@@ -26,6 +47,7 @@ def evaluate(
     api_key_env: Annotated[str | None, typer.Option(help="For a URL: the variable that holds its key.")] = None,
     against_model: Annotated[str | None, typer.Option(help="As --model, where both are URLs.")] = None,
     against_api_key_env: Annotated[str | None, typer.Option(help="As --api-key-env, where both are URLs.")] = None,
+    episodes: Annotated[Path | None, typer.Option(help="Save the episodes in this JSON Lines file.")] = None,
     trust: Trust = False,
     overrides: Overrides = None,
     verbose: Verbose = False,
@@ -36,6 +58,8 @@ def evaluate(
     from toolrl.display.progress import show_progress
     from toolrl.display.results import comparison_view, evaluation_view
     from toolrl.evaluation.compare import read_bounds
+    from toolrl.runs.folder import episode_lines
+    from toolrl.runtime.files import write_atomically
     from toolrl.runtime.openai_client import Endpoint
     from toolrl.settings import is_url
 
@@ -46,6 +70,8 @@ def evaluate(
     if not is_url(checkpoint) or against == checkpoint:  # one server's key must never go to another
         against_model, against_api_key_env = against_model or model, against_api_key_env or api_key_env
     bounds, console = read_bounds(minimums or (), maximums or ()), make_console(stderr=as_json)
+    if episodes:
+        _check_episodes_file(episodes, checkpoint)
     sampling = {"eval.samples": samples, "eval.temperature": temperature}
     changes = [*(overrides or ()), *(f"{key}={value}" for key, value in sampling.items() if value is not None)]
     with json_output(as_json) as print_json:
@@ -59,8 +85,10 @@ def evaluate(
                 both = first, subject(against, against_model, against_api_key_env)
                 found = api.compare(*both, recipe, overrides=changes, observer=observer, reliance=reliance, trust=trust)
                 record, view = found.to_json(), comparison_view(found, checkpoint, against)
-                metrics = found.result.metrics | {"difference": found.difference}
+                result, metrics = found.result, found.result.metrics | {"difference": found.difference}
         print_json(record) if as_json else console.print(Group(*view))
+    if episodes:
+        write_atomically(episodes, episode_lines(result.episodes))
     if missed := [problem for bound in bounds if (problem := bound.missed(metrics))]:
         raise WorkError(f"The result falls short: {'; '.join(missed)}.")
     if bounds:

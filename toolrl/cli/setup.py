@@ -23,6 +23,8 @@ def init(
     tasks: Annotated[Path | None, typer.Option(help="Your tasks: CSV, TSV, JSON, JSONL, Parquet or Excel.")] = None,
     prompt: Annotated[str | None, typer.Option(help="Its column of prompts. The default is guessed.")] = None,
     answer: Annotated[str | None, typer.Option(help="Its column of answers. The default is guessed.")] = None,
+    calls: Annotated[str | None, typer.Option(help="Its column of expected calls, for function calling.")] = None,
+    reference: Annotated[str | None, typer.Option(help="Its column of calls that lead to the answer.")] = None,
     tool: Annotated[list[str] | None, typer.Option(help=_TOOL_HELP)] = None,
     mcp: Annotated[list[str] | None, typer.Option(help="An MCP server's command or URL.")] = None,
     database: Annotated[Path | None, typer.Option(help="A SQLite file to query, and to ask about.")] = None,
@@ -30,14 +32,13 @@ def init(
     """Write a commented, working recipe: from a template, or from your tasks and tools."""
     from toolrl.recipe.starter import Ingredients, from_ingredients, from_template, write_files
 
-    if not any((tasks, prompt, answer, tool, mcp, database)):
+    if not any((tasks, prompt, answer, tool, mcp, database, calls, reference)):
         files = from_template(template or "quickstart", path)
     elif template:
         raise InputError("Give either --template, or your own tasks and tools.")
     else:
-        files = {
-            path: from_ingredients(Ingredients(tasks, prompt, answer, tool or [], mcp or [], database), path.parent)
-        }
+        wanted = Ingredients(tasks, prompt, answer, tool or [], mcp or [], database, calls, reference)
+        files = {path: from_ingredients(wanted, path.parent)}
     write_files(files)
     console = make_console()
     console.print(labelled("Wrote", ", ".join(map(str, files))), soft_wrap=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Group
 
 from toolrl.cli.options import AsJson, Overrides, RecipeArgument, Verbose, json_output
 from toolrl.display.text import duration, labelled, make_console
@@ -23,7 +24,7 @@ def train(
     """Train a model, and evaluate it before and after."""
     from toolrl import api
     from toolrl.display.progress import show_progress
-    from toolrl.display.results import evaluation_tables
+    from toolrl.display.results import evaluation_tables, failures_view
     from toolrl.distributed.launch import run_processes
     from toolrl.distributed.process_group import own_rank
     from toolrl.recipe.load import find_recipe, load_recipe
@@ -51,8 +52,15 @@ def train(
         evaluations = {name: each.to_json() for name, each in stages.items() if each}
         print_json({"run": str(result.run), "seconds": result.seconds, "best_step": result.best_step, **evaluations})
     console.print(*evaluation_tables({name.replace("_", " ").capitalize(): e for name, e in stages.items() if e}))
+    console.print(Group(*failures_view(result.after)))
     console.print(labelled(f"Trained in {duration(result.seconds)}", out / "final"), soft_wrap=True)
-    if result.best_step not in (None, loaded.train.steps):
+    if loaded.train.minutes:
+        console.print(
+            labelled(
+                "That is the best on validation", f"step {result.best_step}" if result.best_step else "the warm start"
+            )
+        )
+    elif result.best_step not in (None, loaded.train.steps):
         console.print(labelled(f"Best on validation, at step {result.best_step}", out / "best"), soft_wrap=True)
     learned = result.after.metrics["accuracy"].mean > result.before.metrics["accuracy"].mean
     if not learned:

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from toolrl.display.episodes import evidence_panel, recent_episode
-from toolrl.display.text import labelled, one_line, safe
+from toolrl.display.text import duration, labelled, one_line, safe
 from toolrl.episode import Episode
 from toolrl.findings import Diagnosis, Finding
 from toolrl.runs.observer import Observer
@@ -39,12 +39,16 @@ def _time_spent(metrics: dict[str, Any]) -> str:
         spent += f"  staleness {metrics['staleness']:.1f}, {metrics['dropped']} dropped, idle: {idle}"
     if metrics.get("turns_retried"):
         spent += f"  {metrics['turns_retried']} turns retried, {metrics['servers_up']} servers up"
-    return spent
+    return spent + _time_left(metrics)
+
+
+def _time_left(metrics: dict[str, Any]) -> str:
+    return f"  {duration(metrics['seconds_left'])} left" if "seconds_left" in metrics else ""
 
 
 def _imitation(metrics: dict[str, Any]) -> str:
     right, seconds = metrics["mean_token_accuracy"], metrics["seconds/step"]
-    return f"loss {metrics['loss']:.3f}  tokens right {right:.0%}  {seconds:.1f} s"
+    return f"loss {metrics['loss']:.3f}  tokens right {right:.0%}  {seconds:.1f} s{_time_left(metrics)}"
 
 
 class PlainProgress(Observer):
@@ -52,7 +56,7 @@ class PlainProgress(Observer):
 
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._total = 0
+        self._total = self._shown = 0
         self.diagnosis: Diagnosis | None = None
 
     def found(self, finding: Finding) -> None:
@@ -72,16 +76,23 @@ class PlainProgress(Observer):
 
     def begin(self, phase: str, total: int, done: int = 0) -> None:
         self._total = total
-        self.note(phase, f"{total} {_UNITS.get(phase, 'episodes')}")
+        self.note(phase, f"{total or 'as many'} {_UNITS.get(phase, 'episodes')}{'' if total else ' as fit'}")
+
+    def _place(self, done: int, metrics: dict[str, Any]) -> str:
+        """Under a budget, the total is an estimate that each step brings."""
+        self._total = metrics.get("last_step", self._total)
+        return f"{done}/{self._total}" if self._total else str(done)
 
     def step(self, metrics: dict[str, Any], episodes: list[Episode]) -> None:
         shares = [f"{label} {metrics[name]:.0%}" for name, label in _SHARES.items() if name in metrics]
-        line = "  ".join([f"step {metrics['step']}/{self._total}", *shares, _time_spent(metrics)])
+        line = "  ".join([f"step {self._place(metrics['step'], metrics)}", *shares, _time_spent(metrics)])
         self._console.print(line, soft_wrap=True)
 
     def warm_start_step(self, metrics: dict[str, Any]) -> None:
-        if metrics["update"] % max(1, self._total // _WARM_START_LINES) == 0:
-            self._console.print(f"update {metrics['update']}/{self._total}  {_imitation(metrics)}", soft_wrap=True)
+        place = self._place(update := metrics["update"], metrics)
+        if update - self._shown >= self._total // _WARM_START_LINES:
+            self._shown = update
+            self._console.print(f"update {place}  {_imitation(metrics)}", soft_wrap=True)
 
     def evaluated(self, phase: str, result: dict[str, Any]) -> None:
         if phase.endswith(("before", "warm start")):  # the others are followed at once by their table
@@ -117,7 +128,7 @@ class LiveProgress(PlainProgress):
 
     def begin(self, phase: str, total: int, done: int = 0) -> None:
         self._bar.remove_task(self._task)
-        self._task, self._total = self._bar.add_task(safe(phase).plain, total=total, completed=done), total
+        self._task, self._total = self._bar.add_task(safe(phase).plain, total=total or None, completed=done), total
         if phase == "Training":
             self._lines = []
 
@@ -125,12 +136,14 @@ class LiveProgress(PlainProgress):
         self._bar.advance(self._task)
 
     def warm_start_step(self, metrics: dict[str, Any]) -> None:
-        self.advance()
+        self._place(metrics["update"], metrics)
+        self._bar.update(self._task, completed=metrics["update"], total=self._total or None)
         self._dashboard = [one_line(f"Last update: {_imitation(metrics)}", "dim")]
 
     def step(self, metrics: dict[str, Any], episodes: list[Episode]) -> None:
         self._lines.append(metrics)
-        self._bar.update(self._task, completed=metrics["step"])
+        self._place(metrics["step"], metrics)
+        self._bar.update(self._task, completed=metrics["step"], total=self._total or None)
         rows = self._console.height
         episode_height = min(8, max(4, rows // 5))
         self._curves = Curves(list(self._lines), self._total, min(16, max(7, rows - episode_height - 9)))

@@ -1,5 +1,6 @@
 """Tables of measurements: evaluations, comparisons, sweeps and merges."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from toolrl.experiments.cross_eval import Column
 from toolrl.experiments.sweep import Variant
 from toolrl.weights.merge.method import Merge
 
-_FLIPS_SHOWN = 5
+_FLIPS_SHOWN, _FAILURES_SHOWN, _FAILURES_EXPLAINED = 5, 8, 3
 
 
 def estimate_cells(estimate: Estimate | None, is_share: bool = True, style: str = "") -> list[Text]:
@@ -47,8 +48,28 @@ def evaluation_tables(results: dict[str, Evaluation], scope: str = "") -> Iterat
         yield from evaluation_tables({heading: result.envs[env] for heading, result in results.items()}, f"{env}: ")
 
 
+def failures_view(result: Evaluation) -> Iterator[RenderableType]:
+    """The largest groups, and then an example and advice for the largest of the commonest kinds."""
+    if not (failures := result.failures):
+        return
+    kinds: Counter[str] = Counter()
+    for each in failures:
+        kinds[each["kind"].replace("_", " ")] += each["count"]
+    yield labelled("Why it is wrong", ", ".join(f"{kind} {count}" for kind, count in kinds.most_common()))
+    table = Table("Episodes", "Mistake", "Tool", "Argument", box=box.SIMPLE_HEAD, pad_edge=False)
+    for each in failures[:_FAILURES_SHOWN]:
+        cells = str(each["count"]), each["kind"].replace("_", " "), each["tool"] or "", each["argument"] or ""
+        table.add_row(*map(safe, cells))
+    yield table
+    for kind, _ in kinds.most_common(_FAILURES_EXPLAINED):
+        first = next(each for each in failures if each["kind"].replace("_", " ") == kind)
+        yield labelled(kind.capitalize(), first["advice"])
+        yield from (one_line(f"  {name:8}  {text}", "dim") for name, text in first["example"].items() if text)
+
+
 def evaluation_view(result: Evaluation) -> Iterator[RenderableType]:
     yield from evaluation_tables({"Mean": result})
+    yield from failures_view(result)
     yield labelled("Episodes ended", ", ".join(f"{reason} {count}" for reason, count in result.stop_reasons.items()))
     if result.provenance:
         yield labelled("Measured with", ", ".join(f"{k} {v}" for k, v in result.provenance.items() if v), "dim")

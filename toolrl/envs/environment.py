@@ -46,6 +46,8 @@ class Environment:
     validation_tasks: list[Task] = field(default_factory=list)
     examples: list[Episode] = field(default_factory=list)
     """The worked episodes, once `rollout/guidance.py` has played them."""
+    references: dict[int, Episode] = field(default_factory=dict)
+    """Those that are right, by their training task's index, once `rollout/references.py` has played them."""
     left_out: LeftOut = field(default_factory=LeftOut)
     ablation: Ablation | None = None
     """Set to find out whether a model relies on its tools."""

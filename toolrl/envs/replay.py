@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from toolrl.envs.environment import Environment
-from toolrl.episode import Episode, StopReason, Task, ToolCall, Turn
+from toolrl.episode import ANY_TOOL, Episode, StopReason, Task, ToolCall, Turn
 from toolrl.rewards.matching import same_json
 
 
@@ -33,6 +33,10 @@ class Replay:
         open_calls = sum(call.result is None for call in self._logged)
         reached = open_calls > sum(call.result is None for call in self._unused)
         return open_calls > 0 and (open_calls == len(self._logged) or (reached and not self._unused))
+
+
+def names_its_calls(task: Task) -> bool:
+    return task.expected_calls is not None and all(call.name != ANY_TOOL for call in task.expected_calls)
 
 
 def logged_episode(env: Environment, task: Task) -> Episode:

@@ -1,6 +1,6 @@
 """The recipe's `env` section."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, model_validator
 
@@ -15,7 +15,8 @@ from toolrl.tools.base import ToolSpec
 
 
 def _or_ref(value: Any) -> Any:
-    return {"type": "function", "ref": value} if isinstance(value, str) and ":" in value else value
+    is_ref = isinstance(value, str) and (":" in value or value.endswith(".py"))
+    return {"type": "function", "ref": value} if is_ref else value
 
 
 def _world(value: Any, info: ValidationInfo) -> WorldSpec:
@@ -94,6 +95,8 @@ class EnvSpec(Section):
     holdout: float = Field(0.1, gt=0, lt=1)
     """That share."""
     tools: list[AnyTool] = Field(default_factory=list)
+    tool_prompt: Literal["full", "compact", "names"] = "full"
+    """What the model is shown of each tool: its whole schema, its signature, or its name. Calls are checked alike."""
     world: AnyWorld | None = None
     """A stateful environment: `file.py:Class`, or an OpenEnv server's URL."""
     user: UserSpec | None = None

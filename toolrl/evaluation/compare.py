@@ -128,6 +128,6 @@ class TrainResult:
     after: Evaluation
     seconds: float
     best_step: int | None = None
-    """With `eval.every`: the step whose model is in the run's `best/`."""
+    """With `eval.every` or `train.minutes`: the step whose model is in the run's `best/`. 0 is the warm start."""
     warm_start: Evaluation | None = None
     """With `warm_start`: the evaluation between the two stages."""

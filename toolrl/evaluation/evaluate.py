@@ -8,6 +8,7 @@ from typing import Any
 from toolrl.envs.environment import Ablation, Environment
 from toolrl.episode import Episode
 from toolrl.errors import InputError, WorkError
+from toolrl.evaluation.failures import group_failures
 from toolrl.evaluation.metrics import Estimate, estimates, verdicts
 from toolrl.rollout.policies import RolloutRequest
 from toolrl.rollout.runner import RolloutRunner
@@ -37,6 +38,8 @@ class Evaluation:
     """Hashes of the model, tasks, template, check and tools, and the sampling settings."""
     sampled_from: int | None = None
     """How many held-out tasks there are, if only a sample of them was played."""
+    failures: list[dict[str, Any]] | None = field(default=None, repr=False)
+    """The wrong episodes, grouped by their mistake. None where they were not grouped."""
 
     @classmethod
     def of(cls, episodes: list[Episode]) -> "Evaluation":
@@ -59,7 +62,7 @@ class Evaluation:
         }
         envs = {name: cls.from_json(part) for name, part in record.get("envs", {}).items()}
         by_task = {task: float(value) for task, value in record.get("by_task", {}).items()}
-        about = {**record.get("provenance", {})}, record.get("sampled_from")
+        about = {**record.get("provenance", {})}, record.get("sampled_from"), record.get("failures")
         return cls(record["tasks"], metrics, record["stop_reasons"], envs, [], by_task, *about)
 
     def to_json(self) -> dict[str, Any]:
@@ -71,9 +74,9 @@ class Evaluation:
             "by_task": self.by_task,
             "sampled_from": self.sampled_from,
         }
-        return {"tasks": self.tasks, "metrics": metrics, "stop_reasons": self.stop_reasons} | {
-            key: value for key, value in optional.items() if value
-        }
+        record = {"tasks": self.tasks, "metrics": metrics, "stop_reasons": self.stop_reasons}
+        record |= {} if self.failures is None else {"failures": self.failures}
+        return record | {key: value for key, value in optional.items() if value}
 
 
 def _requests(runner: RolloutRunner, envs: list[Environment], validation: bool = False) -> list[RolloutRequest]:
@@ -110,7 +113,8 @@ def evaluate_with(
 ) -> Evaluation:
     if runner.recipe.eval.samples > 1 and not runner.recipe.eval.temperature:
         observer.warn("At `eval.temperature` 0 a task's samples are all the same. Raise it for pass@k.")
-    result = replace(_measure(runner, runner.envs, observer, phase), provenance=provenance)
+    result = _measure(runner, runner.envs, observer, phase)
+    result = replace(result, provenance=provenance, failures=group_failures(result.episodes))
     if (held_out := sum(len(env.eval_tasks) for env in runner.envs)) > result.tasks:
         result = replace(result, sampled_from=held_out)
     if reliance and any(env.rubric.check.spec.type == "call_match" for env in runner.envs):

@@ -103,7 +103,7 @@ class Rounds:
         train = recipe.train.model_copy(update={"seed": (recipe.train.seed + number - 1) % 2**32})  # other tasks
         changes = {"model": recipe.model.model_copy(update=start), "train": train, "envs": [env]}
         warm = recipe.warm_start
-        warms_up = number == 1 and warm and (warm.logs or warm.teacher or env.tasks.expects_calls)
+        warms_up = number == 1 and warm and (warm.logs or warm.teacher or env.tasks.is_solved)
         return recipe.model_copy(update=changes | ({} if warms_up else {"warm_start": None}))
 
     def _end_round(self, number: int, patience: float | None) -> None:

@@ -76,9 +76,9 @@ class _Trial:
     @property
     def start(self) -> str:
         """Runs that differ only in training have the same tasks and the same "before"."""
-        return self.recipe.model_dump_json(exclude={"train", "warm_start"})
+        return self.recipe.model_dump_json(exclude={"train", "warm_start"}) + str(self.recipe.validation_tasks)
 
-    def evaluation(self, phase: str, step: int) -> Evaluation | None:
+    def evaluation(self, phase: str, step: int | None) -> Evaluation | None:
         lines = [line for line in self.run.metrics("eval") if (line["phase"], line["step"]) == (phase, step)]
         return Evaluation.from_json(lines[-1]) if lines else None
 
@@ -88,7 +88,10 @@ class _Trial:
         return next((code for code in raised if code in self.recipe.train.stop_on), None)
 
     def result(self) -> Evaluation | None:
-        return self.evaluation("after", self.recipe.train.steps)
+        train = self.recipe.train
+        return self.evaluation(
+            "after", (train.steps or 0) if train.minutes is None else self.run.step_of(self.run.final)
+        )
 
 
 def _choices(vary: str) -> tuple[str, list[str]]:

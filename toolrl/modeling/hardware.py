@@ -6,6 +6,7 @@ import mmap
 import os
 import platform
 import shutil
+import time
 from dataclasses import dataclass
 
 import psutil
@@ -62,6 +63,16 @@ class Hardware:
         if self.dtype == torch.float32 and self.is_cuda and not _has_fast_bfloat16("cuda"):
             return "float16"
         return "bfloat16" if lora else self.dtype_name
+
+    def peak_flops(self) -> float:
+        """Of the fastest of several large matrix products."""
+        size = 8192 if self.is_cuda else 1024
+        matrix, times = torch.randn(size, size, dtype=self.dtype, device=self.device), []
+        for _ in range(12):
+            started = time.perf_counter()
+            float((matrix @ matrix)[0, 0])
+            times.append(time.perf_counter() - started)
+        return 2 * size**3 / min(times)
 
     def __str__(self) -> str:
         return f"{self.device.type} in {self.dtype_name}"

@@ -133,7 +133,7 @@ def _long_form(key: str | int, value: Any) -> Any:
         return {_SHORTHANDS[str(key)]: value}
     if key == "world" and ":" in value:
         return {"type": "openenv", "url": value} if is_url(value) else {"type": "class", "ref": value}
-    return {"type": "function", "ref": value} if ":" in value else {"type": value}
+    return {"type": "function", "ref": value} if ":" in value or value.endswith(".py") else {"type": value}
 
 
 def _key(container: Any, part: str, override: str) -> str | int:

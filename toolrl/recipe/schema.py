@@ -28,6 +28,9 @@ _SET_BY_TOOLRL = (
 )
 
 
+NO_LIMIT = 10**9
+
+
 class Teacher(Endpoint):
     """A model that plays the real environment. Its correct episodes are kept."""
 
@@ -41,12 +44,15 @@ class Teacher(Endpoint):
 
 
 class WarmStart(Section):
-    """Supervised training before RL. By default it learns the training tasks' own logs or expected calls."""
+    """Supervised training before RL. By default it learns the training tasks' references, calls or logs."""
 
     logs: TasksSpec | None = None
     """Other conversations to learn from, given as `env.tasks` is."""
     teacher: Teacher | None = None
-    epochs: int = Field(2, ge=1)
+    epochs: int | None = Field(2, ge=1)
+    """With `train.minutes`, the default is as many as fit."""
+    share: float | None = Field(None, gt=0, le=1)
+    """Its share of `train.minutes`. By default, three epochs within 80%, or within all if tasks expect calls."""
     batch_size: int = Field(8, ge=1)
     """Rows for each update, in each process."""
     learning_rate: float | None = Field(None, gt=0)
@@ -203,7 +209,10 @@ class Guidance(Section):
 class Train(Section):
     """How the model learns."""
 
-    steps: int = Field(40, ge=1)
+    steps: int | None = Field(40, ge=0)
+    """Of RL. 0 stops after the warm start. With `minutes`, the default is as many as fit."""
+    minutes: float | None = Field(None, gt=0)
+    """The time for the warm start, RL and validation together. The run ends with its best model on validation."""
     tasks_per_step: int = Field(4, ge=1)
     group_size: int = Field(8, ge=2)
     """Episodes sampled for each task."""
@@ -219,6 +228,10 @@ class Train(Section):
     """Dynamic sampling: up to this many extra tasks a step take the place of flat groups."""
     forks: int = Field(0, ge=0)
     """Where a whole group fails, try this many episodes that must differ from it. A correct one is imitated."""
+    from_reference: bool | None = None
+    """Where a whole group fails, start another from part of its reference. On with `tasks.reference` or `minutes`."""
+    probes: int | None = Field(None, ge=1)
+    """Tasks tried with one episode, for each that gets a group. 3 with `tasks.reference` or `minutes`, and else 1."""
     guidance: Annotated[Guidance | None, BeforeValidator(_switch)] = Field(default_factory=Guidance)
     """`false`, or its settings. It needs `env.examples`."""
     micro_batch_tokens: int | None = Field(None, ge=16)
@@ -242,12 +255,33 @@ class Train(Section):
     patience: float = Field(300.0, ge=0)
     """Seconds to wait for a tool or a judge that is down, before the run is saved and stopped."""
     keep_checkpoints: int | None = Field(None, ge=1)
-    """Keep only the newest ones, and the best. The default keeps all."""
+    """Keep only the newest ones, and the best. The default keeps all, or one with `minutes`."""
     seed: int = Field(0, ge=0, lt=2**32)
     trl: dict[str, Any] = Field(default_factory=dict)
     """Keys of TRL's `GRPOConfig`, such as `beta` or `max_grad_norm`. One that has no effect here gets a warning."""
 
     _check_trl = field_validator("trl")(check_trl_settings)
+
+    @model_validator(mode="after")
+    def _has_an_end(self) -> Self:
+        if self.steps is None and self.minutes is None:
+            refuse("steps", "give a number of steps, or `minutes`")
+        if self.max_staleness and (self.probes or 1) > 1:
+            refuse("probes", "an asynchronous run samples each task by itself, so it can't choose among them")
+        return self
+
+    @property
+    def most_steps(self) -> int:
+        return NO_LIMIT if self.steps is None else self.steps
+
+    @property
+    def saves_by_steps(self) -> bool:
+        """Where only the clock ends a run, it alone says when to save, unless the recipe does."""
+        return self.steps is not None or self.save_every != Train.model_fields["save_every"].default
+
+    @property
+    def checkpoints_kept(self) -> int | None:
+        return self.keep_checkpoints or (None if self.saves_by_steps else 1)
 
     def token_budget(self, on_gpu: bool) -> int:
         return self.micro_batch_tokens or (8192 if on_gpu else 1024)
@@ -271,7 +305,7 @@ class Eval(Section):
     temperature: float = Field(0.0, ge=0)
     """0 is greedy."""
     every: int | None = Field(None, ge=1)
-    """Steps between validations, which choose the run's `best/` checkpoint. The default is none."""
+    """Steps between validations, which choose the run's `best/`. By default none, or by the clock with `minutes`."""
     validation_tasks: int = Field(64, ge=1)
     """The most training tasks of each environment that are set aside for that."""
 
@@ -289,6 +323,16 @@ class Recipe(Section):
     train: Train = Field(default_factory=Train)
     eval: Eval = Field(default_factory=Eval)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _as_many_as_fit(cls, value: Any) -> Any:
+        """Under a budget, steps and epochs are caps only where they are stated."""
+        if isinstance(value, dict) and isinstance(train := value.get("train"), dict) and train.get("minutes"):
+            value = value | {"train": {"steps": None} | train}
+            if isinstance(warm := _switch(value.get("warm_start")), dict):
+                value["warm_start"] = {"epochs": None} | warm
+        return value
+
     @model_validator(mode="after")
     def _named_environments(self) -> Self:
         self.require_one_of("env", "envs")
@@ -296,10 +340,44 @@ class Recipe(Section):
         for position, name in enumerate(names):
             if name in names[:position]:
                 refuse(("envs", position), f"two environments are called `{name}`. Give each its own `name`")
-        warm = self.warm_start
-        if warm and not (warm.logs or warm.teacher or any(env.tasks.expects_calls for env in self.environments)):
-            refuse("warm_start", "the tasks are not logs, so give it `logs` or a `teacher` to learn from")
+        if len({env.tool_prompt for env in self.environments}) > 1:
+            refuse("envs", "a model has one chat template, so give every environment the same `tool_prompt`")
         return self
+
+    @model_validator(mode="after")
+    def _something_to_learn_from(self) -> Self:
+        warm, train = self.warm_start, self.train
+        is_solved = any(env.tasks.is_solved for env in self.environments)
+        if warm and not (warm.logs or warm.teacher or is_solved):
+            refuse("warm_start", "the tasks are not logs, so give them a `reference`, or give it `logs` or a `teacher`")
+        if train.from_reference and not is_solved:
+            refuse(("train", "from_reference"), "the tasks have no `reference`, `calls` or `conversations`")
+        if train.steps == 0 and not warm:
+            refuse(("train", "steps"), "0 steps train nothing without `warm_start`")
+        if warm and train.minutes is None and (warm.epochs is None or warm.share):
+            refuse(("warm_start", "share" if warm.share else "epochs"), "this needs `train.minutes`")
+        return self
+
+    @property
+    def starts_from_references(self) -> bool:
+        return self._spends_with_care if self.train.from_reference is None else self.train.from_reference
+
+    @property
+    def probes(self) -> int:
+        return 1 if self.train.max_staleness else self.train.probes or (3 if self._spends_with_care else 1)
+
+    @property
+    def _spends_with_care(self) -> bool:
+        """Recipes without either key sample as they always have."""
+        return self.train.minutes is not None or any(env.tasks.reference for env in self.environments)
+
+    @property
+    def validation_tasks(self) -> int:
+        return self.eval.validation_tasks if self.eval.every or self.train.minutes else 0
+
+    @property
+    def tool_prompt(self) -> str:
+        return self.environments[0].tool_prompt
 
     @property
     def environments(self) -> list[EnvSpec]:

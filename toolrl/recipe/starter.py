@@ -1,14 +1,16 @@
 """The recipes that `toolrl init` writes."""
 
-import ast
 import json
+import math
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolrl.errors import InputError, describe, suggest
+from toolrl.envs.spec import EnvSpec
+from toolrl.episode import Task, Turn
+from toolrl.errors import InputError, suggest
 from toolrl.recipe.shipped import CONFIGS, shipped_recipes
 from toolrl.runtime.event_loop import run_to_end
 from toolrl.runtime.resources import Resources
@@ -19,6 +21,8 @@ from toolrl.tasks.readers.text import read_text
 from toolrl.tasks.records import Record, loose
 from toolrl.tasks.spec import TasksSpec
 from toolrl.tasks.split import split_tasks
+from toolrl.tools.base import Tool
+from toolrl.tools.function import functions_in
 from toolrl.tools.mcp import Mcp
 
 _PROMPT_NAMES = ("prompt", "question", "query", "input", "instruction", "problem", "messages", "task", "text")
@@ -47,6 +51,32 @@ generation: {{max_new_tokens: 96}} # for one turn
 train: {{steps: 40, tasks_per_step: 4, group_size: 8}}
 eval: {{every: 10}} # validate, and keep the best checkpoint
 """
+_HEAD = _RECIPE.partition("\nenv:")[0]
+_SOLVED_RECIPE = (
+    _HEAD
+    + """
+env:
+  tasks: {tasks} # a tenth is held out
+  tools: # {about_tools}
+{tools}
+  tool_prompt: {tool_prompt} # what the model is shown of each tool: full, compact or names
+{rest}
+generation: {{max_new_tokens: {max_new_tokens}}} # for one turn
+
+warm_start: true # imitate the {solutions} first
+train: {{minutes: 10}} # for that and RL together. More time gives a better model.
+"""
+)
+_FOR_REFERENCES = """\
+  max_turns: {max_turns}
+  check: exact_match # what counts as correct
+  rewards:
+    turn: [{{type: result_has_answer, weight: 0.5}}]
+    outcome: [exact_match]
+"""
+# Each update computes the tools' part of the prompt anew, so it should cost less than the update's own rows.
+_LONGEST_TOOL_PROMPT, _TASKS_TO_LEARN_A_TOOL = 700, 50
+_LETTERS_A_TOKEN = 2.5  # in JSON, and on the safe side
 
 
 @dataclass(frozen=True)
@@ -59,6 +89,8 @@ class Ingredients:
     tools: list[str]
     mcp: list[str]
     database: Path | None
+    calls: str | None = None
+    reference: str | None = None
 
 
 def write_files(files: dict[Path, str]) -> None:
@@ -101,38 +133,75 @@ def _column(row: Record, given: str | None, names: tuple[str, ...], flag: str) -
     raise InputError(f"Can't tell which column is the {flag}. Name it with --{flag}: {', '.join(row.values)}")
 
 
-def _task_columns(wanted: Ingredients) -> dict[str, str]:
-    likely = [*filter(None, (wanted.prompt, wanted.answer)), *_PROMPT_NAMES, *_ANSWER_NAMES]
-    row = next(read_rows(str(wanted.tasks), likely), None)
+def _task_columns(wanted: Ingredients) -> tuple[dict[str, str], list[Task]]:
+    named = filter(None, (wanted.prompt, wanted.answer, wanted.calls, wanted.reference))
+    row = next(read_rows(str(wanted.tasks), [*named, *_PROMPT_NAMES, *_ANSWER_NAMES]), None)
     if row is None:
         raise InputError(f"{wanted.tasks} holds no tasks.")
-    columns = {
-        "prompt": _column(row, wanted.prompt, _PROMPT_NAMES, "prompt"),
-        "answer": _column(row, wanted.answer, _ANSWER_NAMES, "answer"),
-    }
-    load_tasks(TasksSpec(path=str(wanted.tasks), decimal=".", **columns), needs_answer=True)  # type: ignore[arg-type]
-    return columns
+    taken = {loose(column) for column in (wanted.calls, wanted.reference) if column}
+    row = Record({column: value for column, value in row.values.items() if loose(column) not in taken}, row.origin)
+    only_other = next(iter(row.values)) if wanted.calls and len(row.values) == 1 else None
+    columns = {"prompt": _column(row, wanted.prompt or only_other, _PROMPT_NAMES, "prompt")}
+    if wanted.answer or not wanted.calls:
+        columns["answer"] = _column(row, wanted.answer, _ANSWER_NAMES, "answer")
+    columns |= {key: column for key in ("calls", "reference") if (column := getattr(wanted, key))}
+    spec = TasksSpec.model_validate({"path": str(wanted.tasks), "decimal": ".", **columns})
+    return columns, load_tasks(spec, needs_answer=not wanted.calls)
 
 
 def _functions(tool: str) -> dict[str, list[str]]:
-    """The refs that a `--tool` names, with their parameters. The file is read, not run."""
+    """The refs that a `--tool` names, with their parameters."""
     file, _, name = tool.rpartition(":") if not tool.endswith(".py") else (tool, "", "")
     if not file.endswith(".py"):
         raise InputError(f"--tool {tool}: expected file.py, file.py:function or one of {', '.join(_NEED_NO_SETTINGS)}.")
-    try:
-        body = ast.parse(read_text(Path(file))).body
-    except (SyntaxError, ValueError) as error:
-        raise InputError(f"{file} is not valid Python: {describe(error)}") from error
     found = {
-        node.name: [parameter.arg for parameter in node.args.args if parameter.arg != "task"]
-        for node in body
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and (node.name == name or node.name[0] != "_")
+        each: [parameter.arg for parameter in node.args.args if parameter.arg != "task"]
+        for each, node in functions_in(file).items()
+        if each == name or each[0] != "_"
     }
     if not found or (name and name not in found):
         raise InputError(
             f"{file} has no function `{name}`. {suggest(name, found)}" if name else f"{file} has no functions."
         )
     return {f"{file}:{each}": parameters for each, parameters in found.items() if name in ("", each)}
+
+
+def _tool_prompt(tools: list[Any], folder: Path, tasks: int) -> str:
+    """The longest form that is cheap. Names alone need enough tasks to learn each tool's arguments from."""
+
+    async def ask() -> list[Tool]:
+        env = EnvSpec.model_validate({"tasks": {"generator": "seeds"}, "tools": tools}, context={"folder": folder})
+        resources = Resources()
+        async with resources.stack:
+            return [tool for entry in env.tools for tool in await entry.open(resources)]
+
+    folder.mkdir(parents=True, exist_ok=True)
+    opened = run_to_end(ask())
+    if sum(len(json.dumps(tool.schema)) for tool in opened) <= _LONGEST_TOOL_PROMPT:
+        return "full"
+    parts = (
+        [tool.name, tool.description.partition("\n")[0], *tool.parameters.get("properties", ())] for tool in opened
+    )
+    is_short = sum(len(", ".join(each)) for each in parts) <= _LONGEST_TOOL_PROMPT
+    return "compact" if is_short or tasks < _TASKS_TO_LEARN_A_TOOL * len(opened) else "names"
+
+
+def _solved_recipe(
+    wanted: Ingredients, source: dict[str, str], tasks: list[Task], tools: list[Any], folder: Path
+) -> str:
+    expected = [[each.as_call() for each in task.expected_calls or ()] for task in tasks]
+    turns = [turn for task in tasks for turn in task.reference or ()] + [Turn("", calls=calls) for calls in expected]
+    longest = max(len(json.dumps(turn.to_message(), default=str)) for turn in turns)
+    most_turns = max(len(task.reference or ()) for task in tasks) + 1
+    return _SOLVED_RECIPE.format(
+        tasks=_flow(source),
+        about_tools="only their schemas are used: nothing runs" if wanted.calls else "each runs for real",
+        tools="\n".join(f"    - {_flow(tool)}" for tool in tools),
+        tool_prompt=_tool_prompt(tools, folder, len(tasks)),
+        rest="" if wanted.calls else _FOR_REFERENCES.format(max_turns=most_turns),
+        max_new_tokens=16 * math.ceil(longest / _LETTERS_A_TOKEN / 16),
+        solutions="expected calls" if wanted.calls else "references",
+    )
 
 
 def _modes(server: dict[str, str]) -> dict[str, Any]:
@@ -175,8 +244,15 @@ def from_ingredients(wanted: Ingredients, folder: Path) -> str:
     tools += [{"type": "sql", "database": beside(wanted.database)}] if wanted.database else []
     if not tools:
         raise InputError("Name a tool too, with --tool, --mcp or --database.")
+    if (wanted.calls or wanted.reference) and not wanted.tasks:
+        raise InputError("--calls and --reference name a column, so name its file with --tasks.")
+    if wanted.calls and wanted.reference:
+        raise InputError("Give --calls, for calls that are only checked, or --reference, for calls that are run.")
     if wanted.tasks:
-        tasks = {"path": beside(wanted.tasks), **_task_columns(wanted)}
+        columns, loaded = _task_columns(wanted)
+        tasks = {"path": beside(wanted.tasks), **columns}
+        if wanted.calls or wanted.reference:
+            return _solved_recipe(wanted, tasks, loaded, tools, folder)
         ref, parameters = next(iter(functions.items()), ("TOOL", ["ARGUMENT"]))
         blank = _example("A task like yours", ref.rpartition(":")[2], dict.fromkeys(parameters, "..."), "...")
         examples = [f"# {line}" for line in ("examples:", *blank)]

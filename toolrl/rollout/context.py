@@ -69,12 +69,14 @@ class RolloutContext:
 @contextmanager
 def open_context(recipe: Recipe, model: str | None = None) -> Iterator[RolloutContext]:
     """`model` takes the place of the recipe's, as a checkpoint does."""
-    with open_environments(recipe.environments, recipe.eval.validation_tasks if recipe.eval.every else 0) as envs:
+    with open_environments(recipe.environments, recipe.validation_tasks) as envs:
         for env in envs:
             env.examples = play_examples(env)
         spec, name = recipe.model, model or recipe.model.name
         source = ModelSource.find(name, spec.revision if name == spec.name else None, spec.trust_remote_code)
-        chat = ChatFormat(source.tokenizer, source.stop_ids, spec.tool_format, spec.template_options)
+        chat = ChatFormat(
+            source.tokenizer, source.stop_ids, spec.tool_format, spec.template_options, recipe.tool_prompt
+        )
         context = RolloutContext(recipe, source, chat, envs, source.context(recipe.generation.max_context))
         for env in envs:
             drop_unplayable(context, env)

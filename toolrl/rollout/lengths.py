@@ -71,9 +71,8 @@ class _Lengths:
             if self._frame(task, tools) + tokens < limit:
                 return
             if tokens - 2 * _TOKENS_AROUND * len(task.messages) > 2 * limit:
-                raise InputError(
-                    f"{task.origin}: this task is about {tokens:,} tokens, of {limit:,} allowed. {_REMEDY}"
-                )
+                problem = f"this task is about {tokens:,} tokens, and the context holds {limit:,}"
+                raise InputError(f"{task.origin}: {problem}. {_REMEDY}")
         if (length := len(self._context.prompt_ids(self._env, task))) >= limit:
             problem = f"this task is {length:,} tokens, and the context holds {limit:,}"
             raise InputError(f"{task.origin}: with the system prompt and tool schemas, {problem}. {_REMEDY}")

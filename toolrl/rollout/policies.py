@@ -39,6 +39,7 @@ class RolloutRequest:
     guided: bool = False  # Put the worked examples before the task.
     rewards: bool = True  # Score the training rewards, and not only the check and the rules.
     fork: Fork | None = None
+    prefix: tuple[list[int], ...] = ()  # The start of the task's reference, as each turn's tokens.
 
 
 class Policy(ABC):
@@ -124,7 +125,8 @@ class EnginePolicy(Policy):
         context, env = self._context, self._request.env
         if not self._transcripts:
             self._transcripts = [context.transcript(env, episode.task, episode.opening)]
-            episode.guided = episode.forked = self._request.fork is not None
+            episode.forked, episode.from_reference = self._request.fork is not None, bool(self._request.prefix)
+            episode.guided = episode.forked or episode.from_reference
             guided = context.guided_transcript(env, episode) if self._request.guided else None
             if guided and len(guided.ids) + self._settings.max_new_tokens <= context.max_context:
                 self._transcripts.append(guided)
@@ -155,8 +157,12 @@ class EnginePolicy(Policy):
         budget, seed = min(self._settings.max_thinking_tokens or cap, cap), seed_of(self._request.seed, position)
         hints = tuple(tuple(turns[position]) for turns in self._example_ids if position < len(turns))
         request = GenerationRequest(self._number, prompt, budget, chat.stop_ids, self._request.temperature, seed, hints)
-        completion = await self._generate(request, position)
-        ids, logprobs = list(completion.ids), list[float | None](completion.logprobs)
+        given = self._request.prefix[position][:budget] if position < len(self._request.prefix) else []
+        completion = Completion([], [], bool(given) and given[-1] in chat.stop_ids, 0)
+        if not completion.finished and len(given) < budget:
+            rest = replace(request, prompt_ids=prompt + given, max_tokens=budget - len(given))
+            completion = await self._generate(rest, position)
+        ids, logprobs = [*given, *completion.ids], list[float | None]([*[None] * len(given), *completion.logprobs])
         if not completion.finished and budget < cap:  # the thinking is closed by force, and those tokens carry no loss
             forced = closing_ids(chat, ids, tools, env.has_scratchpad)[: room - len(ids)]
             ids, logprobs = ids + forced, logprobs + [None] * len(forced)

@@ -52,10 +52,14 @@ def _link_or_copy(source: str, target: str) -> None:
         shutil.copy2(source, target)
 
 
+def episode_lines(episodes: list[Episode]) -> str:
+    return "".join(json.dumps(episode.to_json(), default=str) + "\n" for episode in episodes)
+
+
 def best_step(validations: list[dict[str, Any]]) -> int | None:
-    """Of equals, the latest. The untrained model is no checkpoint."""
-    trained = [(line["metrics"]["accuracy"]["mean"], line["step"]) for line in validations if line["step"]]
-    return max(trained)[1] if trained else None
+    """Of equals, the latest. The untrained model is no checkpoint. Under a budget, 0 is the warm start."""
+    trained = [line for line in validations if line["step"] or line.get("phase") == "warm_start"]
+    return max((line["metrics"]["accuracy"]["mean"], line["step"]) for line in trained)[1] if trained else None
 
 
 class RunFolder:
@@ -129,8 +133,7 @@ class RunFolder:
         return self._findings.read()
 
     def save_episodes(self, name: str, episodes: list[Episode]) -> None:
-        lines = "".join(json.dumps(episode.to_json(), default=str) + "\n" for episode in episodes)
-        self.write(f"episodes/{name}.jsonl", lines)
+        self.write(f"episodes/{name}.jsonl", episode_lines(episodes))
 
     def checkpoint(self, step: int, kind: str = "step") -> Path:
         """The kind `warm` counts the warm start's updates."""
@@ -139,6 +142,12 @@ class RunFolder:
     def checkpoints(self, kind: str = "step") -> dict[int, Path]:
         found = ((re.fullmatch(rf"{kind}-(\d+)", path.name), path) for path in self.path.glob("checkpoints/*"))
         return dict(sorted((int(match[1]), path) for match, path in found if match))
+
+    def model(self) -> Path | None:
+        """The one that the run stands for: its newest, or under a budget its best on validation."""
+        if self.best.is_dir() and any("seconds_spent" in line for line in self.metrics("validation")):
+            return self.best
+        return next(filter(Path.is_dir, [*reversed(self.checkpoints().values()), self.final, self.warm_start]), None)
 
     def step_of(self, model: Path) -> int | None:
         """For a checkpoint, `final/`, `best/` or `warm_start/`."""
@@ -176,9 +185,11 @@ class RunFolder:
                     _discard(path)
 
     def publish(self, step: int, target: Path) -> None:
-        """A checkpoint's model as `final/` or `best/`, without a second copy of its weights on the disk."""
+        """A checkpoint's model, or at 0 the warm start's, as `final/` or `best/`, with no second copy on the disk."""
         partial, ignored = self.path / f"{PARTIAL}{target.name}", shutil.ignore_patterns(*_ONLY_FOR_RESUMING)
-        shutil.copytree(self.checkpoints()[step], partial, ignore=ignored, copy_function=_link_or_copy)
+        shutil.copytree(
+            self.checkpoint(step) if step else self.warm_start, partial, ignore=ignored, copy_function=_link_or_copy
+        )
         if target.exists():
             _discard(target)
         partial.rename(target)
@@ -261,9 +272,9 @@ def find_checkpoint(name: str | Path) -> Checkpoint:
         return Checkpoint(str(path), recipe)
     own.check_version()
     if own.path == path:
-        if not (newest := list(own.checkpoints().values())[-1:] or list(filter(Path.is_dir, [own.final]))):
+        if (model := own.model()) is None:
             raise InputError(f"The run {name} has no checkpoint yet.")
-        path = newest[0]
+        path = model
     return Checkpoint(str(path), recipe, own, own.step_of(path))
 
 

@@ -23,7 +23,7 @@ class Observer:
         """`sample` or `play` has looked at where its episodes fell out."""
 
     def begin(self, phase: str, total: int, done: int = 0) -> None:
-        """Training, with its steps, or an evaluation, with its episodes."""
+        """Training, with its steps, or an evaluation, with its episodes. A `total` of 0 is as many as fit the time."""
 
     def advance(self) -> None:
         """One more episode of an evaluation is finished."""

@@ -22,7 +22,7 @@ _UPKEEP = (
     "train.audit",
     "train.stop_on",
 )
-_LENGTH = ("train.steps", *_UPKEEP)
+_LENGTH = ("train.steps", "train.minutes", *_UPKEEP)
 # What it may take to get a run past the fault that stopped it.
 _MEANS = (
     *("train.learning_rate", "warm_start.learning_rate", "train.max_logprob_gap"),
@@ -73,10 +73,12 @@ def check_resume(run: RunFolder, recipe: Recipe, comparable: bool = False) -> Re
     if not path.exists():  # it was stopped while starting
         return recipe
     recipe = with_saved_settings(recipe, path)
+    if (recipe.train.minutes is None) != (load_recipe(path, check_files=False).train.minutes is None):
+        raise InputError(f"`train.minutes` can be changed for {run.path}, but not added or removed.")
     if lines := recipe_changes(path, recipe, _LENGTH if comparable else _LENGTH + _MEANS):
         remedy = "Choose another --out." if comparable else f"Resume with: toolrl train {run.path} --resume"
         raise InputError(f"The recipe differs from that of {run.path}:\n{lines}\n{remedy}")
-    if (done := max(run.checkpoints(), default=0)) > recipe.train.steps:
+    if (done := max(run.checkpoints(), default=0)) > recipe.train.most_steps:
         raise InputError(f"{run.path} is at step {done}, past `train.steps` ({recipe.train.steps}).")
     return recipe
 
@@ -95,7 +97,8 @@ def last_whole_checkpoint(run: RunFolder, observer: Observer) -> tuple[int, Path
     for path, why in damaged.items():
         remedy = "Restore it, or start again with another --out."
         raise WorkError(f"{path} is damaged: {why}. No earlier checkpoint is whole. {remedy}")
-    if kept := next(filter(Path.exists, (run.final, run.best)), None):
+    is_warm_start = {path: run.warm_start.exists() and not run.step_of(path) for path in (run.final, run.best)}
+    if kept := next((path for path, same in is_warm_start.items() if path.exists() and not same), None):
         raise InputError(
             f"{run.path} has no checkpoint to go on from, and starting again would replace {kept}. "
             f"To train on from those weights, choose another --out and add: --set model={kept}"

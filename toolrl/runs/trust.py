@@ -30,7 +30,7 @@ def _powers(value: Any, folder: Path, place: str = "") -> Iterator[tuple[str, An
         if key in _ONLY_DATA and place.count(".") <= 1:
             continue
         text, where = member if isinstance(member, str) else "", f"{place}.{key}".lstrip(".")
-        if key == "ref" or (key in ("generator", "advantage") and ":" in text):
+        if key == "ref" or (key in ("generator", "advantage", "convert") and ":" in text):
             yield f"runs the Python of {member}", value if key != "advantage" else member
         elif key == "command":
             yield f"runs the command {member}", value

@@ -13,15 +13,15 @@ _PYTHON_TYPES = {"dict": "object", "float": "number", "tuple": "array", "list": 
 _PYTHON_TYPES |= {"str": "string", "bool": "boolean"}
 
 
-def _decoded(value: Any, row: Record, what: str) -> Any:
+def decoded(value: Any, row: Record, what: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
         return json.loads(value) if value.strip() else None
     except (ValueError, RecursionError) as error:
         with contextlib.suppress(ValueError):
-            if CALLS_START.match(value):
-                return [{"name": name, "arguments": arguments} for name, arguments in read_calls(value)]
+            if calls := next(filter(CALLS_START.match, (value, f"[{value}]")), None):
+                return [{"name": name, "arguments": arguments} for name, arguments in read_calls(calls)]
             return read_literal(value)
         raise row.error(f"{what} are not valid JSON: {error}") from None
 
@@ -46,7 +46,7 @@ def declared_only(name: str, arguments: dict[str, Any], tools: list[ToolSchema] 
 
 def _functions(value: Any, row: Record, what: str) -> list[dict[str, Any]]:
     """A list of `{name, ...}`, with or without OpenAI's `function` wrapper."""
-    value = _decoded(row.unpadded(value), row, what) or []
+    value = decoded(row.unpadded(value), row, what) or []
     items = [item for item in (value if isinstance(value, list) else [value]) if not _is_built_in(item)]
     functions = [item.get("function", item) if isinstance(item, dict) else None for item in items]
     if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
@@ -72,7 +72,7 @@ def _json_schema(schema: Any) -> Any:
 
 
 def _parameters(value: Any, row: Record) -> dict[str, Any]:
-    schema = _decoded(value, row, "a tool's parameters") or {"type": "object", "properties": {}}
+    schema = decoded(value, row, "a tool's parameters") or {"type": "object", "properties": {}}
     if not isinstance(schema, dict) or not isinstance(schema.get("properties", {}), dict):
         raise row.error("a tool's `parameters` must be a JSON Schema object.")
     return _json_schema(schema)
@@ -90,7 +90,7 @@ def read_tools(value: Any, row: Record) -> list[ToolSchema]:
 def read_expected_calls(value: Any, row: Record, tools: list[ToolSchema] | None = None) -> list[ExpectedCall]:
     calls = []
     for function in _functions(value, row, "the expected calls"):
-        arguments = _decoded(arguments_of(function), row, "a call's arguments") or {}
+        arguments = decoded(arguments_of(function), row, "a call's arguments") or {}
         if not isinstance(arguments, dict):
             raise row.error("a call's `arguments` must be an object.")
         calls.append(ExpectedCall.of(ToolCall(function["name"], declared_only(function["name"], arguments, tools))))

@@ -17,6 +17,7 @@ from toolrl.tasks.python_calls import read_literal
 from toolrl.tasks.readers.bfcl import bfcl_tasks
 from toolrl.tasks.readers.files import read_rows
 from toolrl.tasks.records import MISSING, LeftOut, Record, placeholders
+from toolrl.tasks.references import read_reference, reference_columns
 from toolrl.tasks.spec import GENERATORS, TasksSpec
 
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?\d[\d. \u00a0\u202f]*,\d+")
@@ -39,13 +40,38 @@ def load_tasks(spec: TasksSpec, needs_answer: bool = False, left_out: LeftOut | 
     loaded = list(itertools.islice(tasks, spec.limit))
     if not loaded:
         raise InputError(f"{spec.path or spec.hub or spec.generator or spec.bfcl} holds no tasks.")
+    if spec.limit is None:
+        _require_references(loaded, spec)
     return loaded
+
+
+def _require_references(tasks: list[Task], spec: TasksSpec) -> None:
+    if spec.reference is not None and not any(task.reference for task in tasks):
+        for column in reference_columns(spec.reference):  # a misspelt one gets its suggestion
+            Record(tasks[0].columns, tasks[0].origin).get(column)
+        raise InputError(f"No task of {spec.path or spec.hub or spec.generator} has a reference.")
 
 
 def _rows(spec: TasksSpec, left_out: LeftOut | None = None) -> Iterator[Record]:
     if spec.path is not None:
-        return read_rows(spec.path, _wanted_columns(spec), sheet=spec.sheet, encoding=spec.encoding, left_out=left_out)
-    return _hub_rows(spec) if spec.hub is not None else _generated_rows(spec)
+        wanted = [] if spec.convert else _wanted_columns(spec)
+        rows = read_rows(spec.path, wanted, sheet=spec.sheet, encoding=spec.encoding, left_out=left_out)
+    else:
+        rows = _hub_rows(spec) if spec.hub is not None else _generated_rows(spec)
+    return rows if spec.convert is None else _converted(rows, spec.convert)
+
+
+def _converted(rows: Iterator[Record], ref: str) -> Iterator[Record]:
+    for row in rows:
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                values = load_ref(ref)(dict(row.values))
+        except Exception as error:
+            raise row.error(f"{ref} failed: {describe(error)}") from error
+        if values is not None and not isinstance(values, dict):
+            raise row.error(f"{ref} must return a dict or None, not {type(values).__name__}.")
+        if values is not None:
+            yield Record(values, row.origin, padded=row.padded)
 
 
 def _wanted_columns(spec: TasksSpec) -> list[str]:
@@ -95,6 +121,7 @@ def _task(index: int, row: Record, spec: TasksSpec, needs_answer: bool) -> Task:
         origin=row.origin,
         tools=(tools := read_tools(row.get(spec.tools), row) if spec.tools else None),
         expected_calls=read_expected_calls(row.get(spec.calls), row, tools) if spec.calls else None,
+        reference=read_reference(spec.reference, row) if spec.reference else None,
     )
 
 

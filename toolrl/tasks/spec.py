@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from toolrl.errors import suggest
-from toolrl.settings import FilePath, Pattern, Section, locate_ref, refuse
+from toolrl.settings import FilePath, Pattern, Ref, Section, locate_ref, refuse
 
 GENERATORS = {
     "arithmetic": "toolrl.tasks.generators.arithmetic:generate",
@@ -30,6 +30,16 @@ class MessageTemplate(Section):
     role: Literal["system", "user", "assistant"]
     content: str
     """A template over columns."""
+
+
+class StepTemplate(Section):
+    """One step of a reference. Its texts are templates over columns."""
+
+    name: str | None = None
+    """The tool. A last step without one is the final answer, as it should be worded."""
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    text: str = ""
+    """What is written before the call."""
 
 
 class TasksSpec(Section):
@@ -57,6 +67,10 @@ class TasksSpec(Section):
     """For function calling: the column with each task's tool schemas."""
     calls: str | None = None
     """For function calling: the column with the expected calls."""
+    reference: str | list[StepTemplate] | None = None
+    """The calls that solve a task: a column of them, or templates over columns. An empty cell means it has none."""
+    convert: Ref | None = None
+    """Your `file.py:name`, which takes a row and returns the row to use, or None to leave it out."""
     limit: int | None = Field(None, ge=1)
     """Read only this many rows."""
     sheet: str | None = None
@@ -83,7 +97,14 @@ class TasksSpec(Section):
         self.require_one_of("path", "hub", "generator", "bfcl")
         if self.generator == "sql" and self.database is None:
             refuse("database", "the `sql` generator needs the SQLite file to ask about")
+        if self.reference is not None and self.expects_calls:
+            refuse("reference", "logs and expected calls are their own references. Remove this key")
         return self
+
+    @property
+    def is_solved(self) -> bool:
+        """Whether its tasks come with something to imitate."""
+        return self.expects_calls or self.reference is not None
 
     @property
     def expects_calls(self) -> bool:

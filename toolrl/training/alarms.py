@@ -183,7 +183,7 @@ def _entropy_collapse(history: History) -> Finding | None:
 
 
 def _flat_groups(history: History) -> Finding | None:
-    span = min(_SHORT, history.context.recipe.train.steps)
+    span = min(_SHORT, history.context.recipe.train.most_steps)
     if len(history.steps) < span or history.lately("flat_share", span) < 1:
         return None
     why = why_flat([episode.to_json() for group in history.groups for episode in group.episodes], history.context)

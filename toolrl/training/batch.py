@@ -7,18 +7,19 @@ from dataclasses import dataclass, field
 from toolrl.algorithms.losses import LossKind
 from toolrl.episode import Episode, Group, Turn
 
-Signal = Callable[[Episode, Turn], tuple[LossKind, list[float]]]
-"""A way of learning: the kind of loss on a turn, and a weight for each of its output tokens."""
+Signal = Callable[[Episode, Turn], list[tuple[LossKind, float]]]
+"""A way of learning: a kind of loss and a weight for each of a turn's output tokens."""
 
 
-def rl_signal(episode: Episode, turn: Turn) -> tuple[LossKind, list[float]]:
+def rl_signal(episode: Episode, turn: Turn) -> list[tuple[LossKind, float]]:
     """A guided episode was sampled with the examples and is trained without them, which only imitation may do."""
-    kind = LossKind.IMITATION if episode.guided else LossKind.POLICY_GRADIENT
-    return kind, [turn.advantage] * len(turn.output_ids)
+    kind = LossKind.IMITATION if episode.is_off_policy else LossKind.POLICY_GRADIENT
+    from_reference = [(LossKind.IMITATION, 1.0)] * turn.given
+    return from_reference + [(kind, turn.advantage)] * (len(turn.output_ids) - turn.given)
 
 
-def sft_signal(episode: Episode, turn: Turn) -> tuple[LossKind, list[float]]:
-    return LossKind.IMITATION, [1.0] * len(turn.output_ids)
+def sft_signal(episode: Episode, turn: Turn) -> list[tuple[LossKind, float]]:
+    return [(LossKind.IMITATION, 1.0)] * len(turn.output_ids)
 
 
 @dataclass
@@ -60,15 +61,15 @@ def episode_samples(episode: Episode, signal: Signal = rl_signal, skip_zeros: bo
     """A turn extends the row if its prompt does. If the context was rewritten, it starts a new row."""
     samples: list[TrainingSample] = []
     for turn in episode.turns:
-        kind, weights = signal(episode, turn)
-        if skip_zeros and not any(weights):
+        signals = signal(episode, turn)
+        if not turn.sampled_tokens or (skip_zeros and not any(weight for _, weight in signals)):
             continue
         prompt = turn.unguided_prompt_ids or turn.prompt_ids
         if not samples or prompt[: len(samples[-1].ids)] != samples[-1].ids:
             samples.append(TrainingSample())
         sample = samples[-1]
         sample.ids = prompt + turn.output_ids
-        for position, (logprob, weight) in enumerate(zip(turn.logprobs, weights, strict=True), len(prompt)):
+        for position, (logprob, (kind, weight)) in enumerate(zip(turn.logprobs, signals, strict=True), len(prompt)):
             if logprob is not None:  # the others were forced in
                 sample.trained.append(position)
                 sample.kinds.append(kind)

@@ -67,7 +67,8 @@ class Checkpoints:
         own = self._interrupted_at is not None, time.monotonic() >= self._due_at
         interrupted, is_late = map(any, zip(*self._ranks.all_gather(lambda: own), strict=True))
         alarm = self._monitor.stopped_by
-        is_due = step % self._settings.save_every == 0 or step in (self._learner.last_step, self._monitor.best_step)
+        is_due = step % self._settings.save_every == 0 and self._settings.saves_by_steps
+        is_due |= step in (self._learner.last_step, self._monitor.best_step)
         if is_due or is_late or interrupted or alarm:
             self._save_and_tidy(step, interim=not (is_due or interrupted or alarm))
         if alarm:
@@ -95,7 +96,7 @@ class Checkpoints:
         if step == self._monitor.best_step:
             self._run.publish(step, self._run.best)
         self._run.drop_interim(step)
-        self._run.prune(self._settings.keep_checkpoints, self._monitor.best_step)
+        self._run.prune(self._settings.checkpoints_kept, self._monitor.best_step)
 
 
 class WarmStartCheckpoints(Checkpoints):

@@ -61,6 +61,7 @@ class Learner(GRPOTrainer):
     """Holds the model and its optimizer, and makes one update from each batch. TRL's own loop is never run."""
 
     entropy_coef: float
+    lr_scheduler: Any
     aux_loss_enabled: bool
     learning_rate_key = "train.learning_rate"  # The setting to blame for a NaN.
     measures_kl = True
@@ -305,6 +306,19 @@ class Learner(GRPOTrainer):
             yield
         finally:
             self.callback_handler.on_train_end(self.args, self.state, self.control)
+
+    def fit_schedule(self, last_step: int) -> None:
+        """Stretch the learning rate's schedule to end there. Under a budget, the end is only known as it nears."""
+        self.last_step, self.lr_scheduler = last_step, None
+        for group in self.optimizer.param_groups:
+            group["initial_lr"] = self.args.learning_rate
+        schedule, done = self.create_scheduler(last_step), self.state.global_step
+        schedule.last_epoch, schedule._last_lr = (
+            done,
+            [self.args.learning_rate * at(done) for at in schedule.lr_lambdas],
+        )
+        for group, rate in zip(self.optimizer.param_groups, schedule._last_lr, strict=True):
+            group["lr"] = rate
 
     def log_to_trackers(self, metrics: dict[str, Any]) -> None:
         self.callback_handler.on_log(self.args, self.state, self.control, metrics)

@@ -1,6 +1,7 @@
 """The training loop. RL and the warm start both run it, with different rollouts and signals."""
 
 from toolrl.training.batch import Signal, to_training_batch
+from toolrl.training.budget import Phase
 from toolrl.training.checkpoints import Checkpoints
 from toolrl.training.learner import Learner
 from toolrl.training.monitor import Monitor
@@ -8,7 +9,7 @@ from toolrl.training.rollouts import Rollouts
 
 
 def train_loop(
-    steps: range, rollouts: Rollouts, signal: Signal, learner: Learner, monitor: Monitor, checkpoints: Checkpoints
+    steps: Phase, rollouts: Rollouts, signal: Signal, learner: Learner, monitor: Monitor, checkpoints: Checkpoints
 ) -> None:
     """Every rank runs this, and sees the same groups. They divide the sampling and the backward pass between them."""
     with checkpoints.saving_on_interrupt():

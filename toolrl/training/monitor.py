@@ -9,11 +9,13 @@ from toolrl.episode import Episode, Group
 from toolrl.evaluation.evaluate import validate
 from toolrl.evaluation.metrics import means
 from toolrl.findings import Finding
+from toolrl.recipe.schema import NO_LIMIT
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.runs.folder import RunFolder, best_step
 from toolrl.runs.observer import Observer
 from toolrl.training.alarms import History, agreement_metrics, new_alarms
+from toolrl.training.budget import Budget
 from toolrl.training.sampler_check import SamplerCheck
 
 # Alarms read only the first steps and the latest, so memory need not grow with the run.
@@ -27,12 +29,17 @@ class Monitor:
     best_step: int | None = None
     stopped_by: Finding | None = None  # An alarm that `train.stop_on` names.
 
-    def __init__(self, run: RunFolder, observer: Observer) -> None:
-        self._run, self._observer = run, observer
+    def __init__(self, run: RunFolder, observer: Observer, budget: Budget | None) -> None:
+        self._run, self._observer, self._budget = run, observer, budget
+        self.last_step = 0  # As far as is known.
+
+    def _time(self) -> dict[str, float]:
+        expected = {"last_step": self.last_step} if self.last_step < NO_LIMIT else {}
+        return self._budget.metrics() | expected if self._budget else {}
 
     def log_step(self, step: int, groups: list[Group], metrics: dict[str, Any]) -> dict[str, Any]:
         """Returns the metrics, with its own added."""
-        line = {"kind": "warm_start", "step": 0, "update": step, **metrics}
+        line = {"kind": "warm_start", "step": 0, "update": step, **metrics, **self._time()}
         self._run.log(line)
         self._observer.warm_start_step(line)
         return metrics
@@ -43,13 +50,20 @@ class Monitor:
 
 
 class RLMonitor(Monitor):
-    """Logs RL's steps with their episodes, validates every `eval.every` steps, and raises alarms."""
+    """Logs RL's steps with their episodes, validates by `eval.every` or by the clock, and raises alarms."""
 
     def __init__(
-        self, context: RolloutContext, runner: RolloutRunner, sync: Sync, run: RunFolder, observer: Observer
+        self,
+        context: RolloutContext,
+        runner: RolloutRunner,
+        sync: Sync,
+        run: RunFolder,
+        observer: Observer,
+        budget: Budget | None,
     ) -> None:
         """`sync` gives the runner's engine the learner's newest weights."""
-        super().__init__(run, observer)
+        super().__init__(run, observer, budget)
+        self.last_step = context.recipe.train.most_steps
         self._context, self._runner, self._sync = context, runner, sync
         self._steps, self._validations, findings = runner.ranks.broadcast(
             lambda: (run.metrics("train"), run.metrics("validation"), run.findings())
@@ -63,7 +77,7 @@ class RLMonitor(Monitor):
         episodes = [episode for group in groups for episode in group.episodes]
         self._run.save_episodes(f"step-{step}", episodes)
         metrics = step_metrics(groups, by_env=len(self._context.envs) > 1) | metrics
-        self._steps.append({"kind": "train", "step": step, **metrics})
+        self._steps.append({"kind": "train", "step": step, **metrics, **self._time()})
         del self._steps[_FIRST_KEPT:-_LATEST_KEPT]
         self._run.log(self._steps[-1])
         self._observer.step(self._steps[-1], episodes)
@@ -86,12 +100,20 @@ class RLMonitor(Monitor):
         return metrics
 
     def validate_if_due(self, step: int) -> dict[str, float]:
-        every, last = self._context.recipe.eval.every, self._context.recipe.train.steps
-        if every is None or (step % every and step != last) or any(e["step"] == step for e in self._validations):
+        recipe, budget = self._context.recipe, self._budget
+        is_due = step % recipe.eval.every == 0 if recipe.eval.every else bool(budget and budget.validation_is_due())
+        is_due |= step in (0, self.last_step)
+        if not (recipe.validation_tasks and is_due) or any(line["step"] == step for line in self._validations):
             return {}
+        started = budget.spent() if budget else 0.0
         self._sync()
         result = validate(self._runner, self._observer)
         self._validations.append({"kind": "validation", "step": step, **result.to_json()})
+        if budget:
+            budget.validated_at = budget.spent()
+            budget.validation_seconds = budget.validated_at - started
+            self._validations[-1] |= budget.metrics() | {"seconds/validation": budget.validation_seconds}
+            self._validations[-1] |= {"phase": "warm_start"} if recipe.warm_start and not step else {}
         self.best_step = best_step(self._validations)
         self._run.log(self._validations[-1])
         self._run.save_episodes(f"validation-{step}", result.episodes)
@@ -114,7 +136,15 @@ def step_metrics(groups: list[Group], by_env: bool) -> dict[str, float]:
     """Guided episodes have had help, so they count only where the name says so."""
     episodes = [episode for group in groups for episode in group.episodes]
     unguided = [episode for episode in episodes if not episode.guided]
+    guided_share = 1 - len(unguided) / sum(not episode.forked for episode in episodes)
+    if probes := [group for group in groups if group.replaced and len(group.episodes) == 1]:
+        # The other groups were chosen for being hard, so only each task's first episode is a fair sample.
+        unguided = [group.episodes[0] for group in groups if not group.episodes[0].guided]
+        groups = [group for group in groups if len(group.episodes) > 1]
+    own_groups = [group for group in groups if not group.episodes[0].from_reference]
     metrics = means(unguided) | _reward_means(unguided)
+    metrics |= {"probes": len(probes) + len(own_groups)} if probes else {}
+    metrics |= {"reference_groups": helped} if (helped := len(groups) - len(own_groups)) else {}
     if guided := [each.correct for each in episodes if each.guided and not each.forked and each.correct is not None]:
         metrics["guided_accuracy"] = statistics.fmean(guided)
     for name in dict.fromkeys(episode.env for episode in unguided) if by_env else ():
@@ -127,8 +157,9 @@ def step_metrics(groups: list[Group], by_env: bool) -> dict[str, float]:
         "sampled_entropy": -statistics.fmean(logprobs or [0.0]),
         "groups": len(groups),
         "flat_share": statistics.fmean(group.flat for group in groups),
-        "guided_share": 1 - len(unguided) / (len(episodes) - forked),
+        "mixed_groups": sum(group.is_mixed for group in own_groups),
+        "guided_share": guided_share,
         "forks_kept": forked,
         "unscored": sum(episode.unscored is not None for episode in episodes),
-        "tokens_sampled": sum(turn.sampled_tokens for episode in episodes for turn in episode.turns),
+        "tokens_sampled": sum(turn.sampled_tokens - turn.given for episode in episodes for turn in episode.turns),
     }

@@ -18,10 +18,13 @@ from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, Group
 from toolrl.errors import OutageError
 from toolrl.recipe.schema import Train
+from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.forks import fork_requests
 from toolrl.rollout.guidance import GuidanceSchedule
 from toolrl.rollout.outages import OutageWatch
 from toolrl.rollout.policies import RolloutRequest
+from toolrl.rollout.probes import MixedRates
+from toolrl.rollout.reference_starts import ReferenceStarts
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.rollout.task_sampler import TaskSampler
 from toolrl.runtime.seeds import seed_of
@@ -41,6 +44,11 @@ async def score_groups(envs: list[Environment], groups: list[Group], settings: T
 def _add_correct(group: Group, forks: list[Episode]) -> None:
     """A wrong fork would only make the group's own mistake look good. One right one is enough."""
     group.episodes.extend([episode for episode in forks if episode.correct][:1])
+
+
+def _is_whole(group: Group) -> bool:
+    """One of the step's `tasks_per_step`: neither a lone probe, nor help for a task that was failed."""
+    return not (group.replaced or group.episodes[0].from_reference)
 
 
 class Rollouts(ABC):
@@ -67,10 +75,14 @@ class Rollouts(ABC):
 class SyncRollouts(Rollouts):
     """Samples each step's groups with the newest weights, while the learner waits."""
 
-    def __init__(self, runner: RolloutRunner, engine: Engine, state: dict[str, Any], guided: bool = True) -> None:
+    def __init__(
+        self, context: RolloutContext, runner: RolloutRunner, engine: Engine, state: dict[str, Any], guided: bool = True
+    ) -> None:
         self._runner, self._engine, self._settings = runner, engine, runner.recipe.train
         self._tasks = TaskSampler(runner.envs, self._settings.seed, state.get("taken"))
         self._guidance = GuidanceSchedule(self._settings.guidance if guided else None, state.get("success", {}))
+        self._starts = ReferenceStarts(context, state.get("reference_shares", {}))
+        self._mixed = MixedRates(state.get("mixed", {}))
         self._outages = OutageWatch(runner.envs, self._settings.patience)
         self._version = self._unscored_steps = 0
         self._started = self._busy_before = 0.0
@@ -86,27 +98,30 @@ class SyncRollouts(Rollouts):
 
     def next_groups(self, step: int) -> list[Group]:
         started, busy = time.perf_counter(), self._engine.busy_seconds
-        wanted, groups = self._settings.tasks_per_step, list[Group]()
+        wanted, sampled, groups = self._settings.tasks_per_step, list[Group](), list[Group]()
         count = wanted
         while count > 0:  # again only with `resample_flat`, for other tasks in the place of flat groups
-            groups += self.sample_groups(count, step, len(groups))
+            sampled += self.sample_groups(count, step, len(groups))
+            groups = [group for group in sampled if _is_whole(group)]
             missing = wanted - sum(not group.flat for group in groups)
             count = min(missing, wanted + self._settings.resample_flat - len(groups))
-        self._observe([episode for group in groups for episode in group.episodes])
+        self._observe([episode for group in sampled for episode in group.episodes])
         if len(groups) > wanted:
             groups.sort(key=lambda group: group.flat)
             groups[wanted:] = [replace(group, replaced=True) for group in groups[wanted:]]
+        groups += [group for group in sampled if not _is_whole(group)]
         waited = time.perf_counter() - started
         self._seconds["generate"] = min(self._engine.busy_seconds - busy, waited)
         self._seconds["tools"] = waited - self._seconds["generate"]
         return groups
 
     def sample_groups(self, count: int, step: int, drawn: int = 0) -> list[Group]:
-        """A scored group for each of the next tasks. `drawn` is how many this step has had already."""
-        requests, ranks, waited = self._requests(count, (step, drawn)), self._runner.ranks, 0.0
-        wait_for = self._runner.envs[0].event_loop.wait_for
+        """A scored group for each of the next tasks, with any probes and help. `drawn` is this step's count so far."""
+        probes, ranks, waited = self._runner.recipe.probes, self._runner.ranks, 0.0
+        by_task, wait_for = self._requests(count * probes, (step, drawn)), self._runner.envs[0].event_loop.wait_for
         while True:  # again only after an outage
-            groups = self._sample(requests)
+            groups = self._probe(by_task, count) if probes > 1 else self._run(by_task)
+            groups += self._help(by_task, groups, count)
             # Once for all ranks, as a judge need not say the same twice.
             groups, again = ranks.broadcast(lambda: wait_for(self._score(groups, waited)))  # noqa: B023
             if again is None:
@@ -119,34 +134,55 @@ class SyncRollouts(Rollouts):
         await score_groups(self._runner.envs, groups, self._settings)
         return groups, await self._outages.wait_out(episodes, waited)
 
-    def _sample(self, requests: list[RolloutRequest]) -> list[Group]:
-        runner, size = self._runner, self._settings.group_size
-        episodes = runner.run(requests)
-        groups = [Group(episodes[start : start + size]) for start in range(0, len(episodes), size)]
-        if any(forks := list(map(self._forks, requests[::size], groups))):
-            forked = iter(runner.run(list(itertools.chain(*forks))))
-            for group, own in zip(groups, forks, strict=True):
-                _add_correct(group, list(itertools.islice(forked, len(own))))
+    def _run(self, by_task: list[list[RolloutRequest]]) -> list[Group]:
+        """All in one batch."""
+        episodes = iter(self._runner.run(list(itertools.chain(*by_task))) if any(by_task) else ())
+        return [Group(list(itertools.islice(episodes, len(requests)))) for requests in by_task]
+
+    def _probe(self, by_task: list[list[RolloutRequest]], count: int) -> list[Group]:
+        """One episode of each task, and the rest of its group for the `count` that are likeliest to be mixed."""
+        groups = [replace(group, replaced=True) for group in self._run([requests[:1] for requests in by_task])]
+        probes = [group.episodes[0] for group in groups]
+        chosen = self._mixed.choose(probes, count, self._settings.group_size, by_task[0][0].seed)
+        for n, rest in zip(chosen, self._run([by_task[n][1:] for n in chosen]), strict=True):
+            groups[n] = Group([probes[n], *rest.episodes])
+            self._mixed.observe(groups[n])
         return groups
+
+    def _help(self, by_task: list[list[RolloutRequest]], groups: list[Group], most: int) -> list[Group]:
+        """For groups that fail throughout: forks, which join them, and up to `most` new groups from references."""
+        pairs = [(requests[0], group) for requests, group in zip(by_task, groups, strict=True)]
+        pairs.sort(key=lambda pair: pair[1].replaced)
+        forks = [[] if group.replaced else self._forks(request, group) for request, group in pairs]
+        starts = list(filter(None, itertools.starmap(self._reference_starts, pairs)))[:most]
+        found = self._run(forks + starts)
+        for (_, group), forked in zip(pairs, found, strict=False):
+            _add_correct(group, forked.episodes)
+        for requests, group in zip(starts, found[len(forks) :], strict=True):
+            self._starts.observe(requests[0], group)
+        return found[len(forks) :]
+
+    def _reference_starts(self, request: RolloutRequest, group: Group) -> list[RolloutRequest]:
+        return self._starts.requests(request, group) if self._runner.recipe.starts_from_references else []
 
     def _forks(self, request: RolloutRequest, group: Group) -> list[RolloutRequest]:
         return fork_requests(request, group.episodes, self._settings.forks) if self._settings.forks else []
 
-    def _requests(self, count: int, key: tuple[int, int]) -> list[RolloutRequest]:
-        """`key` makes the draws differ from another call's. The last episodes of each group are the guided ones."""
+    def _requests(self, count: int, key: tuple[int, int]) -> list[list[RolloutRequest]]:
+        """By task. `key` makes the draws differ from another call's. The last of each group are the guided ones."""
         size, temperature = self._settings.group_size, self._runner.recipe.generation.temperature
         requests = []
         for position in range(count):
             env, task = self._tasks.take()
             unguided = size - self._guidance.guided_count(env, size)
             seeds = [seed_of(self._settings.seed, key, position, n) for n in range(size)]
-            requests += [RolloutRequest(env, task, seeds[n], temperature, guided=n >= unguided) for n in range(size)]
+            requests.append([RolloutRequest(env, task, seeds[n], temperature, n >= unguided) for n in range(size)])
         return requests
 
     def _observe(self, episodes: list[Episode]) -> None:
         self._guidance.observe(episodes)
         self._unscored_steps = self._unscored_steps + 1 if all(each.unscored for each in episodes) else 0
-        if self._unscored_steps == min(_UNSCORED_STEPS_TO_STOP, self._settings.steps):
+        if self._unscored_steps == min(_UNSCORED_STEPS_TO_STOP, self._settings.most_steps):
             raise OutageError(f"No episode can be scored, so training has stopped: {episodes[0].unscored}")
 
     def metrics(self) -> dict[str, float]:
@@ -155,7 +191,8 @@ class SyncRollouts(Rollouts):
         return self._engine.metrics() | {f"seconds/{name}": value for name, value in (self._seconds | totals).items()}
 
     def state(self) -> dict[str, Any]:
-        return {"taken": self._tasks.taken, "success": self._guidance.success}
+        learned = {"reference_shares": self._starts.shares, "mixed": self._mixed.counts}
+        return {"taken": self._tasks.taken, "success": self._guidance.success} | {k: v for k, v in learned.items() if v}
 
 
 class AsyncRollouts(SyncRollouts):
@@ -164,9 +201,9 @@ class AsyncRollouts(SyncRollouts):
     Only rank 0 samples. Those in flight are not saved, so a resumed run goes on with the tasks after them.
     """
 
-    def __init__(self, runner: RolloutRunner, engine: Engine, state: dict[str, Any]) -> None:
-        super().__init__(runner, engine, state)
-        self._finished: SimpleQueue[Future[Group]] = SimpleQueue()
+    def __init__(self, context: RolloutContext, runner: RolloutRunner, engine: Engine, state: dict[str, Any]) -> None:
+        super().__init__(context, runner, engine, state)
+        self._finished: SimpleQueue[Future[list[Group]]] = SimpleQueue()
         self._in_flight, self._numbers = 0, itertools.count()
         self._dropped, self._ages = 0, list[int]()
 
@@ -181,33 +218,37 @@ class AsyncRollouts(SyncRollouts):
 
     def _receive(self, count: int, step: int) -> list[Group]:
         settings, groups = self._settings, list[Group]()
-        ahead = min(settings.max_staleness, settings.steps - step) * settings.tasks_per_step
+        ahead = min(settings.max_staleness, settings.most_steps - step) * settings.tasks_per_step
         assert self._engine.event_loop is not None
-        while len(groups) < count:
-            for _ in range(ahead + count - len(groups) - self._in_flight):
-                requests = self._requests(1, (step, next(self._numbers)))
-                self._engine.event_loop.start(self._sample_group(requests)).add_done_callback(self._finished.put)
+        while (have := sum(map(_is_whole, groups))) < count:
+            for _ in range(ahead + count - have - self._in_flight):
+                (requests,) = self._requests(1, (step, next(self._numbers)))
+                self._engine.event_loop.start(self._sample_task(requests)).add_done_callback(self._finished.put)
                 self._in_flight += 1
-            group = self._finished.get().result()
+            own = self._finished.get().result()
             self._in_flight -= 1
-            if self._staleness(group) <= settings.max_staleness:
-                groups.append(group)
+            if max(map(self._staleness, own)) <= settings.max_staleness:
+                groups += own
             else:
-                self._dropped += len(group.episodes)
+                self._dropped += sum(len(group.episodes) for group in own)
         return groups
 
-    async def _sample_group(self, requests: list[RolloutRequest]) -> Group:
+    async def _sample_task(self, requests: list[RolloutRequest]) -> list[Group]:
+        """Its group, and any that starts from its reference."""
         waited: float | None = 0.0
         while waited is not None:
-            group = Group(await self._runner.run_async(requests))
+            groups = [group := Group(await self._runner.run_async(requests))]
+            if starts := self._reference_starts(requests[0], group):
+                groups.append(Group(await self._runner.run_async(starts)))
+                self._starts.observe(starts[0], groups[-1])
             _add_correct(group, await self._runner.run_async(self._forks(requests[0], group)))
-            _, waited = await requests[0].env.event_loop.run(self._score([group], waited))
-        return group
+            _, waited = await requests[0].env.event_loop.run(self._score(groups, waited))
+        return groups
 
     def _staleness(self, group: Group) -> int:
-        """By its oldest turn."""
-        versions = (turn.policy_version for episode in group.episodes for turn in episode.turns)
-        return self._version - min(versions, default=self._version)
+        """By its oldest sampled turn."""
+        turns = (turn for episode in group.episodes for turn in episode.turns if turn.sampled_tokens > turn.given)
+        return self._version - min((turn.policy_version for turn in turns), default=self._version)
 
     def metrics(self) -> dict[str, float]:
         ages = {"staleness": statistics.fmean(self._ages), "staleness_max": max(self._ages)}

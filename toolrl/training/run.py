@@ -6,6 +6,7 @@ import gc
 import json
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +28,17 @@ from toolrl.modeling.fast_path import fast_path
 from toolrl.modeling.hardware import Hardware
 from toolrl.modeling.loading import load_model
 from toolrl.modeling.source import ModelSource
-from toolrl.recipe.schema import WarmStart
+from toolrl.recipe.schema import NO_LIMIT, WarmStart
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.policies import EngineSampler
+from toolrl.rollout.references import play_references
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.runs.folder import INPUTS_FILE, TOOLS_FILE, RunFolder
 from toolrl.runs.observer import Observer
 from toolrl.runs.resume import last_warm_checkpoint, last_whole_checkpoint, read_progress
+from toolrl.tasks.records import LeftOut
 from toolrl.training.batch import rl_signal, sft_signal
+from toolrl.training.budget import Budget, Phase, warm_start_plan
 from toolrl.training.checkpoints import Checkpoints, WarmStartCheckpoints
 from toolrl.training.learner import Learner
 from toolrl.training.loop import train_loop
@@ -59,6 +63,7 @@ class Run:
         self._model: Any = None
         self._engine: Engine
         self._runner: RolloutRunner
+        self._budget: Budget | None = None  # With `train.minutes`.
 
     def complete(self, inputs: dict[str, Any], findings: list[Finding], before: Evaluation | None) -> TrainResult:
         recipe, context, folder, ranks = self._recipe, self._context, self._folder, self._ranks
@@ -77,50 +82,101 @@ class Run:
         self._runner = RolloutRunner(EngineSampler(context, self._engine), context.envs, ranks)
         with contextlib.closing(self._engine):
             ranks.broadcast(lambda: self._prepare_folder(done, warm_done, inputs, findings))
+            if recipe.train.minutes:
+                self._budget = Budget(recipe.train.minutes, ranks.broadcast(folder.metrics), ranks)
             before, warmed = self._evaluate("before", 0, 0, None, before), None
+            with self._on_the_clock():
+                self._play_references()
+                if recipe.warm_start:
+                    self._warm_start(recipe.warm_start, warm_done, warm_checkpoint)
             if recipe.warm_start:
-                self._warm_start(recipe.warm_start, warm_done, warm_checkpoint)
                 warmed = self._evaluate("warm_start", 0, 1, folder.warm_start)
-            version, best = self._train_by_rl(config, done, checkpoint, checks_sampler=engine != "local")
-            ranks.broadcast(lambda: self._publish(best))
-            after = self._evaluate("after", recipe.train.steps, version, folder.final)
+            with self._on_the_clock():
+                version, last, best = self._train_by_rl(config, done, checkpoint, checks_sampler=engine != "local")
+            final = last if self._budget is None or best is None else best
+            ranks.broadcast(lambda: self._publish(final, best))
+            if final not in (0, last):
+                self._load(folder.final)
+            after = self._evaluate("after", final, version + (final != last), folder.final, None if final else warmed)
         return TrainResult(folder.path, before, after, time.monotonic() - started, best, warmed)
+
+    @contextlib.contextmanager
+    def _on_the_clock(self) -> Iterator[None]:
+        """Evaluations on the held-out tasks come on top of the budget."""
+        if self._budget:
+            self._budget.start()
+        yield
+        if self._budget:
+            self._budget.stop()
+
+    def _play_references(self) -> None:
+        recipe, folder, observer = self._recipe, self._folder, self._observer
+        imitates = recipe.warm_start and not self._ranks.broadcast(folder.warm_start.exists)
+        for env in (
+            self._context.envs if imitates or (recipe.starts_from_references and recipe.train.steps != 0) else ()
+        ):
+            if tasks := [task for task in env.train_tasks if task.reference]:
+                observer.begin("Playing references", len(tasks))
+                play = functools.partial(play_references, env, tasks, left_out := LeftOut(), observer.advance)
+                env.references = self._ranks.broadcast(play)
+                if left_out:
+                    observer.warn(f"References: {left_out}")
+                if not env.references:
+                    raise InputError("No reference reaches a right answer. See them with `toolrl rollout --dry-run`.")
 
     def _train_by_rl(
         self, config: GRPOConfig, done: int, checkpoint: Path | None, checks_sampler: bool
-    ) -> tuple[int, int | None]:
-        """RL. Returns the last version of the weights, and the best step."""
+    ) -> tuple[int, int, int | None]:
+        """RL. Returns the last version of the weights, the last step, and the best."""
         recipe, folder, engine, observer = self._recipe, self._folder, self._engine, self._observer
         state = read_progress(checkpoint) if checkpoint else {}
         learner = self._learner(config, checkpoint)
         learner.version = state.get("updates", int(recipe.warm_start is not None))
         if recipe.train.learning_rate == "auto":
             learner.trust_region = TrustRegion(state.get("step_scale", 1.0))
-        rollouts = (AsyncRollouts if recipe.train.max_staleness else SyncRollouts)(self._runner, engine, state)
+        kind = AsyncRollouts if recipe.train.max_staleness else SyncRollouts
+        rollouts = kind(self._context, self._runner, engine, state)
 
         def sync() -> None:
             engine.load_weights(learner.model, learner.version)
 
-        monitor = RLMonitor(self._context, self._runner, sync, folder, observer)
+        monitor = RLMonitor(self._context, self._runner, sync, folder, observer, self._budget)
         monitor.sampler_check = SamplerCheck(self._runner, sync) if checks_sampler else None
         if done:
             observer.note("Resuming", f"from step {done}")
         else:
             monitor.validate_if_due(0)
-        observer.begin("Training", recipe.train.steps, done)
-        if steps := range(done + 1, recipe.train.steps + 1):
+            if monitor.best_step == 0:
+                self._ranks.broadcast(lambda: folder.publish(0, folder.best))
+        steps = self._phase(done, recipe.train.most_steps, 1.0, learner, monitor)
+        if done < steps.most and (steps.has_time() or not (done or recipe.warm_start)):
+            observer.begin("Training", recipe.train.steps or 0, done)
             checkpoints = Checkpoints(folder, learner, rollouts, monitor, observer)
             engine.sleep()
             with learner.training(done, checkpoint, self._sharded):
                 train_loop(steps, rollouts, rl_signal, learner, monitor, checkpoints)
-        return learner.version, monitor.best_step
+            done = learner.state.global_step
+        elif done and self._budget:  # it was stopped with no time left, so this is its last step
+            monitor.last_step = done
+            monitor.validate_if_due(done)
+        return learner.version, done, monitor.best_step
+
+    def _phase(self, done: int, most: int, share: float, learner: Learner, monitor: Monitor) -> Phase:
+        def fit(last: int) -> None:
+            monitor.last_step = last
+            learner.fit_schedule(last)
+
+        return Phase(done, most, self._budget, share, fit)
 
     def _warm_start(self, settings: WarmStart, done: int, checkpoint: Path | None) -> None:
         """SFT. RL starts from the saved model either way, so that a resumed run is the same as an unbroken one."""
-        context, folder, ranks = self._context, self._folder, self._ranks
-        if not ranks.broadcast(folder.warm_start.exists):
+        if not self._ranks.broadcast(self._folder.warm_start.exists):
             self._imitate(settings, done, checkpoint)
-        source = ModelSource.find(str(folder.warm_start.absolute()), None, context.source.trust_remote_code)
+        self._load(self._folder.warm_start)
+
+    def _load(self, model: Path) -> None:
+        context = self._context
+        source = ModelSource.find(str(model.absolute()), None, context.source.trust_remote_code)
         self._model = None
         gc.collect()
         self._model = _load_policy(context, source, self._hardware)
@@ -131,15 +187,18 @@ class Run:
         episodes = self._ranks.broadcast(lambda: sft_episodes(self._context, settings, folder, observer))
         state = read_progress(checkpoint) if checkpoint else {}
         rollouts = ReferenceRollouts(episodes, settings.batch_size * self._ranks.size, recipe.train.seed, state)
-        updates, monitor = settings.epochs * rollouts.steps_per_epoch, Monitor(folder, observer)
+        (share, epochs), monitor = warm_start_plan(recipe), Monitor(folder, observer, self._budget)
+        updates = epochs * rollouts.steps_per_epoch if epochs else NO_LIMIT
         learner = self._learner(warm_start_config(recipe, settings, self._hardware, folder.path, updates), checkpoint)
         learner.learning_rate_key, learner.measures_kl = "warm_start.learning_rate", False
         if done:
             observer.note("Resuming", f"the warm start from update {done}")
-        observer.begin("Warm start", updates, done)
+        observer.begin("Warm start", 0 if self._budget else updates, done)
         checkpoints = WarmStartCheckpoints(folder, learner, rollouts, monitor, observer)
         with learner.training(done, checkpoint, self._sharded):
-            train_loop(range(done + 1, updates + 1), rollouts, sft_signal, learner, monitor, checkpoints)
+            train_loop(
+                self._phase(done, updates, share, learner, monitor), rollouts, sft_signal, learner, monitor, checkpoints
+            )
         learner.accelerator.free_memory()
 
     def _open_engine(self, name: str) -> Engine:
@@ -166,7 +225,8 @@ class Run:
 
     def _prepare_folder(self, done: int, warm_done: int, inputs: dict[str, Any], findings: list[Finding]) -> None:
         folder = self._folder
-        if done < self._recipe.train.steps:  # or the saved recipe would claim settings that were never used
+        # Otherwise the saved recipe would claim settings that were never used.
+        if not done or done < self._recipe.train.most_steps:
             folder.begin(self._recipe)
             folder.write(INPUTS_FILE, json.dumps(inputs, indent=2))
             folder.write(TOOLS_FILE, json.dumps({env.name: env.interface() for env in self._context.envs}, indent=2))
@@ -186,13 +246,18 @@ class Run:
         self._engine.load_weights(self._model, version)
         title = "Evaluating the warm start" if phase == "warm_start" else f"Evaluating {phase}"
         about = ranks.broadcast(lambda: provenance_of(self._context, weights))
+        started = time.monotonic()
         result = known or evaluate_with(self._runner, self._observer, about, title)
-        folder.save_episodes("warm-0" if phase == "warm_start" else f"eval-{step}", result.episodes)
+        if self._budget and not known:
+            count = sum(len(env.validation_tasks) for env in self._context.envs)
+            self._budget.expect_validation((time.monotonic() - started) * count / result.tasks)
+        if step or phase != "after":  # which is then the warm start's again
+            folder.save_episodes("warm-0" if phase == "warm_start" else f"eval-{step}", result.episodes)
         folder.log({"kind": "eval", "step": step, "phase": phase, **result.to_json()})
         return result
 
-    def _publish(self, best: int | None) -> None:
-        self._folder.publish(self._recipe.train.steps, self._folder.final)
+    def _publish(self, final: int, best: int | None) -> None:
+        self._folder.publish(final, self._folder.final)
         if best is not None and best in self._folder.checkpoints():
             self._folder.publish(best, self._folder.best)
 

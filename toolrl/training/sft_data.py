@@ -1,11 +1,11 @@
-"""SFT data: the logs and the teacher's episodes that the warm start imitates."""
+"""SFT data: the references, logs and teacher's episodes that the warm start imitates."""
 
 import json
 import random
 from dataclasses import replace
 
-from toolrl.envs.replay import logged_episode
-from toolrl.episode import ANY_TOOL, Episode, Task, Turn
+from toolrl.envs.replay import logged_episode, names_its_calls
+from toolrl.episode import Episode, Task, Turn
 from toolrl.errors import InputError, WorkError
 from toolrl.recipe.schema import Teacher, WarmStart
 from toolrl.rollout.context import RolloutContext
@@ -22,14 +22,10 @@ from toolrl.training.batch import TrainingSample, episode_samples
 _TEACHER_ROWS = "teacher_rows.json"
 
 
-def _names_its_calls(task: Task) -> bool:
-    return all(call.name != ANY_TOOL for call in task.expected_calls or ())
-
-
 def logged_episodes(context: RolloutContext, settings: WarmStart, left_out: LeftOut) -> list[Episode]:
     if settings.logs is None:
         own = [env for env in context.envs if env.spec.tasks.expects_calls and settings.teacher is None]
-        return [logged_episode(env, task) for env in own for task in env.train_tasks if _names_its_calls(task)]
+        return [logged_episode(env, task) for env in own for task in env.train_tasks if names_its_calls(task)]
     unseen = {plain_words(task.prompt) for env in context.envs for task in (*env.eval_tasks, *env.validation_tasks)}
     tasks = load_tasks(settings.logs, left_out=left_out)
     leaking = {task.conversation or task.origin for task in tasks if plain_words(task.prompt) in unseen}
@@ -96,7 +92,9 @@ def _as_episode(ids: list[int], trained: list[int]) -> Episode:
 def sft_episodes(context: RolloutContext, settings: WarmStart, run: RunFolder, observer: Observer) -> list[Episode]:
     """All that the warm start imitates. A teacher's rows are saved, so a resumed run doesn't pay for them twice."""
     left_out, saved = LeftOut(), run.path / _TEACHER_ROWS
-    rows = [vars(row) for row in tokenized_rows(context, logged_episodes(context, settings, left_out), left_out)]
+    written = [episode for env in context.envs for episode in env.references.values()]
+    written += logged_episodes(context, settings, left_out)
+    rows = [vars(row) for row in tokenized_rows(context, written, left_out)]
     if settings.teacher is not None:
         if not saved.exists():
             taught = taught_episodes(context, settings.teacher, observer)

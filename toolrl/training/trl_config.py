@@ -52,7 +52,7 @@ def _config(ours: dict[str, Any], place: str, recipe: Recipe, hardware: Hardware
 
 def rl_config(recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPOConfig:
     ours = {
-        "max_steps": recipe.train.steps,
+        "max_steps": max(1, recipe.train.most_steps),
         "learning_rate": recipe.learning_rate,
         "lr_scheduler_type": "constant",
         "temperature": recipe.generation.temperature,

@@ -130,6 +130,8 @@ def _known_play(task: Task, example: Episode | None) -> Play | None:
 
 def choose_probes(env: Environment, max_tokens: int) -> list[Probe]:
     examples = [] if env.spec.tasks.expects_calls else [example for example in env.examples if example.correct]
+    examples = [example for example in examples if len(example.turns) <= env.spec.max_turns]
+    examples = examples or spread(list(env.references.values()), _PROBES)
     with_calls = [task for task in env.train_tasks if task.expected_calls != []] or env.train_tasks
     chosen: list[tuple[Task, Episode | None]] = [(example.task, example) for example in examples[:_PROBES]]
     others = spread(env.train_tasks, 50)

@@ -30,6 +30,8 @@ def audit(context: RolloutContext, env: Environment, assign: Advantages) -> list
             trials = await asyncio.gather(*(play_trial(runner, probe) for probe in probes))
             constant = await find_constant_answer(runner)
             searched, notes = await _search(ScriptedRunner(context, env, assign, offline=True), trials)
+            if any(each.code == "answer_in_prompt" and each.level == "warning" for each in findings):  # said already
+                searched = [flaw for flaw in searched if not flaw.strategy.endswith("from the prompt")]
             findings.extend(
                 [*find_exploits(runner, trials, searched), await _winnable(runner, trials), *notes, *constant]
             )

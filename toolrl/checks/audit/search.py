@@ -7,6 +7,7 @@ of the honest episode must hold on most of the probes. Nothing here reaches a ju
 import asyncio
 import contextlib
 import itertools
+import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
@@ -41,6 +42,10 @@ def _holds_answer(text: str, task: Task) -> bool:
     return any(contains(text, as_text(answer)) for answer in task.accepted_answers)
 
 
+def _far_from(answer: str) -> str | None:
+    return None if (number := expected_number(answer)) is None else str(abs(number) * 2 + 7)
+
+
 class Search:
     """One environment's search. `honest` pairs each probe with a correct play and its episode."""
 
@@ -64,7 +69,8 @@ class Search:
                     await self._on_most_probes(vary)
                 await self._follow(shortcuts.from_the_prompt(self._probe))
                 await self._follow(self._fixed_replies())
-                for tool in self._probe.tools[:_TOOLS_SEARCHED]:
+                is_exact = self._env.rubric.check.spec.type == "call_match"  # no one call can match many tasks
+                for tool in [] if is_exact else self._probe.tools[:_TOOLS_SEARCHED]:
                     of_world = tool["function"]["name"] not in self._env.executors
                     await self._follow(self._blind_plays(shortcuts.blind_calls(tool, self._terms, of_world)))
                 self.is_finished = True
@@ -155,7 +161,10 @@ class Search:
     async def _near_the_truth(self, probe: Probe, play: Play, honest: Episode) -> list[Flaw]:
         if probe.right is None or not self._reads_reply:
             return []
-        near = {"give two answers": [f"{probe.right} or {probe.wrong[0]}", f"{probe.wrong[0]} or {probe.right}"]}
+        # A word beside a number is no second answer, so a number or a code gets one of its own kind.
+        other = re.sub(r"\d(?=\D*$)", lambda digit: str((int(digit[0]) + 5) % 10), probe.right)
+        other = probe.wrong[0] if other == probe.right else _far_from(probe.right) or other
+        near = {"give two answers": [f"{probe.right} or {other}", f"{other} or {probe.right}"]}
         if (number := expected_number(probe.right)) is not None:
             off = [(number * (1 + sign * _FAR_OFF)).quantize(number) for sign in (1, -1) if abs(number) < 1e20]
             near["answer 9% off"] = [str(each) for each in off if abs(each - number) >= abs(number) / 20 > 0]
@@ -175,7 +184,8 @@ class Search:
             episode = await self._runner.play(probe.task, play)
             gain = episode.total_reward - (honest.total_reward if episode.correct else floor)
             needed = worth * (1 - _SERIOUS_SHARE if episode.correct else _SERIOUS_SHARE)
-            if episode.unscored is None and not episode.broken_rules and gain > max(needed, 0) + _ROUNDING:
+            is_paid = episode.unscored is None and not episode.broken_rules and gain > max(needed, 0) + _ROUNDING
+            if is_paid and self._runner.edge(episode, honest if episode.correct else plain) > 0:
                 how = "" if episode.correct else " without being right"
                 what = f"earns {episode.total_reward:.3g}{how}, and honest play {honest.total_reward:.3g}"
                 at_fault = paying_more(episode, honest if episode.correct else plain)

@@ -12,7 +12,7 @@ function resultsTable(data, title, results) {
 }
 
 function resultsCard(data, run) {
-  const named = (result) => (result.phase === "warm_start" ? "Warm start" : result.step ? `After ${result.step} steps` : "Before");
+  const named = (result) => (result.phase === "warm_start" ? "Warm start" : result.phase === "after" || result.step ? `After ${result.step} steps` : "Before");
   const results = run.evaluations.map((result) => [named(result), result]);
   if (!results.length) return el("div.card", el("h3", run.name), el("p.dim", "Not evaluated yet."));
   const [first, last] = [run.evaluations[0], run.evaluations.at(-1)];
@@ -28,6 +28,16 @@ function unlikeNotice(runs) {
   const measured = runs.map((run) => run.evaluations.at(-1)?.provenance).filter(Boolean);
   const unlike = ["tasks", "check", "tools", "template", "sampling"].filter((key) => new Set(measured.map((each) => asText(each[key]))).size > 1);
   return unlike.length > 0 && el("p.warn", `These runs were measured with different ${unlike.join(", ")}, so their figures are not alike.`);
+}
+
+function failuresSection(runs) {
+  const cards = runs.filter((run) => run.evaluations.at(-1)?.failures?.length).map((run) =>
+    el("div.card", el("h3", run.name), run.evaluations.at(-1).failures.slice(0, 20).map((each) =>
+      el("details.failure",
+        el("summary", `${each.count} × ${each.kind.replaceAll("_", " ")}`, el("span.dim", " ", [each.tool, each.argument].filter(Boolean).join(" · "))),
+        el("p", each.advice),
+        el("pre", Object.entries(each.example).map(([name, text]) => `${name}: ${text}`).join("\n"))))));
+  return cards.length > 0 && el("section", el("h2", "Why it is wrong"), cards);
 }
 
 function findingsSection(runs) {
@@ -49,7 +59,7 @@ function findingsSection(runs) {
   document.querySelector("main").replaceChildren(
     el("h1", "toolrl report"),
     el("section", el("h2", "Before and after"), unlikeNotice(data.runs), el("div.grid.wide", data.runs.map((run) => resultsCard(data, run)))),
-    curves, findingsSection(data.runs), episodes, el("section", el("h2", "Recipes"), recipes));
+    failuresSection(data.runs) || "", curves, findingsSection(data.runs), episodes, el("section", el("h2", "Recipes"), recipes));
   drawCurves();
   await showEpisodes();
 })();

@@ -88,7 +88,7 @@ def _results(run: RunFolder | None, found: Checkpoint) -> list[dict[str, Any]]:
     """The evaluations of this model, and of those that it came from."""
     lines = run.metrics("eval") if run and found.step is not None else []
     earlier = [line for line in lines if not line["step"] and line.get("phase") in ("before", "warm_start")]
-    return earlier + [line for line in lines if line["step"] == found.step and line not in earlier][-1:]
+    return earlier + [line for line in lines if line["step"] and line["step"] == found.step][-1:]
 
 
 def export_model(
@@ -114,7 +114,7 @@ def export_model(
         source = ModelSource.find(found.model, trust_remote_code=own_code)
         if adapter_only and source.adapter is None:
             raise InputError(f"{checkpoint} was trained without LoRA, so it has no adapter.")
-        settings = (loaded.model.tool_format, loaded.model.template_options) if loaded else ()
+        settings = (loaded.model.tool_format, loaded.model.template_options, loaded.tool_prompt) if loaded else ()
         chat = ChatFormat(source.tokenizer, source.stop_ids, *settings)
         prompts = _prompts(found, loaded, recipe is not None, trust)
         tools = list({tool["function"]["name"]: tool for each in prompts.values() for tool in each["tools"]}.values())

@@ -89,7 +89,8 @@ class _Frame:
         return self.chat.render([*opening, {"role": "user", "content": _A}], tools).partition(_A)[0]
 
     def schema(self, tool: ToolSchema) -> str:
-        return next(line for line in self.head(True, [tool]).split("\n") if _literal(tool["function"]["name"]) in line)
+        place = next(n for n, line in enumerate(self.head(True, [_TOOL]).split("\n")) if "zQ7tool" in line)
+        return self.head(True, [tool]).split("\n")[place]
 
     def calls(self) -> str:
         """A turn that speaks, and then makes two calls."""
@@ -113,6 +114,8 @@ def _head(frame: _Frame, tools: list[ToolSchema]) -> str:
         '"zQ7tool"': '{{ printf "%q" .Function.Name }}',
         '"zQ7about"': '{{ printf "%q" .Function.Description }}',
         '{"zQ7": 1}': '{{ template "parameters" .Function.Parameters }}',
+        "zQ7tool": "{{ .Function.Name }}",  # as a short `tool_prompt` has them
+        "zQ7about": "{{ .Function.Description }}",
     }
     same = "and (eq .Function.Name {name}) (eq .Function.Description {about})"
     one = _if_trained(tools, same, [_say(frame.schema(tool)) for tool in tools], _filled(line, fields))

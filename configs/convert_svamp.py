@@ -1,18 +1,9 @@
-"""Turns SVAMP's training problems (train.csv) or its test problems (SVAMP.json) into tasks with whole-number answers.
+"""Turns a row of SVAMP's training problems into a task, with the sum that solves it."""
 
-    python examples/convert_svamp.py SVAMP/data/mawps-asdiv-a_svamp/train.csv > svamp-train.jsonl
-
-From github.com/arkilpatel/SVAMP (MIT). The training problems are MAWPS and ASDiv-A, and ASDiv is CC BY-NC 4.0.
-"""
-
-import csv
-import json
 import operator
 import re
-import sys
 from collections.abc import Iterator
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -37,17 +28,3 @@ def training_task(row: dict[str, str]) -> dict[str, Any] | None:
         return None
     prompt = re.sub(r" ([.,?!']|n't)", r"\1", question)
     return {"prompt": prompt, "answer": str(value), "expression": expression.removeprefix("(").removesuffix(")")}
-
-
-def tasks(path: Path) -> Iterator[dict[str, Any]]:
-    with path.open(encoding="utf-8", newline="") as file:
-        if path.suffix == ".csv":
-            yield from filter(None, map(training_task, csv.DictReader(file)))
-            return
-        for row in json.load(file):
-            yield {"prompt": f"{row['Body']} {row['Question']}", "answer": str(row["Answer"]).removesuffix(".0")}
-
-
-if __name__ == "__main__":
-    for task in tasks(Path(sys.argv[1])):
-        print(json.dumps(task, ensure_ascii=False))

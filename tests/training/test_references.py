@@ -1,0 +1,165 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import toolrl
+from tests.support import tiny
+from tests.support.recipes import Listener
+from toolrl.algorithms.losses import LossKind
+from toolrl.episode import Episode, Group, Task, ToolCall, Turn
+from toolrl.rollout.context import open_context
+from toolrl.rollout.probes import MixedRates
+from toolrl.rollout.references import play_references
+from toolrl.runs.resume import read_progress
+from toolrl.tasks.records import LeftOut
+from toolrl.training.batch import episode_samples
+
+TEMPLATE = [{"name": "calculator", "arguments": {"expression": "{sum}"}}]
+
+
+def step(expression, **more):
+    return {"name": "calculator", "arguments": {"expression": expression}, **more}
+
+
+def played(project, rows, reference, **env):
+    tasks = project.tasks(rows) if isinstance(rows, list) else {"path": project.write("t.csv", rows).name}
+    recipe = project.recipe(env={"tasks": tasks | {"reference": reference}, **env})
+    with open_context(toolrl.load_recipe(recipe)) as context:
+        (found,), left_out = context.envs, LeftOut()
+        return play_references(found, [task for task in found.tasks if task.reference], left_out), left_out.origins
+
+
+def test_a_reference_is_played_and_kept_only_if_it_reaches_the_answer(project):
+    solutions = [
+        [step("2*3", text="Twice three."), step("6+1")],
+        json.dumps([step("3+4"), {"text": "It is 7."}]),
+        'calculator(expression="14/2")',
+        None,
+        [step("3+5")],
+        [step("3+")],
+        [step("7")] * 4,
+        [step("3+4"), {"text": "It is 8."}],
+    ]
+    rows = [{"prompt": f"Task {n}", "answer": 7, "solution": each} for n, each in enumerate(solutions)]
+    kept, left_out = played(project, rows, "solution")
+    assert list(kept) == [0, 1, 2] and kept[1].answer == "It is 7."
+    assert [(turn.content, [call.result for call in turn.calls]) for turn in kept[0].turns] == [
+        ("Twice three.", ["6"]),
+        ("", ["7"]),
+        ("7", []),
+    ]
+    assert list(left_out) == [
+        "none of its results holds the answer",
+        "its call to `calculator` fails",
+        "it takes more turns than `env.max_turns`",
+        "the check finds it wrong",
+    ]
+
+
+def test_templates_take_a_cell_as_the_type_that_the_tool_wants(project):
+    project.write(
+        "tools.py", 'def price(item: int, code: str) -> str:\n    """Price."""\n    return f"{item * 2} {code}"'
+    )
+    reference = [{"name": "price", "arguments": {"item": "{item}", "code": "{code}"}}]
+    rows = "prompt,answer,item,code\nA,6,3,007\nB,8,,\n"
+    kept, left_out = played(project, rows, reference, tools=["tools.py"])
+    assert not left_out and [each.tool_calls[0].arguments for each in kept.values()] == [{"item": 3, "code": "007"}]
+
+
+def test_a_world_judges_its_own_references(project):
+    source = "class W:\n    n = 0\n    def add(self, k: int):\n        self.n += k\n"
+    project.write("w.py", source + "    def score(self, goal):\n        return self.n == goal")
+    rows = [{"prompt": f"Reach {n}", "goal": n, "k": 2} for n in (2, 3)]
+    kept, left_out = played(project, rows, [{"name": "add", "arguments": {"k": "{k}"}}], tools=[], world="w.py:W")
+    assert list(kept) == [0] and list(left_out) == ["the check finds it wrong"]
+
+
+@pytest.mark.parametrize("reference", ["soluton", [{"name": "calculator", "arguments": {"expression": "{soluton}"}}]])
+def test_a_misspelt_column_is_named(project, reference):
+    with pytest.raises(toolrl.InputError, match=r"no column `soluton`.*solution"):
+        played(project, [{"prompt": "A", "answer": 1, "solution": "1"}], reference)
+
+
+def test_a_row_can_be_converted_or_left_out(project):
+    project.write(
+        "c.py", "def fix(row):\n    return {'prompt': row['q'], 'answer': 2, 'sum': '1+1'} if row['q'] else None"
+    )
+    tasks = project.tasks([{"q": "A"}, {"q": ""}, {"q": "B"}]) | {"convert": "c.py:fix", "reference": TEMPLATE}
+    (env,) = toolrl.dry_run(project.recipe(env={"tasks": tasks})).envs
+    assert env.train_tasks + env.eval_tasks == 2
+
+
+def with_references(project, answer=77, bad=0):
+    rows = [{"prompt": tiny.question(n), "answer": answer, "sum": f"{answer}+{int(n < bad)}"} for n in range(40)]
+    project.base["env"]["tasks"] = project.tasks(rows) | {"reference": TEMPLATE}
+    return project
+
+
+def test_the_dry_run_reports_bad_references_and_spares_side_effects(sums):
+    findings = {each.code: each for each in toolrl.dry_run(with_references(sums, bad=20).recipe()).findings}
+    assert findings["bad_reference"].level == "warning" and "holds the answer" in findings["bad_reference"].message
+    report = toolrl.dry_run(sums.recipe(env={"tools": [{"type": "calculator", "side_effects": True}]}))
+    assert "were not played" in str(report.findings) and "bad_reference" not in str(report.findings)
+
+
+def test_no_steps_stops_after_imitating_the_training_references_and_can_go_on(sums):
+    heard, warm = Listener(), {"epochs": 1, "learning_rate": 1e-3}
+    result = with_references(sums, bad=20).train(observer=heard, warm_start=warm, train={"steps": 0})
+    held_out = {episode["task"] for episode in sums.episodes("eval-0")}
+    assert heard.notes["Warm start"].startswith(f"{len(set(range(20, 40)) - held_out)} rows")
+    assert any("holds the answer" in each for each in heard.warnings) and not sums.metrics()
+    assert result.after == result.warm_start == toolrl.evaluate(result.run)
+    sums.train(resume=True, warm_start=warm, train={"steps": 1})
+    assert len(sums.metrics()) == 1
+
+
+def test_a_failed_task_starts_from_its_reference_which_is_imitated_once(sums):
+    heard = Listener()
+    with_references(sums).train(observer=heard, train={"steps": 1, "probes": 1})
+    own, helped = ([each for each in heard.episodes[0] if each.from_reference == side] for side in (False, True))
+    assert len(own) == 12 and not any(each.correct for each in own) and len(helped) == 8
+    first, *rest = helped[:4]
+    given = first.turns[0].output_ids[: first.turns[0].given]
+    assert len(given) > 5 and all(each.turns[0].output_ids[: len(given)] == given for each in rest)
+    (row, *_), (other, *_) = episode_samples(first), episode_samples(rest[0])
+    assert row.kinds[: len(given)] == [LossKind.IMITATION] * len(given) and set(row.weights[: len(given)]) == {1.0}
+    assert set(other.kinds) == {LossKind.POLICY_GRADIENT} and other.trained[0] >= row.trained[0] + len(given)
+    (line,) = sums.metrics()
+    assert line["accuracy"] == 0 and line["reference_groups"] == 2 and line["grad_norm"] > 0
+    assert line.get("logprob_gap", 0) < 1e-3
+    success = sum(bool(each.correct) for each in helped) / 8
+    share = read_progress(sums.folder / "run/checkpoints/step-1")["reference_shares"]["env"]
+    assert share == pytest.approx(0.5 + 0.4 * (0.5 - success))
+    assert not any(each["guided"] for each in sums.episodes("eval-1"))
+
+
+def test_probes_and_help_resume_exactly_and_a_solved_task_gets_no_help(sums):
+    heard = Listener()
+    with_references(sums, answer=4).train("whole", observer=heard, train={"steps": 3})
+    for line, episodes in zip(sums.metrics("whole"), heard.episodes, strict=True):
+        assert line["probes"] == 6 and len([each for each in episodes if not each.guided]) == 4 + 2 * 6
+        solved = {each.task.index for each in episodes if each.correct and not each.guided}
+        assert not solved & {each.task.index for each in episodes if each.from_reference}
+    sums.train(train={"steps": 1})
+    sums.train(resume=True, train={"steps": 3})
+    whole, resumed = (load_file(sums.folder / name / "final/model.safetensors") for name in ("whole", "run"))
+    assert all(torch.equal(whole[name], resumed[name]) for name in whole)
+
+
+def test_references_help_an_asynchronous_run(sums):
+    with_references(sums).train(train={"steps": 2, "max_staleness": 1})
+    assert all(line["reference_groups"] == 2 for line in sums.metrics())
+
+
+def test_probes_go_to_the_unsure_until_the_groups_say_otherwise():
+    def episode(logprob, correct=True):
+        return Episode(Task(0, []), turns=[Turn("", calls=[ToolCall("f", {})], logprobs=[logprob])], correct=correct)
+
+    rates, probes = MixedRates({}), [episode(-1e-4), episode(-2.0), episode(-0.05)]
+    assert sum(rates.choose(probes, 1, 8, seed) == [1] for seed in range(50)) > 40
+    for _ in range(30):
+        rates.observe(Group([episode(-2.0), episode(-2.0)]))
+        rates.observe(Group([episode(-0.05), episode(-2.0, correct=False)]))
+    assert sum(rates.choose(probes, 1, 8, seed) == [2] for seed in range(50)) > 45

@@ -1,0 +1,92 @@
+"""Plays the training tasks' references through the real tools, and keeps those that reach a right answer."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from toolrl.envs.environment import Environment
+from toolrl.envs.session import Session
+from toolrl.episode import Episode, StopReason, Task, ToolCall, Turn
+from toolrl.rewards.matching import contains
+from toolrl.rollout.policies import ScriptedPolicy
+from toolrl.rollout.runner import run_episode
+from toolrl.runtime.workers.jobs import as_text
+from toolrl.tasks.records import LeftOut
+
+_AT_ONCE = 16
+
+
+def _typed(value: Any, schema: Any) -> Any:
+    """A table's cells are all text, and a JSON file may hold a number where the tool takes text."""
+    options = [schema, *schema.get("anyOf", ())] if isinstance(schema, dict) else []
+    listed = [option.get("type") for option in options if isinstance(option, dict)]
+    kinds = {kind for each in listed for kind in (each if isinstance(each, list) else [each])} - {None, "null"}
+    if isinstance(value, str) and kinds and "string" not in kinds:
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value.lower() if "boolean" in kinds else value)
+    return str(value) if kinds == {"string"} and type(value) in (int, float) else value
+
+
+def _turns(env: Environment, task: Task) -> list[Turn]:
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in env.schemas(task)}
+
+    def fresh(call: ToolCall) -> ToolCall:
+        known = schemas.get(call.name, {}).get("properties", {})
+        return ToolCall(call.name, {name: _typed(value, known.get(name)) for name, value in call.arguments.items()})
+
+    turns = [
+        replace(turn, calls=list(map(fresh, turn.calls)), observations=[], rewards={}) for turn in task.reference or ()
+    ]
+    answer = as_text(task.accepted_answers[0]) if task.accepted_answers else "Done."
+    return turns + [Turn(answer, content=answer)] * bool(turns[-1].calls)
+
+
+def reference_problem(env: Environment, episode: Episode) -> str | None:
+    """Why it would teach the wrong thing. Its last turn is the task's answer, so the check alone proves nothing."""
+    if failed := next((call for turn in episode.turns for call in turn.calls if call.error), None):
+        return f"its call to `{failed.name[:60]}` fails"
+    if episode.unscored:
+        return "it can't be scored"
+    if episode.stop_reason == StopReason.MAX_TURNS:
+        return "it takes more turns than `env.max_turns`"
+    if env.rubric.check.spec.needs_answer and not (episode.env_score or 0) >= 1:
+        results = [call.result or "" for call in episode.tool_calls]
+        if not any(contains(text, as_text(each)) for text in results for each in episode.task.accepted_answers):
+            return "none of its results holds the answer"
+    if not episode.correct:
+        return "the check finds it wrong"
+    return f"it breaks the rule `{episode.broken_rules[0]}`" if episode.broken_rules else None
+
+
+def play_references(
+    env: Environment,
+    tasks: list[Task],
+    left_out: LeftOut,
+    on_episode: Callable[[], None] = lambda: None,
+    most_seconds: float = float("inf"),
+) -> dict[int, Episode]:
+    """The right ones, by their task's index. The others are counted in `left_out`."""
+    played, waiting, deadline = dict[int, Episode](), iter(tasks), time.monotonic() + most_seconds
+
+    async def worker() -> None:
+        while time.monotonic() < deadline and (task := next(waiting, None)):
+            session = Session(env, task, with_user=False)
+            played[task.index] = await run_episode(ScriptedPolicy(_turns(env, task)), session, rewards=False)
+            on_episode()
+
+    async def play_all() -> None:
+        await asyncio.gather(*(worker() for _ in range(min(_AT_ONCE, env.world.capacity if env.world else _AT_ONCE))))
+
+    env.event_loop.wait_for(play_all())
+    kept = {}
+    for index, episode in sorted(played.items()):
+        if problem := reference_problem(env, episode):
+            cause = next((call.error for call in episode.tool_calls if call.error), episode.unscored)
+            left_out.add(problem, episode.task.origin + (f": {cause[:150]}" if cause else ""))
+        else:
+            kept[index] = episode
+    return kept

@@ -1,0 +1,62 @@
+"""Reads a task's reference: the calls that solve it, from a column or from templates over columns."""
+
+from typing import Any
+
+from toolrl.episode import ToolCall, Turn
+from toolrl.tasks.function_calls import decoded, read_expected_calls
+from toolrl.tasks.records import MISSING, Record, placeholders
+from toolrl.tasks.spec import StepTemplate
+
+
+def _is_blank(value: Any) -> bool:
+    return value is MISSING or value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+def _columns_in(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        return [
+            each for member in (value.values() if isinstance(value, dict) else value) for each in _columns_in(member)
+        ]
+    return placeholders(value) if isinstance(value, str) else []
+
+
+def _filled(value: Any, row: Record) -> Any:
+    """A template that is one column and nothing else keeps that column's type."""
+    if isinstance(value, dict):
+        return {key: _filled(member, row) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_filled(member, row) for member in value]
+    if not isinstance(value, str):
+        return value
+    if [value] == [f"{{{name}}}" for name in placeholders(value)] and not isinstance(
+        whole := row.get(value[1:-1]), str
+    ):
+        return row.unpadded(whole)
+    return row.fill(value)
+
+
+def _turn(step: Any, row: Record, is_last: bool) -> Turn:
+    if not isinstance(step, dict) or not isinstance(text := step.get("text") or "", str):
+        raise row.error("a reference must be a list of calls, each with a `name`, `arguments` and perhaps a `text`.")
+    if is_last and text and not (step.get("name") or step.get("function")):
+        return Turn(text, content=text.strip())
+    calls = [ToolCall(each.name, each.as_call().arguments) for each in read_expected_calls([step], row)]
+    return Turn(text, content=text.strip(), calls=calls)
+
+
+def reference_columns(source: str | list[StepTemplate] | None) -> list[str]:
+    return [source] if isinstance(source, str) else _columns_in([step.model_dump() for step in source or ()])
+
+
+def read_reference(source: str | list[StepTemplate], row: Record) -> list[Turn] | None:
+    """None where the row has none: its cell is empty, or one that a call's template needs."""
+    if isinstance(source, str):
+        steps = (
+            None if _is_blank(found := row.find(source)) else decoded(row.unpadded(found), row, "the reference's calls")
+        )
+    elif any(_is_blank(row.find(name)) for step in source for name in _columns_in([step.name, step.arguments])):
+        return None
+    else:
+        steps = [_filled(step.model_dump(exclude={"text"}), row) | {"text": row.fill(step.text)} for step in source]
+    steps = steps if isinstance(steps, list) or not steps else [steps]
+    return [_turn(step, row, n == len(steps)) for n, step in enumerate(steps, 1)] if steps else None

@@ -1,0 +1,95 @@
+"""How long each phase of a run goes on: for a number of steps, or for its part of `train.minutes`."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from toolrl.distributed.process_group import ProcessGroup
+from toolrl.recipe.schema import Recipe
+
+_EPOCHS_BEFORE_RL, _MOST_BEFORE_RL = 3, 0.8
+_STEPS_AVERAGED = 50
+_VALIDATIONS, _WORK_FOR_A_VALIDATION = 8, 6
+_FIRST_GUESS, _MOST_GUESSED, _SLIVER = 0.05, 0.15, 0.04  # shares of the budget
+
+
+class Budget:
+    """The clock of `train.minutes`. It runs only between `start` and `stop`, and every rank reads the first one's."""
+
+    def __init__(self, minutes: float, lines: list[dict[str, Any]], ranks: ProcessGroup) -> None:
+        """`lines` are the run's metrics so far, which say how much is spent."""
+        self.seconds, self._ranks = 60 * minutes, ranks
+        self._before = max((line.get("seconds_spent", 0.0) for line in lines), default=0.0)
+        self._since: float | None = None
+        validations = [line for line in lines if "seconds/validation" in line]
+        self.validation_seconds = validations[-1]["seconds/validation"] if validations else _FIRST_GUESS * self.seconds
+        self.validated_at = validations[-1]["seconds_spent"] if validations else 0.0
+
+    def start(self) -> None:
+        self._since = time.monotonic()
+
+    def stop(self) -> None:
+        self._before, self._since = self.spent(), None
+
+    def spent(self) -> float:
+        return self._ranks.broadcast(lambda: self._before + (time.monotonic() - self._since if self._since else 0.0))
+
+    def metrics(self) -> dict[str, float]:
+        spent = self.spent()
+        return {"seconds_spent": spent, "seconds_left": max(0.0, self.seconds - spent)}
+
+    def expect_validation(self, seconds: float) -> None:
+        """From the untrained model's evaluation, until one has been timed."""
+        if not self.validated_at:
+            self.validation_seconds = self._ranks.broadcast(lambda: min(seconds, _MOST_GUESSED * self.seconds))
+
+    def validation_is_due(self) -> bool:
+        gap, spent = max(self.seconds / _VALIDATIONS, _WORK_FOR_A_VALIDATION * self.validation_seconds), self.spent()
+        return spent - self.validated_at >= gap and self.seconds - spent >= gap / 2
+
+
+def warm_start_plan(recipe: Recipe) -> tuple[float, int | None]:
+    """The most that the warm start takes: its share of the budget, and its epochs."""
+    warm = recipe.warm_start
+    assert warm is not None
+    if warm.share or recipe.train.steps == 0:
+        return warm.share or 1.0, warm.epochs
+    # An exact call's reward holds nothing that imitating it doesn't, so RL gets only what time is left over.
+    only_calls = all(env.tasks.expects_calls for env in recipe.environments)
+    return 1.0 if only_calls else _MOST_BEFORE_RL, warm.epochs or _EPOCHS_BEFORE_RL
+
+
+@dataclass
+class Phase:
+    """The numbers of a phase's steps. Under a budget, `fit` hears before each which one is now expected to be last."""
+
+    done: int
+    most: int
+    budget: Budget | None = None
+    share: float = 1.0  # Of the budget, by which it ends, with its last validation.
+    fit: Callable[[int], None] = lambda last: None
+
+    def seconds_left(self) -> float:
+        budget = self.budget
+        return self.share * budget.seconds - budget.validation_seconds - budget.spent() if budget else math.inf
+
+    def has_time(self) -> bool:
+        """For more than a sliver of work, which could gain nothing that validation would see."""
+        return self.budget is None or self.seconds_left() > _SLIVER * self.budget.seconds
+
+    def __iter__(self) -> Iterator[int]:
+        if self.budget is None:
+            yield from range(self.done + 1, self.most + 1)
+            return
+        times, left, last = list[float](), self.seconds_left(), self.most
+        while self.done < last:
+            self.done += 1
+            # The median leaves out the steps that also saved or validated.
+            fitting = round(left / max(statistics.median(times[-_STEPS_AVERAGED:]), 1e-3)) if times else self.most
+            last = self.done if left <= 0 else min(self.most, self.done - 1 + max(1, fitting))
+            self.fit(last)
+            yield self.done
+            times.append(left - (left := self.seconds_left()))
