@@ -3,16 +3,15 @@
 import operator
 import re
 from collections.abc import Iterator
-from fractions import Fraction
 from typing import Any
 
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
-def infix(prefix: Iterator[str]) -> tuple[str, Fraction]:
+def infix(prefix: Iterator[str]) -> tuple[str, float]:
     """An equation such as `* + 1 2 3` as a calculator takes it, and its value."""
     if (word := next(prefix)) not in _OPERATORS:
-        return word.removesuffix(".0"), Fraction(word)
+        return word.removesuffix(".0"), float(word)
     (left, a), (right, b) = infix(prefix), infix(prefix)
     return f"({left}{word}{right})", _OPERATORS[word](a, b)
 
@@ -24,7 +23,7 @@ def training_task(row: dict[str, str]) -> dict[str, Any] | None:
         re.sub(r"number(\d+)", lambda m: numbers[int(m[1])], row[k]) for k in ("Question", "Equation")
     )
     expression, value = infix(iter(equation.split()))
-    if value.denominator != 1 or value != Fraction(row["Answer"]):
+    if not value.is_integer() or value != float(row["Answer"]):
         return None
     prompt = re.sub(r" ([.,?!']|n't)", r"\1", question)
-    return {"prompt": prompt, "answer": str(value), "expression": expression.removeprefix("(").removesuffix(")")}
+    return {"prompt": prompt, "answer": int(value), "expression": expression.removeprefix("(").removesuffix(")")}

@@ -50,6 +50,7 @@ def sparse(path):
         ("huge.json", sparse, "over 4 GB"),
     ],
 )
+@pytest.mark.slow
 def test_past_a_limit_is_a_clear_refusal_within_2_gb(project, name, content, reason):
     content(project.folder / name) if content in (endless_row, sparse) else project.write(name, content())
     recipe = name if name.endswith("yaml") else project.recipe(env={"tasks": name})

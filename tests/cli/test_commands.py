@@ -20,6 +20,7 @@ def test_help_does_not_import_torch():
     assert not imported & {"torch", "transformers", "numpy"}
 
 
+@pytest.mark.slow
 def test_train_then_eval_rollout_and_chat(sums):
     trained = sums.run("train", sums.recipe().name)
     assert (trained.returncode, trained.stderr) == (0, "")
@@ -60,6 +61,7 @@ def test_a_script_gives_the_documented_json(project):
     assert advantages == pytest.approx([1.414, 0.707, 0, -1.414], abs=2e-3)
 
 
+@pytest.mark.slow
 def test_a_bare_dry_run_takes_the_quickstart(project):
     tiny.downloaded_tokenizer(tiny.SMOL)
     ended = project.run("rollout", "--dry-run", "--strict")
@@ -67,6 +69,7 @@ def test_a_bare_dry_run_takes_the_quickstart(project):
     assert "⟦5906<|im_end|>⟧" in ended.stdout
 
 
+@pytest.mark.slow
 def test_strict_fails_on_a_warning(project):
     project.recipe(env={"examples": [{"prompt": "1+1?", "calls": [{"name": "calculater"}], "answer": "2"}]})
     ended = project.run("rollout", "--dry-run", "--strict", "--json")
@@ -133,6 +136,7 @@ class Room(toolrl.WorldSpec):
 '''
 
 
+@pytest.mark.slow
 def test_a_package_adds_tools_rewards_and_environments(project):
     project.write("plugin.py", PLUGIN)
     (project.folder / "plugin-1.dist-info").mkdir()

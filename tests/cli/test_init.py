@@ -26,6 +26,7 @@ def warnings(recipe, *overrides):
     return [finding for finding in report.findings if finding.level != "info" and finding.code != "memory"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_template_passes_its_dry_run(project, name):
     tiny.downloaded_tokenizer(tiny.SMOL)

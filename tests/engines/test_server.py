@@ -91,6 +91,7 @@ def test_no_server_gets_a_remedy(sums):
         sums.train(generation=through(free_port(), patience=0.2))
 
 
+@pytest.mark.slow
 def test_it_listens_on_loopback_and_warns_of_anything_else(sums):
     assert "--host 127.0.0.1" in sums.run("serve", sums.recipe(), "--print").stdout
     assert "can load weights" in sums.run("serve", "config.yaml", "--print", "--host", "0.0.0.0").stderr

@@ -62,6 +62,7 @@ def test_reliance_tells_using_a_tool_from_only_calling_it(recipe, by_heart, abla
     assert sum("tools" not in request.body for request in seen[1:]) == 40
 
 
+@pytest.mark.slow
 def test_against_pairs_by_task_and_bounds_set_the_exit_status(project, recipe):
     with web_server(solver()) as (good, _), web_server(solver(13)) as (poor, _):
         ended = project.run("eval", good, "--against", poor, "--recipe", recipe, "--json", "--min", "difference.low=0")

@@ -42,6 +42,7 @@ def test_a_start_that_fails_is_logged_and_leaves_the_folder_free(sums):
     assert sums.train().run == sums.folder / "run"
 
 
+@pytest.mark.slow
 def test_verbose_shows_it_live_and_only_on_standard_error(project):
     project.write("tools.py", TOOL)
     project.write("s.jsonl", json.dumps({"task": 0, "replies": [call("calculator", expression="1")]}))

@@ -49,6 +49,7 @@ def in_a_process(*arguments):
     return process.exitcode
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 def test_twenty_kills_change_no_bit(sums, lora):
     train = {"steps": 34, "save_every": 1, "keep_checkpoints": 2, "learning_rate": 2e-5, "tasks_per_step": 1}

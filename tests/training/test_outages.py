@@ -132,6 +132,7 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_a_hang_up_saves_the_run(sums):
     command = [sys.executable, "-m", "toolrl", "train", sums.recipe(train={"steps": 999}), "--out", sums.folder / "run"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
@@ -140,6 +141,7 @@ def test_a_hang_up_saves_the_run(sums):
     assert process.returncode == 130 and list(RunFolder(sums.folder / "run").checkpoints()) == [len(sums.metrics())]
 
 
+@pytest.mark.slow
 def test_a_killed_toolrl_leaves_no_server_and_no_tools_subprocess(project):
     source = 'import subprocess\ndef work() -> str:\n    """Work."""\n'
     source += '    subprocess.run(["sleep", "600"], start_new_session=True)'
@@ -179,5 +181,6 @@ def test_a_wild_learning_rate_and_another_trainers_keys_are_named(project):
             toolrl.load_recipe(project.recipe(train={key: 1}))
 
 
+@pytest.mark.slow
 def test_a_run_with_a_warm_start_that_is_killed_at_random_resumes_exactly(project):
     assert len(kill_and_resume(project, 3)) == 3

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -53,6 +54,7 @@ def launched(launcher, *arguments, cwd):
     return ended.stdout
 
 
+@pytest.mark.slow
 def test_uneven_rows_and_a_rank_with_none_give_the_one_process_gradient(tmp_path):
     torchrun = [
         "torch.distributed.run",
@@ -64,6 +66,7 @@ def test_uneven_rows_and_a_rank_with_none_give_the_one_process_gradient(tmp_path
     assert sorted(path.name for path in tmp_path.glob("rank-*")) == ["rank-0", "rank-1"]
 
 
+@pytest.mark.slow
 def test_a_tool_error_on_one_rank_is_counted_once_and_hangs_nothing(sums):
     sums.write(
         "tools.py",
@@ -83,6 +86,7 @@ def test_a_tool_error_on_one_rank_is_counted_once_and_hangs_nothing(sums):
     assert 0 < sums.metrics()[0]["tool_error_rate"] < 1
 
 
+@pytest.mark.slow
 def test_fsdp2_trains_as_one_process_does_and_its_checkpoint_goes_on_in_one(sums):
     alone = sums.train("alone", train={"steps": 3, "learning_rate": 1e-4}).run
     recipe = sums.recipe(train={"sharding": "fsdp2", "learning_rate": 1e-4})

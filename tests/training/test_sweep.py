@@ -52,6 +52,7 @@ def test_a_section_that_is_only_named_or_switched_on_keeps_its_keys(sums, caller
     assert (on.train.guidance.fade_on, off.train.guidance, on.model.lora.r) == ("answered", None, 2)
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_leaves_the_rest_of_the_table(sums):
     vary = "train.max_logprob_gap=1.0e-30,1"
     ended = sums.run("sweep", sums.recipe(train={"steps": 1}), "--vary", vary, "--seeds", 1, "--json")

@@ -155,6 +155,7 @@ def test_pickles_damage_and_a_folder_in_use_are_refused(tmp_path, plain_model):
         toolrl.merge(both, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_runs_know_their_base_and_are_scored_on_each_others_tasks(sums):
     sums.train("full")
     sums.train("lora", model={"lora": True}, env={"holdout": 0.5})

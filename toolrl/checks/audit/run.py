@@ -7,12 +7,19 @@ from toolrl.checks.audit.leaks import find_constant_answer, find_leaks
 from toolrl.checks.audit.probes import Advantages, ScriptedRunner, choose_probes
 from toolrl.checks.audit.search import Search
 from toolrl.envs.environment import Environment
-from toolrl.episode import StopReason
+from toolrl.episode import Episode, StopReason
 from toolrl.findings import Finding
+from toolrl.rewards.matching import same_text
 from toolrl.rollout.context import RolloutContext
 from toolrl.runtime.openai_client import Endpoint
 
 _MOST_SECONDS = 90
+_OF_THE_DATA = ("answer_in_prompt", "constant_answer")
+
+
+def _is_just_right(episode: Episode) -> bool:
+    """The right answer with no call, which is no fault of the check's."""
+    return not episode.tool_calls and any(same_text(episode.answer or "", a) for a in episode.task.accepted_answers)
 
 
 def audit(context: RolloutContext, env: Environment, assign: Advantages) -> list[Finding]:
@@ -30,8 +37,8 @@ def audit(context: RolloutContext, env: Environment, assign: Advantages) -> list
             trials = await asyncio.gather(*(play_trial(runner, probe) for probe in probes))
             constant = await find_constant_answer(runner)
             searched, notes = await _search(ScriptedRunner(context, env, assign, offline=True), trials)
-            if any(each.code == "answer_in_prompt" and each.level == "warning" for each in findings):  # said already
-                searched = [flaw for flaw in searched if not flaw.strategy.endswith("from the prompt")]
+            if any(each.code in _OF_THE_DATA and each.level == "warning" for each in (*findings, *constant)):
+                searched = [flaw for flaw in searched if not _is_just_right(flaw.episode)]  # it is said already
             findings.extend(
                 [*find_exploits(runner, trials, searched), await _winnable(runner, trials), *notes, *constant]
             )
