@@ -171,3 +171,17 @@ def test_a_short_tool_prompt_is_in_the_saved_template(name, tool_prompt):
     assert served == text and read(chat, written(chat, Turn("", calls=[SAMPLE_CALL]))).calls == [SAMPLE_CALL]
     assert ChatFormat(chat.tokenizer, chat.stop_ids, tool_prompt=tool_prompt).template == chat.template
     assert ChatFormat(chat.tokenizer, chat.stop_ids).template == full.template
+
+
+def test_a_compact_prompt_shows_choices_and_nested_types():
+    place = {"properties": {"town": {"type": "string"}, "near": {"$ref": "#/$defs/Place"}}, "required": ["town"]}
+    properties = {
+        "unit": {"$ref": "#/$defs/Unit"},
+        "items": {"type": "array", "items": {"enum": ["a", "b"]}},
+        "days": {"type": ["integer", "null"]},
+        "at": {"anyOf": [{"$ref": "#/$defs/Place"}, {"type": "null"}]},
+    }
+    parameters = {"$defs": {"Unit": {"enum": ["c", "f"]}, "Place": place}, "properties": properties}
+    tools = [{"type": "function", "function": {"name": "f", "description": "", "parameters": parameters}}]
+    text = ChatFormat(tiny.tokenizer(), tool_prompt="compact").render(SAMPLE_QUESTION, tools)
+    assert "f(unit?: c|f, items?: [a|b], days?: integer, at?: {town, near?" in text

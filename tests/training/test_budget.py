@@ -11,7 +11,9 @@ from tests.support.recipes import Listener
 from tests.training.test_references import with_references
 from toolrl.evaluation.evaluate import Evaluation
 from toolrl.evaluation.metrics import Estimate
+from toolrl.recipe.load import dump_recipe
 from toolrl.runs.folder import find_checkpoint
+from toolrl.runs.resume import with_saved_settings
 from toolrl.training import budget, monitor
 
 
@@ -116,3 +118,16 @@ def test_steps_and_epochs_are_caps_only_where_stated(timed):
 def test_a_setting_that_could_have_no_effect_is_refused(project, sections, cause):
     with pytest.raises(toolrl.InputError, match=cause):
         toolrl.load_recipe(project.recipe(**sections))
+
+
+def test_a_resume_keeps_the_caps_that_the_run_started_with(timed):
+    saved = timed.write(
+        "saved.yaml", dump_recipe(toolrl.load_recipe(timed.recipe(), ["train.steps=0", "warm_start.epochs=1"]))
+    )
+    recipe = with_saved_settings(toolrl.load_recipe(timed.recipe()), saved)
+    assert (recipe.train.steps, recipe.warm_start.epochs) == (0, 1)
+
+
+def test_the_estimate_is_the_budget_unless_the_caps_end_the_run_sooner(timed):
+    whole, capped = (toolrl.dry_run(timed.recipe(train={"minutes": 60, **caps})).seconds for caps in ({}, {"steps": 2}))
+    assert 3600 < whole < 3700 and capped < 100

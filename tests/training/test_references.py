@@ -34,7 +34,7 @@ def played(project, rows, reference, **env):
 def test_a_reference_is_played_and_kept_only_if_it_reaches_the_answer(project):
     solutions = [
         [step("2*3", text="Twice three."), step("6+1")],
-        json.dumps([step("3+4"), {"text": "It is 7."}]),
+        json.dumps(['calculator(expression="3+4")', {"text": "It is 7."}]),
         'calculator(expression="14/2")',
         None,
         [step("3+5")],
@@ -66,6 +66,13 @@ def test_templates_take_a_cell_as_the_type_that_the_tool_wants(project):
     rows = "prompt,answer,item,code\nA,6,3,007\nB,8,,\n"
     kept, left_out = played(project, rows, reference, tools=["tools.py"])
     assert not left_out and [each.tool_calls[0].arguments for each in kept.values()] == [{"item": 3, "code": "007"}]
+
+
+def test_cells_inside_a_list_are_typed_too(project):
+    project.write("tools.py", 'def total(numbers: list[int]) -> int:\n    """Sum."""\n    return sum(numbers)')
+    reference = [{"name": "total", "arguments": {"numbers": ["{a}", "{b}"]}}]
+    kept, _ = played(project, "prompt,answer,a,b\nA,3,1,2\nB,7,3,4\n", reference, tools=["tools.py"])
+    assert [each.answer for each in kept.values()] == ["3", "7"]
 
 
 def test_a_world_judges_its_own_references(project):

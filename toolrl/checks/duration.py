@@ -71,6 +71,7 @@ def estimate_seconds(context: RolloutContext, hardware: "Hardware") -> dict[str,
         passes = math.ceil(episodes / batch) * written * _GPU_PASS_SECONDS * hardware.is_cuda
         return forward * (read / _READING + episodes * written / _SAMPLING) + passes
 
+    share, epochs = recipe.warm_start_limits
     seconds = dict.fromkeys(("evaluation", "warm start", "RL"), 0.0)
     for env in context.envs:
         tokens, weight = _tokens(context, env), env.spec.weight / sum(each.spec.weight for each in context.envs)
@@ -84,7 +85,7 @@ def estimate_seconds(context: RolloutContext, hardware: "Hardware") -> dict[str,
             rows += min(warm.teacher.tasks, len(env.train_tasks)) * warm.teacher.samples if warm.teacher else 0
             row = backward * (tokens.own + tokens.written + tokens.results)
             row += (update + backward * tokens.shared) / warm.batch_size
-            seconds["warm start"] += (rows or len(env.train_tasks)) * row * (warm.epochs or math.inf)
+            seconds["warm start"] += (rows or len(env.train_tasks)) * row * (epochs or math.inf)
         groups = weight * train.tasks_per_step
         episodes, trained = groups * train.group_size, groups * train.group_size * (tokens.written + tokens.results)
         step = sampling(tokens, groups * recipe.probes, episodes + groups * (recipe.probes - 1), tokens.written)
@@ -92,6 +93,7 @@ def estimate_seconds(context: RolloutContext, hardware: "Hardware") -> dict[str,
         validations = train.most_steps // recipe.eval.every + 1 if recipe.eval.every else 0
         count = len(env.validation_tasks)
         seconds["RL"] += train.most_steps * step + validations * sampling(tokens, count, count, tokens.written)
-    if train.minutes and seconds["warm start"] + seconds["RL"] > 60 * train.minutes:
-        seconds = {"evaluation": seconds["evaluation"], "the budget": 60 * train.minutes}
+    if train.minutes:
+        seconds["warm start"] = min(seconds["warm start"], 60 * train.minutes * share)
+        seconds["RL"] = min(seconds["RL"], 60 * train.minutes - seconds["warm start"])
     return {"start": _START_SECONDS} | {phase: value for phase, value in seconds.items() if value}

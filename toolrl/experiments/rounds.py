@@ -43,6 +43,8 @@ class Rounds:
                 "Each specialist would learn all of `warm_start.logs`, with the others' held-out tasks. Warm up once, "
                 "with `toolrl train`, and start from that: --set model.name=RUN/warm_start --set warm_start=false"
             )
+        if recipe.train.steps == 0:
+            raise InputError("Rounds need RL, as only the first has a warm start. Raise `train.steps` above 0.")
         self._scale = scale
         self._recipe, self._folder, self._method, self._observer = recipe, folder.absolute(), method, observer
         self._envs = {env.name: env for env in recipe.environments}
@@ -101,6 +103,7 @@ class Rounds:
         else:
             start = {"name": str(merges[-1]), "revision": None} if (merges := self._merges()) else {}
         train = recipe.train.model_copy(update={"seed": (recipe.train.seed + number - 1) % 2**32})  # other tasks
+        train = train if env.tasks.is_solved else train.model_copy(update={"from_reference": None})
         changes = {"model": recipe.model.model_copy(update=start), "train": train, "envs": [env]}
         warm = recipe.warm_start
         warms_up = number == 1 and warm and (warm.logs or warm.teacher or env.tasks.is_solved)

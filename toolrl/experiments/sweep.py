@@ -89,6 +89,10 @@ class _Trial:
 
     def result(self) -> Evaluation | None:
         train = self.recipe.train
+        if train.minutes and self.run.final.exists():
+            saved = load_recipe(self.run.path, check_files=False).train
+            if (saved.minutes, saved.steps) != (train.minutes, train.steps):  # it is to be made longer
+                return None
         return self.evaluation(
             "after", (train.steps or 0) if train.minutes is None else self.run.step_of(self.run.final)
         )

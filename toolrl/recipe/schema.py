@@ -29,6 +29,7 @@ _SET_BY_TOOLRL = (
 
 
 NO_LIMIT = 10**9
+_EPOCHS_BEFORE_RL, _MOST_BEFORE_RL = 3, 0.8
 
 
 class Teacher(Endpoint):
@@ -323,15 +324,20 @@ class Recipe(Section):
     train: Train = Field(default_factory=Train)
     eval: Eval = Field(default_factory=Eval)
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _as_many_as_fit(cls, value: Any) -> Any:
+    def _as_many_as_fit(cls, value: Any, validate: Callable[[Any], Self]) -> Self:
         """Under a budget, steps and epochs are caps only where they are stated."""
-        if isinstance(value, dict) and isinstance(train := value.get("train"), dict) and train.get("minutes"):
-            value = value | {"train": {"steps": None} | train}
-            if isinstance(warm := _switch(value.get("warm_start")), dict):
-                value["warm_start"] = {"epochs": None} | warm
-        return value
+        if not (isinstance(value, dict) and isinstance(train := value.get("train"), dict) and train.get("minutes")):
+            return validate(value)
+        filled = {"train": {"steps": None} | train}
+        if isinstance(warm := _switch(value.get("warm_start")), dict):
+            filled["warm_start"] = {"epochs": None} | warm
+        recipe = validate(value | filled)
+        for name, stated in (("train", train), ("warm_start", warm)):  # so that a resume takes the run's own
+            if name in filled:
+                getattr(recipe, name).model_fields_set.intersection_update(stated)
+        return recipe
 
     @model_validator(mode="after")
     def _named_environments(self) -> Self:
@@ -357,6 +363,16 @@ class Recipe(Section):
         if warm and train.minutes is None and (warm.epochs is None or warm.share):
             refuse(("warm_start", "share" if warm.share else "epochs"), "this needs `train.minutes`")
         return self
+
+    @property
+    def warm_start_limits(self) -> tuple[float, int | None]:
+        """The most that the warm start takes: its share of any budget, and its epochs."""
+        warm = self.warm_start or WarmStart()
+        if warm.share or self.train.steps == 0:
+            return warm.share or 1.0, warm.epochs
+        # An exact call's reward holds nothing that imitating it doesn't, so RL gets only what time is left over.
+        only_calls = all(env.tasks.expects_calls for env in self.environments)
+        return 1.0 if only_calls else _MOST_BEFORE_RL, warm.epochs or _EPOCHS_BEFORE_RL
 
     @property
     def starts_from_references(self) -> bool:

@@ -48,7 +48,9 @@ class ReferenceStarts:
         if not (scored := [episode for episode in group.episodes if episode.unscored is None]):
             return
         for turn, ids in zip(scored[0].turns, request.prefix, strict=False):
-            turn.given = min(len(ids), len(turn.output_ids))
+            turn.given = min(
+                len(ids), len(turn.output_ids), self.context.recipe.generation.max_thinking_tokens or len(ids)
+            )
             turn.logprobs[: turn.given] = [0.0] * turn.given
         success = statistics.fmean(bool(episode.correct) for episode in scored)
         share = self.shares.get(request.env.name, _FIRST_SHARE) + _CHANGE * (0.5 - success)

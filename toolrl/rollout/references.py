@@ -20,10 +20,24 @@ from toolrl.tasks.records import LeftOut
 _AT_ONCE = 16
 
 
-def _typed(value: Any, schema: Any) -> Any:
+def _options(schema: Any, root: dict[str, Any], depth: int = 0) -> list[dict[str, Any]]:
+    """A schema, what it refers to, and its alternatives."""
+    if not isinstance(schema, dict) or depth > 4:
+        return []
+    others = [root.get("$defs", {}).get(str(schema.get("$ref")).rpartition("/")[2]), *schema.get("anyOf", ())]
+    return [schema, *(option for other in others for option in _options(other, root, depth + 1))]
+
+
+def _typed(value: Any, schema: Any, root: dict[str, Any]) -> Any:
     """A table's cells are all text, and a JSON file may hold a number where the tool takes text."""
-    options = [schema, *schema.get("anyOf", ())] if isinstance(schema, dict) else []
-    listed = [option.get("type") for option in options if isinstance(option, dict)]
+    options = _options(schema, root)
+    if isinstance(value, list):
+        items = next((option["items"] for option in options if "items" in option), None)
+        return [_typed(item, items, root) for item in value]
+    if isinstance(value, dict):
+        known = next((option["properties"] for option in options if "properties" in option), {})
+        return {name: _typed(member, known.get(name), root) for name, member in value.items()}
+    listed = [option.get("type") for option in options]
     kinds = {kind for each in listed for kind in (each if isinstance(each, list) else [each])} - {None, "null"}
     if isinstance(value, str) and kinds and "string" not in kinds:
         with contextlib.suppress(ValueError, RecursionError):
@@ -35,8 +49,8 @@ def _turns(env: Environment, task: Task) -> list[Turn]:
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in env.schemas(task)}
 
     def fresh(call: ToolCall) -> ToolCall:
-        known = schemas.get(call.name, {}).get("properties", {})
-        return ToolCall(call.name, {name: _typed(value, known.get(name)) for name, value in call.arguments.items()})
+        parameters = schemas.get(call.name, {})
+        return ToolCall(call.name, _typed(call.arguments, parameters, parameters))
 
     turns = [
         replace(turn, calls=list(map(fresh, turn.calls)), observations=[], rewards={}) for turn in task.reference or ()
@@ -73,7 +87,7 @@ def play_references(
     played, waiting, deadline = dict[int, Episode](), iter(tasks), time.monotonic() + most_seconds
 
     async def worker() -> None:
-        while time.monotonic() < deadline and (task := next(waiting, None)):
+        while (time.monotonic() < deadline or not played) and (task := next(waiting, None)):
             session = Session(env, task, with_user=False)
             played[task.index] = await run_episode(ScriptedPolicy(_turns(env, task)), session, rewards=False)
             on_episode()

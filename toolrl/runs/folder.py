@@ -177,11 +177,11 @@ class RunFolder:
             if step != best:
                 _discard(path)
 
-    def drop_interim(self, newest: int) -> None:
+    def drop_interim(self, newest: int, best: int | None = None) -> None:
         """Removes earlier checkpoints that were made only by the clock."""
         for step, path in self.checkpoints().items():
             with contextlib.suppress(InputError):
-                if step < newest and read_json(path / PROGRESS_FILE).get("interim"):
+                if step < newest and step != best and read_json(path / PROGRESS_FILE).get("interim"):
                     _discard(path)
 
     def publish(self, step: int, target: Path) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from typing import Any
 
 from toolrl.episode import ExpectedCall, ToolCall, ToolSchema
@@ -23,6 +24,9 @@ def decoded(value: Any, row: Record, what: str) -> Any:
             if calls := next(filter(CALLS_START.match, (value, f"[{value}]")), None):
                 return [{"name": name, "arguments": arguments} for name, arguments in read_calls(calls)]
             return read_literal(value)
+        if re.match(r"[\s\[]*[A-Za-z_][\w.]*\(", value):
+            form = 'name every argument, give it a plain value, and put commas between calls: f(x=1), g(y="a")'
+            raise row.error(f"{what} can't be read as Python. To write them so, {form}") from None
         raise row.error(f"{what} are not valid JSON: {error}") from None
 
 

@@ -36,8 +36,12 @@ def _filled(value: Any, row: Record) -> Any:
 
 
 def _turn(step: Any, row: Record, is_last: bool) -> Turn:
-    if not isinstance(step, dict) or not isinstance(text := step.get("text") or "", str):
+    if isinstance(step, str):  # one call, as JSON or as Python
+        found = decoded(step, row, "the reference's calls")
+        step = found[0] if isinstance(found, list) and len(found) == 1 else found
+    if not isinstance(step, dict) or isinstance(step.get("text"), dict | list):
         raise row.error("a reference must be a list of calls, each with a `name`, `arguments` and perhaps a `text`.")
+    text = "" if _is_blank(step.get("text")) else str(step["text"])
     if is_last and text and not (step.get("name") or step.get("function")):
         return Turn(text, content=text.strip())
     calls = [ToolCall(each.name, each.as_call().arguments) for each in read_expected_calls([step], row)]

@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolrl.distributed.process_group import ProcessGroup
-from toolrl.recipe.schema import Recipe
 
-_EPOCHS_BEFORE_RL, _MOST_BEFORE_RL = 3, 0.8
 _STEPS_AVERAGED = 50
 _VALIDATIONS, _WORK_FOR_A_VALIDATION = 8, 6
 _FIRST_GUESS, _MOST_GUESSED, _SLIVER = 0.05, 0.15, 0.04  # shares of the budget
@@ -49,17 +47,6 @@ class Budget:
     def validation_is_due(self) -> bool:
         gap, spent = max(self.seconds / _VALIDATIONS, _WORK_FOR_A_VALIDATION * self.validation_seconds), self.spent()
         return spent - self.validated_at >= gap and self.seconds - spent >= gap / 2
-
-
-def warm_start_plan(recipe: Recipe) -> tuple[float, int | None]:
-    """The most that the warm start takes: its share of the budget, and its epochs."""
-    warm = recipe.warm_start
-    assert warm is not None
-    if warm.share or recipe.train.steps == 0:
-        return warm.share or 1.0, warm.epochs
-    # An exact call's reward holds nothing that imitating it doesn't, so RL gets only what time is left over.
-    only_calls = all(env.tasks.expects_calls for env in recipe.environments)
-    return 1.0 if only_calls else _MOST_BEFORE_RL, warm.epochs or _EPOCHS_BEFORE_RL
 
 
 @dataclass

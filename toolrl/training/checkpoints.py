@@ -95,7 +95,7 @@ class Checkpoints:
     def _tidy(self, step: int) -> None:
         if step == self._monitor.best_step:
             self._run.publish(step, self._run.best)
-        self._run.drop_interim(step)
+        self._run.drop_interim(step, self._monitor.best_step)
         self._run.prune(self._settings.checkpoints_kept, self._monitor.best_step)
 
 

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import gc
 import json
+import math
 import os
+import random
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,7 +40,7 @@ from toolrl.runs.observer import Observer
 from toolrl.runs.resume import last_warm_checkpoint, last_whole_checkpoint, read_progress
 from toolrl.tasks.records import LeftOut
 from toolrl.training.batch import rl_signal, sft_signal
-from toolrl.training.budget import Budget, Phase, warm_start_plan
+from toolrl.training.budget import Budget, Phase
 from toolrl.training.checkpoints import Checkpoints, WarmStartCheckpoints
 from toolrl.training.learner import Learner
 from toolrl.training.loop import train_loop
@@ -47,6 +49,8 @@ from toolrl.training.rollouts import AsyncRollouts, ReferenceRollouts, SyncRollo
 from toolrl.training.sampler_check import SamplerCheck
 from toolrl.training.sft_data import sft_episodes
 from toolrl.training.trl_config import rl_config, warm_start_config
+
+_FOR_REFERENCES = 0.3  # of what is left of a budget
 
 
 class Run:
@@ -86,7 +90,7 @@ class Run:
                 self._budget = Budget(recipe.train.minutes, ranks.broadcast(folder.metrics), ranks)
             before, warmed = self._evaluate("before", 0, 0, None, before), None
             with self._on_the_clock():
-                self._play_references()
+                self._play_references(done)
                 if recipe.warm_start:
                     self._warm_start(recipe.warm_start, warm_done, warm_checkpoint)
             if recipe.warm_start:
@@ -109,18 +113,24 @@ class Run:
         if self._budget:
             self._budget.stop()
 
-    def _play_references(self) -> None:
-        recipe, folder, observer = self._recipe, self._folder, self._observer
-        imitates = recipe.warm_start and not self._ranks.broadcast(folder.warm_start.exists)
-        for env in (
-            self._context.envs if imitates or (recipe.starts_from_references and recipe.train.steps != 0) else ()
-        ):
+    def _play_references(self, done: int) -> None:
+        """Under a budget, only as many as leave most of it for learning."""
+        recipe, observer, budget = self._recipe, self._observer, self._budget
+        imitates = recipe.warm_start and not self._ranks.broadcast(self._folder.warm_start.exists)
+        rl = Phase(done, recipe.train.most_steps, budget)
+        if not (imitates or (recipe.starts_from_references and done < rl.most and rl.has_time())):
+            return
+        most_seconds = _FOR_REFERENCES * (budget.seconds - budget.spent()) if budget else math.inf
+        for env in self._context.envs:
             if tasks := [task for task in env.train_tasks if task.reference]:
+                random.Random(recipe.train.seed).shuffle(tasks)
                 observer.begin("Playing references", len(tasks))
-                play = functools.partial(play_references, env, tasks, left_out := LeftOut(), observer.advance)
-                env.references = self._ranks.broadcast(play)
+                settings = (left_out := LeftOut()), observer.advance, most_seconds / len(self._context.envs)
+                env.references = self._ranks.broadcast(functools.partial(play_references, env, tasks, *settings))
                 if left_out:
                     observer.warn(f"References: {left_out}")
+                if (played := len(env.references) + len(left_out)) < len(tasks):
+                    observer.warn(f"Only {played:,} of {len(tasks):,} references were played in the time for that.")
                 if not env.references:
                     raise InputError("No reference reaches a right answer. See them with `toolrl rollout --dry-run`.")
 
@@ -187,7 +197,7 @@ class Run:
         episodes = self._ranks.broadcast(lambda: sft_episodes(self._context, settings, folder, observer))
         state = read_progress(checkpoint) if checkpoint else {}
         rollouts = ReferenceRollouts(episodes, settings.batch_size * self._ranks.size, recipe.train.seed, state)
-        (share, epochs), monitor = warm_start_plan(recipe), Monitor(folder, observer, self._budget)
+        (share, epochs), monitor = recipe.warm_start_limits, Monitor(folder, observer, self._budget)
         updates = epochs * rollouts.steps_per_epoch if epochs else NO_LIMIT
         learner = self._learner(warm_start_config(recipe, settings, self._hardware, folder.path, updates), checkpoint)
         learner.learning_rate_key, learner.measures_kl = "warm_start.learning_rate", False
