@@ -79,6 +79,20 @@ def test_a_shipped_recipe_loads_fits_the_schema_and_survives_being_saved(tmp_pat
         jsonschema.validate(Document.parse(text, name).value, recipe_schema())
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "warm_start: false",
+        "train: {guidance: false, stop_on: all}",
+        "train: {stop_on: flat_groups}",
+        "generation: {server: {urls: 'http://127.0.0.1:8001'}}",
+    ],
+)
+def test_the_schema_takes_the_short_forms_that_the_loader_does(tmp_path, text):
+    load(tmp_path, START + text)
+    jsonschema.validate(Document.parse(START + text, "").value, recipe_schema())
+
+
 @pytest.mark.parametrize("text", ["train: {lerning_rate: 1}", "  tools: [calculater]", "  tools: [{type: sql}]"])
 def test_the_schema_refuses_what_the_loader_does(text):
     with pytest.raises(jsonschema.ValidationError):

@@ -59,13 +59,9 @@ def recipe_schema() -> dict[str, Any]:
         ]
         named = {"type": {"enum": [*by_name]}}
         mapping = {"type": "object", "required": ["type"], "properties": named, "allOf": chosen}
-        parts[registry.base.__name__] = {"anyOf": [{"enum": [*by_name]}, {"type": "string", "pattern": ":"}, mapping]}
+        source = {"type": "string", "pattern": r":|\.py$"}
+        parts[registry.base.__name__] = {"anyOf": [{"enum": [*by_name]}, source, mapping]}
     # These take more forms than their types say.
-    for section, key, kind in (
-        ("ModelSpec", "lora", "boolean"),
-        ("Train", "guidance", "boolean"),
-        ("Example", "answer", "number"),
-        ("TasksSpec", "bfcl", "string"),
-    ):
+    for section, key, kind in (("Example", "answer", "number"), ("TasksSpec", "bfcl", "string")):
         parts[section]["properties"][key]["anyOf"].append({"type": kind})
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **parts.pop("Recipe"), "$defs": parts}

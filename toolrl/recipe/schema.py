@@ -126,7 +126,7 @@ class ModelSpec(Section):
     """A hub id or a folder."""
     revision: str | None = None
     """The hub branch, tag or commit."""
-    lora: Annotated[Lora | None, BeforeValidator(_switch)] = None
+    lora: Annotated[Lora | None, BeforeValidator(_switch, Lora | bool | None)] = None
     """`true`, or its settings."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`auto` takes an NVIDIA GPU if there is one, and else the CPU. Apple's `mps` is used only if you name it."""
@@ -145,7 +145,9 @@ class Servers(Section):
 
     shorthand = "urls"
 
-    urls: Annotated[list[str], BeforeValidator(_listed)] = Field(["http://127.0.0.1:8000"], min_length=1)
+    urls: Annotated[list[str], BeforeValidator(_listed, list[str] | str)] = Field(
+        ["http://127.0.0.1:8000"], min_length=1
+    )
     api_key: str | None = None
     """A `${VARIABLE}` that holds their key."""
     sync: Literal["folder", "nccl"] = "folder"
@@ -233,7 +235,9 @@ class Train(Section):
     """Where a whole group fails, start another from part of its reference. On with `tasks.reference` or `minutes`."""
     probes: int | None = Field(None, ge=1)
     """Tasks tried with one episode, for each that gets a group. 3 with `tasks.reference` or `minutes`, and else 1."""
-    guidance: Annotated[Guidance | None, BeforeValidator(_switch)] = Field(default_factory=Guidance)
+    guidance: Annotated[Guidance | None, BeforeValidator(_switch, Guidance | bool | None)] = Field(
+        default_factory=Guidance
+    )
     """`false`, or its settings. It needs `env.examples`."""
     micro_batch_tokens: int | None = Field(None, ge=16)
     """Distinct tokens in one forward and backward pass, which sets the memory. 1024 on a CPU and 8192 on a GPU."""
@@ -247,7 +251,9 @@ class Train(Section):
     """Stop if the sampler's and the trainer's log-probabilities differ by more, on average. Staleness widens it."""
     audit: bool = True
     """Play cheap strategies through the tools and rewards first, in `train` and in a dry run."""
-    stop_on: Annotated[list[Alarm], BeforeValidator(_all_alarms)] = Field(default_factory=list)
+    stop_on: Annotated[list[Alarm], BeforeValidator(_all_alarms, list[Alarm] | Alarm | Literal["all"])] = Field(
+        default_factory=list
+    )
     """The alarms that save the run and stop it, or `all`."""
     save_every: int = Field(50, ge=1)
     """Steps between checkpoints. The last step always gets one."""
@@ -319,7 +325,7 @@ class Recipe(Section):
     envs: list[EnvSpec] | None = Field(None, min_length=1)
     """Several environments, mixed by weight, instead of `env`."""
     generation: Generation = Field(default_factory=Generation)
-    warm_start: Annotated[WarmStart | None, BeforeValidator(_switch)] = None
+    warm_start: Annotated[WarmStart | None, BeforeValidator(_switch, WarmStart | bool | None)] = None
     """Supervised training before RL: `true`, or its settings."""
     train: Train = Field(default_factory=Train)
     eval: Eval = Field(default_factory=Eval)
