@@ -15,6 +15,7 @@ from toolrl.modeling.source import ModelSource
 from toolrl.recipe.load import load_recipe
 from toolrl.runs.observer import Observer
 
+_PEAKS_MEASURED = 20
 _KEPT = (
     "accuracy",
     "call_rate",
@@ -59,10 +60,9 @@ def time_steps(recipe: str, overrides: list[str], warm_up: int, steps: int) -> d
     )
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_Enough):
         launch(loaded, Path(folder), False, timer, before=Evaluation(0, {}, {}))
-    found, peak = (
-        summarise(timer.lines[warm_up:]),
-        Hardware.detect(loaded.model.dtype, loaded.model.device).peak_flops(),
-    )
+    found, hardware = summarise(timer.lines[warm_up:]), Hardware.detect(loaded.model.dtype, loaded.model.device)
+    # Over several seconds, as a shared machine can be slow for the whole of one measurement.
+    peak = max(hardware.peak_flops() for _ in range(_PEAKS_MEASURED))
     shape, means = Shape.of(ModelSource.find(loaded.model.name).config), found["means"]
     head = shape.vocabulary * shape.width
     layers = shape.parameters - head * (1 if shape.tied else 2)
