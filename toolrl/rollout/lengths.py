@@ -1,11 +1,14 @@
 """Finds the tasks that a model's context or template can't take, before any sampling, and without rendering them all.
 
-The tasks of a long conversation share their messages, so each message is measured once.
+The tasks of a logged conversation are prefixes of one another, so each message is measured once.
 """
 
+import bisect
 import json
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from toolrl.envs.environment import Environment
 from toolrl.episode import Message, Task
@@ -21,61 +24,99 @@ _INDENTED = 4  # how many times as long a template may print a schema
 _REMEDY = "Shorten or remove it, or raise `generation.max_context`."
 
 
+@dataclass
+class _Conversation:
+    """Its tasks, and what is known of its first so many messages."""
+
+    tasks: list[Task] = field(default_factory=list)
+    bytes: list[int] = field(default_factory=lambda: [0])
+    tokens: list[int] = field(default_factory=lambda: [0])
+    rendered: int = 0  # The template takes this many.
+    fitting: int | None = None  # The context holds this many.
+
+
+def _size(messages: list[Message], totals: list[int], measure: Callable[[bytes], int]) -> int:
+    """`totals` has the size of each prefix so far, and is extended."""
+    for message in messages[len(totals) - 1 :]:
+        calls = message.get("tool_calls") or ()
+        text = message["content"] + (json.dumps(calls, default=str) if calls else "")
+        totals.append(totals[-1] + measure(text.encode(errors="replace")) + _TOKENS_AROUND * (1 + len(calls)))
+    return totals[len(messages)]
+
+
+def _shapes(messages: list[Message], known: int) -> set[object]:
+    """A template refuses a message for what stands next to it. The first `known` have been looked at."""
+    start = min(known, len(messages)) - 2
+    kinds = [(each["role"], min(2, len(each.get("tool_calls") or ()))) for each in messages[max(0, start) :]]
+    roles = [*[""] * (start < 0), *kinds, ""]
+    return set(zip(roles, roles[1:], roles[2:], strict=False))
+
+
 class _Lengths:
     """Bounds on a prompt's length, from the cheapest to the exact."""
 
     def __init__(self, context: "RolloutContext", env: Environment) -> None:
         self._context, self._env, self._limit = context, env, context.max_context
-        self._alive = [*env.tasks, *env.eval_tasks]  # so that no id below is used again
-        self._bytes: dict[int, int] = {}
-        self._tokens: dict[int, int] = {}
+        self._alive = [*env.train_tasks, *env.validation_tasks, *env.eval_tasks]  # so that no id below is used again
+        self._conversations: dict[int, _Conversation] = defaultdict(_Conversation)
+        for task in (each for each in self._alive if each.logged):
+            self._conversations[id(task.messages[0])].tasks.append(task)
         self._frames: dict[str, int] = {}
         self._tools: dict[int, str] = {}
         self._shapes: set[object] = set()
+
+    def _exact(self, task: Task) -> int:
+        return len(self._context.prompt_ids(self._env, task))
 
     def _frame(self, task: Task, tools: str) -> int:
         """The system prompt and the schemas."""
         if tools not in self._frames:
             bare = replace(task, messages=[{"role": "user", "content": "."}], tools=task.tools if tools else None)
-            self._frames[tools] = len(self._context.prompt_ids(self._env, bare))
+            self._frames[tools] = self._exact(bare)
         return self._frames[tools]
 
-    def _sum(self, messages: list[Message], known: dict[int, int], measure: Any) -> int:
-        for message in (each for each in messages if id(each) not in known):
-            calls = message.get("tool_calls") or ()
-            text = message["content"] + (json.dumps(calls, default=str) if calls else "")
-            known[id(message)] = measure(text.encode(errors="replace")) + _TOKENS_AROUND * (1 + len(calls))
-        return sum(map(known.__getitem__, map(id, messages)))
+    def _fitting(self, conversation: _Conversation) -> int:
+        """By bisection, as a conversation only grows. What the template refuses is of no use either."""
 
-    def _has_a_new_shape(self, task: Task) -> bool:
-        """A template refuses a message for what stands next to it."""
-        roles = ["", *((each["role"], min(2, len(each.get("tool_calls") or ()))) for each in task.messages), ""]
-        count = len(self._shapes)
-        self._shapes.update(zip(roles, roles[1:], roles[2:], strict=False))
-        return len(self._shapes) > count
+        def is_too_long(task: Task) -> bool:
+            try:
+                return self._exact(task) >= self._limit
+            except InputError:
+                return True
+
+        if conversation.fitting is None:
+            tasks = sorted(conversation.tasks, key=lambda task: len(task.messages))
+            count = bisect.bisect_left(tasks, True, key=is_too_long)
+            conversation.fitting = len(tasks[count - 1].messages) if count else 0
+        return conversation.fitting
 
     def check(self, task: Task) -> None:
-        limit, encode = self._limit, self._context.chat.encode
-        if (size := self._sum(task.messages, self._bytes, len)) > _LONGEST_TOKEN * limit:
-            letters = sum(len(message["content"]) for message in task.messages)
-            problem = f"this task is {letters:,} characters, and the context holds {limit:,} tokens"
-            raise InputError(f"{task.origin}: {problem}. {_REMEDY}")
+        limit, messages, encode = self._limit, task.messages, self._context.chat.encode
+        known = self._conversations[id(messages[0])] if task.logged else _Conversation()
+        if (size := _size(messages, known.bytes, len)) > _LONGEST_TOKEN * limit:
+            raise self._too_long(task, f"this task is {sum(len(each['content']) for each in messages):,} characters")
         if id(task.tools) not in self._tools:
             self._tools[id(task.tools)] = json.dumps(task.tools, default=str) if task.tools else ""
-        tools = self._tools[id(task.tools)]
-        if not self._has_a_new_shape(task):
-            # A token is at least a byte.
-            if self._frame(task, "") + (_INDENTED * len(tools) + _TOOL_INSTRUCTIONS) * bool(tools) + size < limit:
-                return
-            tokens = self._sum(task.messages, self._tokens, lambda text: len(encode(text.decode())))
-            if self._frame(task, tools) + tokens < limit:
-                return
-            if tokens - 2 * _TOKENS_AROUND * len(task.messages) > 2 * limit:
-                problem = f"this task is about {tokens:,} tokens, and the context holds {limit:,}"
-                raise InputError(f"{task.origin}: {problem}. {_REMEDY}")
-        if (length := len(self._context.prompt_ids(self._env, task))) >= limit:
-            problem = f"this task is {length:,} tokens, and the context holds {limit:,}"
-            raise InputError(f"{task.origin}: with the system prompt and tool schemas, {problem}. {_REMEDY}")
+        tools, shapes = self._tools[id(task.tools)], _shapes(messages, known.rendered)
+        if not shapes <= self._shapes:
+            self._exact(task)  # it raises if the template refuses them
+            self._shapes |= shapes
+        known.rendered = max(known.rendered, len(messages))
+        # A token is at least a byte.
+        if self._frame(task, "") + (_INDENTED * len(tools) + _TOOL_INSTRUCTIONS) * bool(tools) + size < limit:
+            return
+        tokens = _size(messages, known.tokens, lambda text: len(encode(text.decode())))
+        if self._frame(task, tools) + tokens < limit:
+            return
+        if tokens - 2 * _TOKENS_AROUND * len(messages) > 2 * limit:
+            raise self._too_long(task, f"this task is about {tokens:,} tokens")
+        if task.logged and len(messages) > self._fitting(known):
+            raise self._too_long(task, f"this task is {len(messages):,} messages")
+        if not task.logged and (length := self._exact(task)) >= limit:
+            raise self._too_long(task, f"with the system prompt and tool schemas, this task is {length:,} tokens")
+
+    def _too_long(self, task: Task, size: str) -> InputError:
+        return InputError(f"{task.origin}: {size}, and the context holds {self._limit:,} tokens. {_REMEDY}")
 
 
 def drop_unplayable(context: "RolloutContext", env: Environment) -> None:
