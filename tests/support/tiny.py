@@ -93,7 +93,8 @@ def model(kind="llama", seed=0, **changes):
     tokens = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": 600, "initializer_range": 0.1}
     settings = {key: value for key, value in (sizes | tokens | changes).items() if value or key != "head_dim"}
     config = AutoConfig.for_model(kind, **settings)
-    made = AutoModelForCausalLM.from_config(config).eval()
+    attention = "eager" if changes.get("attn_logit_softcapping") else None  # as `load_model` chooses
+    made = AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
     for weight in (each for each in made.parameters() if each.dim() == 1):  # ones and zeros would hide mistakes
         weight.data += 0.1 * torch.randn_like(weight)
     return made

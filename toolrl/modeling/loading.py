@@ -16,6 +16,8 @@ def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype | s
         model = AutoModelForCausalLM.from_pretrained(
             source.base, revision=source.revision, dtype=dtype, trust_remote_code=source.trust_remote_code
         )
+        if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # transformers 5.17 would take SDPA, which drops the cap
         if source.adapter is not None:
             from peft import PeftModel
 
