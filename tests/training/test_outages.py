@@ -1,5 +1,6 @@
 """Whose fault a failure was, and what a run keeps when something outside it fails."""
 
+import functools
 import json
 import shutil
 import signal
@@ -135,7 +136,9 @@ def wait_until(condition):
 @pytest.mark.slow
 def test_a_hang_up_saves_the_run(sums):
     command = [sys.executable, "-m", "toolrl", "train", sums.recipe(train={"steps": 999}), "--out", sums.folder / "run"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+    # The tests may themselves run under nohup.
+    heed = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, preexec_fn=heed) as process:
         wait_until(lambda: RunFolder(sums.folder / "run").metrics("train"))
         process.send_signal(signal.SIGHUP)
     assert process.returncode == 130 and list(RunFolder(sums.folder / "run").checkpoints()) == [len(sums.metrics())]
