@@ -153,7 +153,7 @@ def one_backward(prompt: int, layers: int) -> dict[str, Any]:
         recipe = Recipe.model_validate({"model": "any", "env": {"tasks": {"generator": "seeds"}}})
         model, config = load_model(source, hardware.device, torch.float32), rl_config(recipe, hardware, Path(folder))
         learner = Learner(model, source.tokenizer, config, recipe, hardware, ProcessGroup())
-        learner.step(TrainingBatch([TrainingSample([1, 2], [1], *(each[:1] for each in signal))], 1))  # type: ignore[arg-type]
+        learner.backward(TrainingBatch([TrainingSample([1, 2], [1], *(each[:1] for each in signal))], 1))  # type: ignore[arg-type]
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as found:
             metrics = learner.backward(TrainingBatch(rows, 100 * _ROWS))
     events = sorted(

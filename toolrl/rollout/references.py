@@ -35,7 +35,7 @@ def _typed(value: Any, schema: Any, root: dict[str, Any]) -> Any:
         items = next((option["items"] for option in options if "items" in option), None)
         return [_typed(item, items, root) for item in value]
     if isinstance(value, dict):
-        known = next((option["properties"] for option in options if "properties" in option), {})
+        known: dict[str, Any] = next((option["properties"] for option in options if "properties" in option), {})
         return {name: _typed(member, known.get(name), root) for name, member in value.items()}
     listed = [option.get("type") for option in options]
     kinds = {kind for each in listed for kind in (each if isinstance(each, list) else [each])} - {None, "null"}
