@@ -93,7 +93,9 @@ def test_the_schema_takes_the_short_forms_that_the_loader_does(tmp_path, text):
     jsonschema.validate(Document.parse(START + text, "").value, recipe_schema())
 
 
-@pytest.mark.parametrize("text", ["train: {lerning_rate: 1}", "  tools: [calculater]", "  tools: [{type: sql}]"])
+@pytest.mark.parametrize(
+    "text", ["train: {lerning_rate: 1}", "  tools: [calculater]", "  tools: [{type: sql}]", "  world: shop.py"]
+)
 def test_the_schema_refuses_what_the_loader_does(text):
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(Document.parse(START + text, "").value, recipe_schema())

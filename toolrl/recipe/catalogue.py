@@ -59,9 +59,7 @@ def recipe_schema() -> dict[str, Any]:
         ]
         named = {"type": {"enum": [*by_name]}}
         mapping = {"type": "object", "required": ["type"], "properties": named, "allOf": chosen}
-        source = {"type": "string", "pattern": r":|\.py$"}
+        source = {"type": "string", "pattern": ":" if registry is WORLDS else r":|\.py$"}
         parts[registry.base.__name__] = {"anyOf": [{"enum": [*by_name]}, source, mapping]}
-    # These take more forms than their types say.
-    for section, key, kind in (("Example", "answer", "number"), ("TasksSpec", "bfcl", "string")):
-        parts[section]["properties"][key]["anyOf"].append({"type": kind})
+    parts["Example"]["properties"]["answer"]["anyOf"].append({"type": "number"})  # it is read as text
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **parts.pop("Recipe"), "$defs": parts}

@@ -21,7 +21,9 @@ def _generator(name: str, info: ValidationInfo) -> str:
     return name if name in GENERATORS else locate_ref(name, info)
 
 
-Files = Annotated[list[FilePath], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Files = Annotated[
+    list[FilePath], BeforeValidator(lambda value: [value] if isinstance(value, str) else value, list[str] | str)
+]
 
 
 class MessageTemplate(Section):
