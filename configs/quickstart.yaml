@@ -1,4 +1,4 @@
-# Teaches a 135M model to use a calculator, in a few minutes on a laptop CPU.
+# Teaches a 135M model to use a calculator, on a laptop CPU.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 env:
