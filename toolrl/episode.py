@@ -1,5 +1,6 @@
 """The vocabulary that every other module shares."""
 
+import json
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
@@ -11,6 +12,8 @@ ToolSchema = dict[str, Any]
 """An OpenAI-shaped tool: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
 
 THINK_TOOL = "think"
+ANSWER_TOOLS = ("final_answer", "final_result")
+"""Those through which smolagents and Pydantic AI take the answer."""
 ANY_TOOL = "*"
 """As an expected call's name: any call is right."""
 
@@ -36,7 +39,7 @@ class StopReason(StrEnum):
     ENV_DONE = "env_done"
     ENV_FAILED = "env_failed"
     ENV_CRASHED = "env_crashed"
-    """A call of the model's killed or hung its world."""
+    """What the model wrote killed or hung its world, or its agent."""
     MAX_TURNS = "max_turns"
     MAX_TOKENS = "max_tokens"
     CONTEXT_FULL = "context_full"
@@ -109,7 +112,7 @@ class ToolCall:
     result: str | None = None
     error: str | None = None
     is_thought: bool = False
-    """A use of the built-in scratchpad, which never counts as calling a tool."""
+    """A use of the built-in scratchpad, or of an agent's tool for the answer. Neither counts as calling a tool."""
     ran: bool = field(default=False, compare=False)  # It passed the checks on its arguments, and reached its tool.
 
     @property
@@ -118,6 +121,37 @@ class ToolCall:
 
     def to_json(self) -> dict[str, Any]:
         return {"name": self.name, "arguments": self.arguments, "result": self.result, "error": self.error}
+
+
+@dataclass(frozen=True, slots=True)
+class ChatRequest:
+    """What an agent asks the model, through either of OpenAI's APIs."""
+
+    messages: list[Message]
+    tools: list[ToolSchema]
+    required: tuple[str, ...] = ()
+    """The tools of which it must call one."""
+    parallel_calls: bool = True
+    schema: dict[str, Any] | None = None
+    """The JSON Schema that an answer must fit."""
+    stop: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """The agent's own settings, which training ignores."""
+    follows: int | None = field(default=None, compare=False)
+    """The episode's turn that it goes on from, with nothing rewritten. None starts a new training row."""
+    added: list[Message] = field(default_factory=list, compare=False)
+    """Its messages after that turn."""
+
+    @property
+    def opening(self) -> list[Message]:
+        """The messages as the model reads them. No chat template has a place for the answer's schema."""
+        if self.schema is None:
+            return self.messages
+        note = f"Answer with JSON that fits this schema: {json.dumps(self.schema, ensure_ascii=False)}"
+        if self.messages[0]["role"] != "system":
+            return [{"role": "system", "content": note}, *self.messages]
+        return [{"role": "system", "content": f"{self.messages[0]['content']}\n\n{note}"}, *self.messages[1:]]
 
 
 @dataclass(slots=True)
@@ -147,6 +181,8 @@ class Turn:
     policy_version: int = 0
     given: int = 0
     """How many of its first tokens come from the task's reference."""
+    request: ChatRequest | None = None
+    """The agent's request that it answers."""
 
     @property
     def malformed(self) -> bool:
@@ -237,6 +273,10 @@ class Episode:
     forked: bool = False  # Its help was to be kept from repeating a failed episode.
     from_reference: bool = False  # Its help was to start part of the way through its task's reference.
     outage: bool = False  # It is unscored because a service was away, so playing it again may work.
+    pending: ChatRequest | None = None
+    """Its agent's request that waits for a turn."""
+    failure: str | None = None
+    """Why its agent gave no result, where the model is to blame."""
 
     def leave_unscored(self, why: str, outage: bool = False) -> None:
         if self.unscored is None:
@@ -294,6 +334,7 @@ class Episode:
             **({"forked": True} if self.forked else {}),
             **({"from_reference": True} if self.from_reference else {}),
             "unscored": self.unscored,
+            **({"failure": self.failure} if self.failure else {}),
             "broken_rules": self.broken_rules,
             "rewards": self.rewards,
             "turns": [turn.to_json(tokens) for turn in self.turns],

@@ -7,6 +7,7 @@ import torch
 from tests.support import tiny
 from tests.support.engines import generate
 from tests.support.tiny import FAST, PLAIN
+from toolrl.engines.base import GenerationRequest
 from toolrl.engines.batching import draw
 from toolrl.engines.factory import choose_engine
 from toolrl.engines.hf_generate import HFGenerateEngine
@@ -101,13 +102,24 @@ def test_no_stale_cache_after_a_weight_update():
     assert_plain_pass_agrees(model, asked, after)
 
 
+def rule(temperature, **others):
+    return GenerationRequest(0, [], 1, frozenset(), temperature, 0, **others)
+
+
+@pytest.mark.parametrize(("limit", "shares"), [({"top_p": 0.7}, [5, 0, 3, 0]), ({"allowed": [2, 3]}, [0, 0, 3, 2])])
+def test_draws_keep_to_the_nucleus_and_to_the_allowed_tokens(limit, shares):
+    uniforms = [(n + 0.5) / sum(shares) for n in range(sum(shares))]
+    (drawn,) = draw(torch.tensor([[0.5, 0.0, 0.3, 0.2]]).log(), rule(1.0, **limit), [uniforms])
+    assert [sum(token == n for token, _ in drawn) for n in range(4)] == shares
+
+
 def test_logprobs_are_of_the_tempered_distribution():
-    assert draw(torch.tensor([[2.0, 0.0]]), 0.5, [[0.1]]) == [[(0, pytest.approx(-0.018, abs=1e-3))]]
+    assert draw(torch.tensor([[2.0, 0.0]]), rule(0.5), [[0.1]]) == [[(0, pytest.approx(-0.018, abs=1e-3))]]
 
 
 def test_draws_follow_the_distribution():
     shares = [0.5, 0.0, 0.3, 0.2]
-    (drawn,) = draw(torch.tensor([shares]).log(), 1.0, [[(n + 0.5) / 1000 for n in range(1000)]])
+    (drawn,) = draw(torch.tensor([shares]).log(), rule(1.0), [[(n + 0.5) / 1000 for n in range(1000)]])
     assert [sum(token == n for token, _ in drawn) / 1000 for n in range(4)] == shares
     assert drawn[-1][1] == pytest.approx(math.log(0.2))
 

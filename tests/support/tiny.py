@@ -1,6 +1,7 @@
 """Tiny models and a tokenizer, made on the spot, so that most tests download nothing."""
 
 import functools
+import itertools
 import json
 import random
 from pathlib import Path
@@ -15,6 +16,7 @@ from toolrl.chat.format import ChatFormat
 from toolrl.chat.transcript import Transcript
 from toolrl.episode import ToolCall, Turn
 from toolrl.tools.base import Tool, one_text
+from toolrl.training.batch import episode_samples
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = (
@@ -138,3 +140,14 @@ def taught_caller():
         schedule.step()
         optimizer.zero_grad()
     return made, chat.tokenizer
+
+
+def taught(folder, start, examples, steps):
+    """The model at `start`, after it has imitated these episodes, which have their tokens."""
+    made = AutoModelForCausalLM.from_pretrained(start)
+    optimizer, rows = torch.optim.AdamW(made.parameters(), 5e-3), [r for e in examples for r in episode_samples(e)]
+    for _, row in zip(range(steps), itertools.cycle(rows)):
+        (-plain_logprobs(made, row.ids)[[position - 1 for position in row.trained]].mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return save(folder, made, AutoTokenizer.from_pretrained(start))

@@ -22,9 +22,10 @@ class ChatFormat:
         stop_ids: Iterable[int] = (),
         tool_format: str = "auto",
         options: dict[str, Any] | None = None,
-        tool_prompt: str = "full",
+        tool_prompt: str | None = "full",
     ) -> None:
-        self.tokenizer = tokenizer
+        """A `tool_prompt` of None keeps the one that a trained model's template was saved with, and its options."""
+        self.tokenizer, saved = tokenizer, tokenizer.chat_template
         self.options = options or {}
         self._escaper = SpecialTokenEscaper(tokenizer)
         own = tokenizer.chat_template = templates.own_template(tokenizer)
@@ -35,7 +36,8 @@ class ChatFormat:
         self._stop_texts = [self.decode([stop]) for stop in sorted(self.stop_ids)]
         self.syntax, self.note = self._choose_syntax(own, tool_format)
         self.is_native = own is not None and self.template == own  # Whether the model has seen this format before.
-        self.template = templates.with_tool_prompt(self.template, tool_prompt)
+        is_as_saved = tool_prompt is None and self.is_native and isinstance(saved, str)
+        self.template = saved if is_as_saved else templates.with_tool_prompt(self.template, tool_prompt or "full")
         tokenizer.chat_template = templates.with_defaults(self.template, self.options)
         self._quirks = TemplateQuirks.of(self._renderer(self.template))
         self._end_of_call = self._find_end_of_call()
@@ -110,6 +112,9 @@ class ChatFormat:
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def split_at_control_tokens(self, text: str) -> list[str]:
+        return self._escaper.control_token.split(text)
 
     def until_stop(self, text: str) -> str:
         return text[: min((text.find(stop) for stop in self._stop_texts if stop in text), default=len(text))]

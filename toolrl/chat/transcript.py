@@ -1,10 +1,12 @@
 """An episode's context as token ids. It grows by the ids that were sampled, and is rendered anew only to forget."""
 
+import copy
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
 from toolrl.chat.format import ChatFormat
-from toolrl.episode import Message, ToolSchema, Turn
+from toolrl.episode import ChatRequest, Message, ToolSchema, Turn
 
 History = Literal["template", "keep", "drop"]
 
@@ -57,6 +59,15 @@ class Transcript:
         if self._shorten_to is not None:
             self._shorten(self._shorten_to)
 
+    def followed_by(self, turn: Turn, added: list[Message]) -> "Transcript":
+        """A copy with one more turn, as several of an agent's requests may go on from one."""
+        other, turn = copy.copy(self), replace(turn, observations=added)
+        if turn.cut_off and not turn.reasoning:
+            turn = replace(turn, cut_off=False, output_ids=[*turn.output_ids, self._chat.end_of_turn])
+        # One that ended at a stop sequence has tokens that the agent never saw, so it is rendered anew.
+        other.add(replace(turn, cut_off=turn.output_ids[-1] not in self._chat.stop_ids))
+        return other
+
     def _remembered(self, turns: list[Turn]) -> list[Turn]:
         if self._history == "drop":
             # A turn that only thinks stays until the next one acts, or the thought would be of no use.
@@ -92,3 +103,20 @@ class Transcript:
             if said != turn.observations:
                 self._turns[position] = replace(turn, observations=said)
                 self.ids = self._rendered()
+
+
+class RequestTranscripts:
+    """The prompts for an agent's requests. Each extends the turn that it follows, which need not be the latest."""
+
+    def __init__(self, start: Callable[[ChatRequest], Transcript]) -> None:
+        self._start = start
+        self._by_turn: dict[int, Transcript] = {}
+
+    def prompt(self, request: ChatRequest, turns: list[Turn]) -> list[int]:
+        """For the turn that comes after `turns`."""
+        if request.follows is None:
+            transcript = self._start(request)
+        else:
+            transcript = self._by_turn[request.follows].followed_by(turns[request.follows], request.added)
+        self._by_turn[len(turns)] = transcript
+        return transcript.ids

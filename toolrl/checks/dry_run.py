@@ -17,6 +17,7 @@ from toolrl.findings import Finding, Level
 from toolrl.recipe.load import texts_in
 from toolrl.recipe.schema import Recipe, Train
 from toolrl.recipe.trl_settings import OPTIMIZER_KEYS, RL_KEYS, unused_settings
+from toolrl.rollout.agent_probe import probe_agent
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.guidance import example_problem
 from toolrl.tasks.readers.text import detected
@@ -73,6 +74,8 @@ def tool_modes(env: Environment) -> dict[str, str]:
     modes: dict[str, str] = {name: executor.mode for name, executor in env.executors.items()}
     if env.world and env.spec.world:
         modes |= {tool["name"]: env.spec.world.mode_of(tool["name"]) or "live" for tool in env.world.tools}
+    if env.agent and env.agent.sample:
+        modes |= {tool["function"]["name"]: "live" for tool in env.agent.sample[1].tools}
     return modes
 
 
@@ -85,7 +88,8 @@ def check_environments(context: RolloutContext) -> list[Finding]:
     findings = [Finding("unused_setting", "warning", message) for message in unused]
     findings += _rate_findings(context.recipe) + _encoding_findings(context.recipe)
     for env in context.envs:
-        checked = _tool_findings(env) + _task_findings(env) + _example_findings(context, env)
+        checked = _agent_findings(context, env) if env.agent else _tool_findings(env)
+        checked += _task_findings(env) + _example_findings(context, env)
         found = [Finding(*each) for each in checked + _cost_findings(context.recipe.train, env)]
         found += check_expected_calls(env)
         found += audit(context, env, functools.partial(assign_advantages, settings=context.recipe.train))
@@ -130,6 +134,23 @@ def _tool_findings(env: Environment) -> _Found:
         modes = ", ".join(f"{name}: record" for name in unsure)
         message = f"The MCP server doesn't say whether these are destructive, and they run live: {', '.join(unsure)}."
         found.append(("undeclared_tools", "warning", f"{message} Settle it with `modes: {{{modes}}}`, or `live`."))
+    return found
+
+
+def _agent_findings(context: RolloutContext, env: Environment) -> _Found:
+    if problem := probe_agent(env):
+        return [("agent_failed", "error", f"On each of the first tasks, {problem}")]
+    assert env.agent is not None and env.agent.sample is not None
+    task, request = env.agent.sample
+    names = ", ".join(tool_modes(env)) or "it offers the model none"
+    message = f"toolrl can't intercept an agent's own tools, so they run live, with whatever the model sends: {names}."
+    found: _Found = [("live_tools", "info", message)]
+    if (length := len(context.prompt_ids(env, task))) >= context.max_context:
+        message = f"The agent's first request is {length:,} tokens, and the context holds {context.max_context:,}."
+        found.append(("agent_failed", "error", f"{message} Shorten it, or raise `generation.max_context`."))
+    if unserved := ", ".join(sorted(request.sampling.keys() - {"temperature", "top_p", "seed"})):
+        message = f"The agent sets {unserved}. Training ignores that, and `toolrl serve --model` refuses it."
+        found.append(("agent_sampling", "info", message))
     return found
 
 
@@ -206,16 +227,20 @@ def _with_thinking(example: Episode) -> Episode:
 
 def _preview(context: RolloutContext, env: Environment, findings: list[Finding]) -> Preview:
     examples = [context.with_tokens(env, example) for example in env.examples]
+    referenced = [
+        context.with_tokens(env, each) for each in [*env.references.values()][: bool(env.agent and not examples)]
+    ]
     cap = context.recipe.generation.max_new_tokens
     if (longest_turn := max((len(turn.output_ids) for each in examples for turn in each.turns), default=0)) > cap:
         message = f"An example's turn is {longest_turn} tokens, and `generation.max_new_tokens` cuts it off at {cap}."
         findings.append(Finding("example_cut_off", "warning", message))
     thinking = [context.with_tokens(env, _with_thinking(each)) for each in env.examples if context.chat.reasons]
-    rows = max(map(episode_samples, [*examples, *thinking]), key=len, default=[])
+    rows = max(map(episode_samples, [*examples, *thinking, *referenced]), key=len, default=[])
     if len(rows) > 1:
+        cause = "The agent rewrites its history, or holds several" if env.agent else "Earlier turns are rewritten"
         cost = computed_tokens(sorted(rows, key=lambda row: row.ids), shared=True)
         message = (
-            f"Earlier turns are rewritten, so an example trains as {len(rows)} rows. With shared prefixes they cost "
+            f"{cause}, so an example trains as {len(rows)} rows. With shared prefixes they cost "
             f"{cost:,} tokens, against {len(rows[-1].ids) - 1:,} for its last row alone."
         )
         findings.append(Finding("split_rows", "info", message))
@@ -246,7 +271,10 @@ def check_recipe(context: RolloutContext) -> DryRun:
         rl_config(recipe, hardware, None)
         if recipe.warm_start:
             warm_start_config(recipe, recipe.warm_start, hardware, None, 1)
-    findings += [finding for env in context.envs for finding in check_references(context, env)]
+    for env in context.envs:
+        if problem := probe_agent(env):
+            return DryRun([Finding("agent_failed", "error", f"On each of the first tasks, {problem}")])
+        findings += check_references(context, env)
     findings += check_warm_start(context, recipe.warm_start) if recipe.warm_start else []
     findings += check_environments(context)
     previews = [_preview(context, env, findings) for env in context.envs]

@@ -25,13 +25,13 @@ def trained_parameters(recipe: Recipe, shape: Shape) -> int:
     return shape.layers * recipe.model.lora.r * sides if recipe.model.lora else shape.parameters
 
 
-def _workers_bytes() -> int:
-    """Of the workers and servers that the tools and rewards have started so far."""
-    total = 0
+def _workers_bytes(agents: int) -> int:
+    """Of the workers and servers that have started so far, or of that many `agents` as large as the largest."""
+    sizes = [0]
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            total += child.memory_info().rss
-    return total
+            sizes.append(child.memory_info().rss)
+    return max(sum(sizes), agents * max(sizes))
 
 
 def estimate_memory(
@@ -80,7 +80,8 @@ def check_memory(context: RolloutContext, hardware: "Hardware") -> tuple[dict[st
     in_flight = min(episodes, recipe.generation.max_batch or default_max_batch(hardware.is_cuda))
     cache = min(in_flight * longest * shape.cached_bytes(size), free // LOCAL_CACHE_PART)
     memory = estimate_memory(recipe, shape, hardware.is_cuda, size, longest, cache)
-    memory |= {"workers": size} if not hardware.is_cuda and (size := _workers_bytes()) else {}
+    agents = sum(min(env.agent.spec.workers, in_flight) for env in context.envs if env.agent)
+    memory |= {"workers": size} if not hardware.is_cuda and (size := _workers_bytes(agents)) else {}
     findings = [_memory_finding(memory, free)]
     if hardware.is_cuda and recipe.generation.engine in ("auto", "vllm"):
         share = vllm_share(free - _resting(memory), hardware.memory, keeps_it=recipe.train.max_staleness > 0)

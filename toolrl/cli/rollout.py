@@ -111,6 +111,8 @@ def chat(
     console, found = make_console(), find_checkpoint(checkpoint)
     loaded = choose_recipe(found.recipe, recipe, overrides or (), trust)
     wanted = loaded.environments[0] if env is None else loaded.environment(env)
+    if remember and wanted.agent:
+        raise InputError("--remember doesn't go with an agent, which starts afresh for each message.")
     with open_context(loaded, found.model) as context:
         chosen = next(each for each in context.envs if each.name == wanted.name)
         task = (chosen.eval_tasks or chosen.tasks)[0]

@@ -1,15 +1,27 @@
 """`toolrl export` and `serve`."""
 
+import contextlib
 import os
 import shlex
 import shutil
+import signal
 import sys
+import threading
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from toolrl.cli.options import AsJson, CheckpointArgument, Overrides, RecipeArgument, RecipeOption, Trust, json_output
+from toolrl.cli.options import (
+    RECIPE_HELP,
+    AsJson,
+    CheckpointArgument,
+    Overrides,
+    RecipeOption,
+    Trust,
+    complete_recipe,
+    json_output,
+)
 from toolrl.display.text import labelled, make_console
 from toolrl.errors import InputError, install_hint
 
@@ -38,23 +50,46 @@ def export(
         console.print(labelled(_HOW[server], f"\n{command}"), soft_wrap=True)
 
 
+_RECIPE = typer.Argument(help=RECIPE_HELP, autocompletion=complete_recipe, show_default=False)
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
+def _serve_model(model: str, host: str, port: int, key: str, overrides: list[str], trust: bool) -> None:
+    from toolrl.display.progress import show_progress
+    from toolrl.serving import serve_model
+
+    console, stop = make_console(stderr=True), threading.Event()
+    with contextlib.ExitStack() as stack:
+        with show_progress(console) as observer:
+            url = stack.enter_context(serve_model(model, host, port, key, overrides, trust, observer))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
+        console.print(labelled("Serving", f"{model}. Point an agent at it with OPENAI_BASE_URL={url}"), soft_wrap=True)
+        stop.wait()
+
+
 def serve(
-    recipe: RecipeArgument,
+    recipe: Annotated[str | None, _RECIPE] = None,
+    model: Annotated[str | None, typer.Option(help="A run, checkpoint or model to serve on OpenAI's API.")] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="With --model, 0 takes a free one.")] = 8000,
     api_key_env: Annotated[str | None, typer.Option(help="The variable with a key, if not the recipe's.")] = None,
     show: Annotated[bool, typer.Option("--print", help="Print the command instead of running it.")] = False,
+    trust: Trust = False,
     overrides: Overrides = None,
 ) -> None:
-    """Start a vLLM server for training to sample from. To serve a trained model, see `export`."""
+    """Serve a trained model with --model. With a recipe, start a vLLM server for training to sample from."""
+    from toolrl.runtime.resources import Secrets
+
+    if model is not None and recipe is None and not show:
+        key = Secrets().fill(f"${{{api_key_env}}}") if api_key_env else ""
+        return _serve_model(model, host, port, key, overrides or [], trust)
+    if recipe is None or model is not None:
+        raise InputError("Give either --model CHECKPOINT, or a recipe, which alone takes --print.")
     from toolrl.engines.vllm.flags import SERVER_VARIABLES, server_command, server_placement
     from toolrl.modeling.hardware import Hardware, gpu_count
     from toolrl.modeling.source import ModelSource
     from toolrl.recipe.load import load_recipe
-    from toolrl.runtime.resources import Secrets
 
     loaded, console = load_recipe(recipe, overrides or (), check_files=False), make_console(stderr=True)
     key = Secrets().fill(f"${{{api_key_env}}}" if api_key_env else loaded.generation.server.api_key or "")

@@ -28,16 +28,17 @@ def init(
     tool: Annotated[list[str] | None, typer.Option(help=_TOOL_HELP)] = None,
     mcp: Annotated[list[str] | None, typer.Option(help="An MCP server's command or URL.")] = None,
     database: Annotated[Path | None, typer.Option(help="A SQLite file to query, and to ask about.")] = None,
+    agent: Annotated[str | None, typer.Option(help="Your agent: file.py:function, or its command.")] = None,
 ) -> None:
     """Write a commented, working recipe: from a template, or from your tasks and tools."""
     from toolrl.recipe.starter import Ingredients, from_ingredients, from_template, write_files
 
-    if not any((tasks, prompt, answer, tool, mcp, database, calls, reference)):
+    if not any((tasks, prompt, answer, tool, mcp, database, calls, reference, agent)):
         files = from_template(template or "quickstart", path)
     elif template:
         raise InputError("Give either --template, or your own tasks and tools.")
     else:
-        wanted = Ingredients(tasks, prompt, answer, tool or [], mcp or [], database, calls, reference)
+        wanted = Ingredients(tasks, prompt, answer, tool or [], mcp or [], database, calls, reference, agent)
         files = {path: from_ingredients(wanted, path.parent)}
     write_files(files)
     console = make_console()

@@ -53,7 +53,13 @@ def episode_panel(episode: Episode, title: str | None = None, advantages: bool =
         lines += [("", safe(" · ".join(filter(None, notes)), "magenta"))] if any(notes) else []
     expected = f"expected {episode.task.answer}" if episode.task.answer is not None else ""
     lines.append(
-        ("outcome", safe(" · ".join(filter(None, (paid_text(episode.rewards), expected, episode.unscored))), "magenta"))
+        (
+            "outcome",
+            safe(
+                " · ".join(filter(None, (paid_text(episode.rewards), expected, episode.unscored or episode.failure))),
+                "magenta",
+            ),
+        )
     )
     heading = Text.assemble(title or f"task {episode.task.index}", " · ", verdict(episode))
     return Panel(speakers(lines), title=heading, title_align="left", border_style="dim")

@@ -25,6 +25,8 @@ class GenerationRequest:
     seed: int
     hints: Hints = ()  # Outputs that this one may resemble. They can make it faster, and never change it.
     banned: int | None = None  # A token that may not be drawn.
+    allowed: list[int] | None = None  # The only tokens that may be. For a request of one token.
+    top_p: float = 1.0  # Only for serving: training always samples the whole distribution.
 
     @property
     def logit_bias(self) -> dict[int, float] | None:
@@ -40,6 +42,7 @@ class Completion:
     logprobs: list[float]  # Under the tempered distribution that was sampled from.
     finished: bool  # It ended with a stop token, rather than at the cap.
     policy_version: int = 0
+    cached_tokens: int = 0  # Of the prompt, where the engine tells.
 
 
 def default_max_batch(accelerated: bool) -> int:
@@ -57,6 +60,8 @@ class Engine(ABC):
     """Why it is slower than it might be."""
     event_loop: EventLoopThread | None = None
     """The loop that its requests must come from, if it has one of its own."""
+    can_constrain = True
+    """Whether a turn can be taken up again from any of its tokens."""
 
     @abstractmethod
     async def generate(self, request: GenerationRequest) -> Completion: ...
@@ -70,7 +75,10 @@ class Engine(ABC):
         return {}
 
     def load_weights(self, model: Any, version: int) -> None:  # noqa: B027
-        """Completion with this model's weights from now on. The same version means the same weights."""
+        """Sample with this model's weights from now on. The same version means the same weights."""
+
+    def keep_prompts(self, count: int) -> None:  # noqa: B027
+        """Keep this many ended episodes in the cache while there is room, for the requests that will follow them."""
 
     def sleep(self) -> None:  # noqa: B027
         """Give memory back to the trainer, until the next `sync`."""
@@ -105,6 +113,8 @@ class ScriptEnded(Exception):
 
 class ScriptedEngine(Engine):
     """Gives the next written turn, whatever the prompt."""
+
+    can_constrain = False
 
     def __init__(self, replies: list[list[list[int]]]) -> None:
         """For each episode, the ids of each whole turn."""

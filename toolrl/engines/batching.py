@@ -108,24 +108,30 @@ class BatchingEngine(Engine):
                 self._patient = ticks < _TICKS
 
 
+def _nucleus(probabilities: torch.Tensor, top_p: float) -> torch.Tensor:
+    ordered, places = probabilities.sort(-1, descending=True)
+    return probabilities.scatter(1, places, ordered * (ordered.cumsum(-1) - ordered < top_p))
+
+
 def uniforms_for(request: GenerationRequest) -> list[float]:
     rng = random.Random(request.seed)
     return [rng.random() for _ in range(request.max_tokens)]
 
 
-def draw(
-    logits: torch.Tensor, temperature: float, uniforms: list[list[float]], banned: int | None = None
-) -> list[list[tuple[int, float]]]:
+def draw(logits: torch.Tensor, rule: GenerationRequest, uniforms: list[list[float]]) -> list[list[tuple[int, float]]]:
     """For each row of logits, a token and its log-probability for each of that row's uniform numbers."""
-    logits = logits.float()
-    if banned is not None:
-        logits = logits.index_fill(1, torch.tensor(banned, device=logits.device), -torch.inf)
+    logits, temperature = logits.float(), rule.temperature
+    if rule.banned is not None:
+        logits = logits.index_fill(1, torch.tensor(rule.banned, device=logits.device), -torch.inf)
+    if rule.allowed is not None:
+        allowed = torch.tensor(rule.allowed, device=logits.device)
+        logits = torch.full_like(logits, -torch.inf).index_copy_(1, allowed, logits[:, allowed])
     probabilities = (logits if temperature in (0, 1) else logits / temperature).softmax(-1)
     width = max(map(len, uniforms))
     if temperature == 0:
         tokens = logits.max(-1, keepdim=True).indices.expand(-1, width)
     else:
-        cumulative = probabilities.cumsum(-1)
+        cumulative = (probabilities if rule.top_p == 1 else _nucleus(probabilities, rule.top_p)).cumsum(-1)
         padded = torch.tensor([row + [0.0] * (width - len(row)) for row in uniforms], device=logits.device)
         # Kept below the total, so that rounding can't land on a token of probability 0.
         targets = padded.clamp_(max=1 - 2**-23) * cumulative[:, -1:]

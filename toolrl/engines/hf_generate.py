@@ -39,7 +39,7 @@ class _Batch:
         for row, (request, drawn) in enumerate(zip(self.requests, self.drawn, strict=True)):
             if not self._ended(row):
                 uniform = self._uniforms[row][len(drawn)]
-                drawn += draw(scores[row : row + 1], request.temperature, [[uniform]], request.banned)[0]
+                drawn += draw(scores[row : row + 1], request, [[uniform]])[0]
             chosen[row, drawn[-1][0]] = 1
         return chosen
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from toolrl.envs.agents.agent import Agent, FunctionAgent
 from toolrl.envs.spec import EnvSpec
 from toolrl.envs.users import User
 from toolrl.envs.worlds import World
@@ -15,8 +16,9 @@ from toolrl.rewards.base import RewardSpec
 from toolrl.rewards.rubric import Rubric
 from toolrl.runtime.event_loop import EventLoopThread
 from toolrl.runtime.resources import Resources, Secrets
-from toolrl.tasks.load import load_tasks
+from toolrl.tasks.load import load_tasks, tasks_of_rows
 from toolrl.tasks.records import LeftOut
+from toolrl.tasks.spec import TasksSpec
 from toolrl.tasks.split import set_aside, split_tasks, stable_sample
 from toolrl.tools.base import CallPolicy
 from toolrl.tools.executor import Executor
@@ -51,6 +53,7 @@ class Environment:
     left_out: LeftOut = field(default_factory=LeftOut)
     ablation: Ablation | None = None
     """Set to find out whether a model relies on its tools."""
+    agent: Agent | None = None
 
     @property
     def name(self) -> str:
@@ -59,6 +62,11 @@ class Environment:
     @property
     def secrets(self) -> Secrets:
         return self.resources.secrets
+
+    @property
+    def capacity(self) -> int | None:
+        """How many episodes it can hold at once, if there is a limit."""
+        return self.world.capacity if self.world else self.agent.spec.workers if self.agent else None
 
     @property
     def has_scratchpad(self) -> bool:
@@ -70,7 +78,7 @@ class Environment:
     def has_side_effects(self, tool: str) -> bool:
         if tool in self.executors:
             return self.executors[tool].has_side_effects
-        return bool(self.spec.world and self.spec.world.side_effects)
+        return bool((stated := self.spec.world or self.spec.agent) and stated.side_effects)
 
     def uncached(self) -> "Environment":
         return replace(self, executors={name: executor.uncached() for name, executor in self.executors.items()})
@@ -83,6 +91,8 @@ class Environment:
     def schemas(self, task: Task) -> list[ToolSchema]:
         if self.ablation == "no_tools":
             return []
+        if self.agent and self.agent.sample and not task.tools:
+            return self.agent.sample[1].tools
         of_world = [{"type": "function", "function": tool} for tool in self.world.tools] if self.world else []
         of_task = [tool for tool in task.tools or () if tool["function"]["name"] not in self.executors]
         return [*(executor.tool.schema for executor in self.executors.values()), *of_world, *of_task]
@@ -99,7 +109,16 @@ class Environment:
         }
 
     def opening(self, task: Task, told: str | None = None) -> list[Message]:
-        """The messages before the first turn. `told` is what a world says when it starts."""
+        """The messages before the first turn. `told` is what a world says when it starts.
+
+        An agent writes its own, so for one these are a guess, from what it sent for another task.
+        """
+        if self.agent and self.agent.sample and not task.logged:
+            seen, request = self.agent.sample
+            return [
+                each | {"content": each["content"].replace(seen.prompt, task.prompt)} if seen.prompt else each
+                for each in request.opening
+            ]
         messages = list(task.messages)
         system = [self.spec.system.strip()]
         while messages and messages[0]["role"] == "system":
@@ -132,25 +151,40 @@ async def _open(spec: EnvSpec, resources: Resources, event_loop: EventLoopThread
         _check_modes(spec.world, names)
         _refuse_repeats([*executors, *names])
 
-    check = spec.check or _default_check(spec, world)
+    agent = await Agent.open(spec.agent, resources) if spec.agent else None
+    left_out = LeftOut()
+
+    async def load(source: TasksSpec, needs_answer: bool) -> list[Task]:
+        if source.generator == "verifiers" and isinstance(agent, FunctionAgent):
+            return tasks_of_rows(await agent.own_tasks(source.count), source)
+        return load_tasks(source, needs_answer, left_out)
+
+    # An agent whose tasks have no answers must score itself.
+    scores_itself = bool(
+        agent and not spec.check and all(each.answer is None for each in await load(spec.tasks, False))
+    )
+    check = spec.check or _default_check(spec, scores_itself or bool(world and world.scores))
     outcome = [check] if spec.rewards.outcome is None else spec.rewards.outcome
     graders = [check, *outcome, *spec.rewards.turn]
-    if not (world and world.scores) and any(reward.type == "env_score" for reward in graders):
+    if not (agent or (world and world.scores)) and any(reward.type == "env_score" for reward in graders):
         raise InputError("`env_score` needs a `world` that scores its episodes: give its class a `score` method.")
 
     needs_answer = any(reward.needs_answer for reward in graders)
-    left_out = LeftOut()
-    tasks = load_tasks(spec.tasks, needs_answer, left_out)
-    given = load_tasks(spec.eval_tasks, needs_answer, left_out) if spec.eval_tasks else []
+    tasks = await load(spec.tasks, needs_answer)
+    given = await load(spec.eval_tasks, needs_answer) if spec.eval_tasks else []
     train, held_out = (list(tasks), given) if given else split_tasks(tasks, spec.holdout)
     _check_tasks([*tasks, *given], spec)
+    if agent:
+        agent.check_tasks([*tasks, *given])
     for reward in graders:
         await reward.check_tasks([*tasks, *given], resources)
 
     rubric = await Rubric.open(spec.rewards.turn, outcome, check, resources)
     user = await spec.user.open(resources) if spec.user else None
     parts = executors, world, user, rubric, resources, event_loop
-    env = Environment(spec, tasks, train, held_out, *parts, eval_tasks_as_read=[*held_out], left_out=left_out)
+    env = Environment(
+        spec, tasks, train, held_out, *parts, eval_tasks_as_read=[*held_out], left_out=left_out, agent=agent
+    )
     if validation_tasks:
         env.train_tasks, env.validation_tasks = set_aside(train, validation_tasks)
     return env
@@ -182,10 +216,10 @@ def _refuse_repeats(names: list[str]) -> None:
         raise InputError(f"Two tools are called `{repeated}`. Give one a `name`.")
 
 
-def _default_check(spec: EnvSpec, world: World | None) -> RewardSpec:
+def _default_check(spec: EnvSpec, scores_itself: bool) -> RewardSpec:
     if spec.tasks.expects_calls:
         kind = "call_match"
-    elif world and world.scores:
+    elif scores_itself:
         kind = "env_score"
     else:
         kind = "reasoning_gym" if spec.tasks.generator == "reasoning_gym" else "exact_match"

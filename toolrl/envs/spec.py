@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, model_validator
 
+from toolrl.envs.agents.spec import AgentSpec
 from toolrl.envs.users import UserSpec
 from toolrl.envs.worlds import WORLDS, WorldSpec
 from toolrl.rewards import REWARDS
@@ -99,6 +100,8 @@ class EnvSpec(Section):
     """What the model is shown of each tool: its whole schema, its signature, or its name. Calls are checked alike."""
     world: AnyWorld | None = None
     """A stateful environment: `file.py:Class`, or an OpenEnv server's URL."""
+    agent: AgentSpec | None = None
+    """An agent that you already have: `file.py:function`, or a command."""
     user: UserSpec | None = None
     """A user who speaks again."""
     examples: list[Example] = Field(default_factory=list)
@@ -110,6 +113,28 @@ class EnvSpec(Section):
     check: AnyReward | None = None
     """The outcome reward that says what is correct. The default suits the tasks, and is `exact_match` for most."""
     rewards: Rewards = Field(default_factory=Rewards)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _verifiers_brings_tasks(cls, value: Any) -> Any:
+        agent = value.get("agent") if isinstance(value, dict) else None
+        return (
+            {"tasks": {"generator": "verifiers"}} | value
+            if isinstance(agent, dict) and agent.get("verifiers")
+            else value
+        )
+
+    @model_validator(mode="after")
+    def _agent_is_alone(self) -> Self:
+        for key in ("system", "tools", "world", "user") if self.agent else ():
+            if getattr(self, key):
+                refuse(key, "an agent sends its own prompt and runs its own tools. Remove this key, or `agent`")
+        if self.agent and (self.tasks.expects_calls or self.tasks.tools):
+            refuse("agent", "logged and function-calling tasks run nothing. Give the calls as `tasks.reference`")
+        for key, tasks in (("tasks", self.tasks), ("eval_tasks", self.eval_tasks)):
+            if tasks and (tasks.generator == "verifiers") != bool(self.agent and self.agent.verifiers):
+                refuse(key, "the generator `verifiers` and `agent.verifiers` go together")
+        return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from toolrl.episode import Group
+from toolrl.episode import ANSWER_TOOLS, THINK_TOOL, Group
 from toolrl.findings import Diagnosis, Finding
 from toolrl.rewards.matching import contains
 from toolrl.rollout.context import RolloutContext
@@ -33,7 +33,7 @@ def fate(episode: Record) -> str:
     if episode["correct"] is not False:
         return "correct" if episode["correct"] else "unscored"
     turns = episode["turns"]
-    calls = [call for turn in turns for call in turn["calls"] if call["name"] != "think"]
+    calls = [call for turn in turns for call in turn["calls"] if call["name"] not in (THINK_TOOL, *ANSWER_TOOLS)]
     results = [call["result"] for call in calls if call["error"] is None and call["result"] is not None]
     if not calls:
         return "malformed" if any(turn["malformed"] for turn in turns) else "no_call"
@@ -64,7 +64,8 @@ def _near_misses(groups: list[Group], context: RolloutContext) -> Iterator[Findi
     envs = {env.name: env for env in context.envs}
     found: dict[str, list[Record]] = {}
     for episode in (episode for group in groups for episode in group.episodes if not episode.tool_calls):
-        tools = [tool["function"]["name"] for tool in envs[episode.env].schemas(episode.task)]
+        offered = [tool for turn in episode.turns if turn.request for tool in turn.request.tools]
+        tools = [tool["function"]["name"] for tool in offered or envs[episode.env].schemas(episode.task)]
         texts = [turn.text for turn in episode.turns if not turn.malformed and not turn.calls]
         if kind := next(filter(None, (_near_miss(text, tools) for text in texts)), None):
             found.setdefault(kind, []).append(episode.to_json())
@@ -88,6 +89,8 @@ def diagnose(groups: list[Group], context: RolloutContext) -> Diagnosis:
         if FATES[name] and count >= _NOTABLE_SHARE * total
     ]
     findings += _near_misses(groups, context)
+    for cause, count in Counter(record["failure"] for record in records if record.get("failure")).most_common(2):
+        findings.append(Finding("agent_failed", "info", f"In {count} of {len(records)} episodes, {cause}"))
     if flat := [group for group in groups if group.flat and len(group.episodes) > 1]:
         why = why_flat([episode.to_json() for group in flat for episode in group.episodes], context)
         message = f"{len(flat)} of {len(groups)} groups are flat, and would teach nothing. {why}"

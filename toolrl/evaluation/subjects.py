@@ -80,8 +80,15 @@ def _by_content(value: Any) -> Any:
 def _check(env: Environment) -> Any:
     spec = env.rubric.check.spec
     settings = spec.model_dump(mode="json", exclude=_OF_NO_CONSEQUENCE, exclude_defaults=True)
-    world = getattr(env.spec.world, "ref", None) if spec.type == "env_score" else None
+    world = getattr(env.spec.world or env.spec.agent, "ref", None) if spec.type == "env_score" else None
     return [{key: _by_content(value) for key, value in settings.items()}, _by_content(world)]
+
+
+def _tools(env: Environment) -> Any:
+    if (agent := env.spec.agent) is None:
+        return env.schemas(Task(0, []))
+    named = [_by_content(str(Path(agent.cwd, word))) for word in agent.command or ()]
+    return [_by_content(agent.ref), agent.verifiers, agent.command, [each for each in named if isinstance(each, list)]]
 
 
 def provenance(recipe: Recipe, envs: list[Environment], model: str, template: str | None) -> dict[str, Any]:
@@ -92,7 +99,7 @@ def provenance(recipe: Recipe, envs: list[Environment], model: str, template: st
         "tasks": digest({name: tasks_digest(tasks) for name, tasks in held_out.items()}),
         "template": template and digest([template, recipe.model.template_options]),
         "check": digest([_check(env) for env in envs]),
-        "tools": digest([[env.spec.system, env.spec.max_turns, env.schemas(Task(0, []))] for env in envs]),
+        "tools": digest([[env.spec.system, env.spec.max_turns, _tools(env)] for env in envs]),
         "sampling": {
             "temperature": recipe.eval.temperature,
             "samples": recipe.eval.samples,

@@ -51,7 +51,12 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = (), *, check_file
     path = find_recipe(recipe)
     if path.stat().st_size > LARGEST_RECIPE:
         raise InputError(f"{path} is over {LARGEST_RECIPE:,} bytes. Is it a data file?")
-    document = Document.parse(read_text(path), str(path))
+    return read_recipe(read_text(path), path, overrides, check_files)
+
+
+def read_recipe(text: str, path: Path, overrides: Sequence[str] = (), check_files: bool = True) -> Recipe:
+    """`path` is what errors call it, and what its own paths are relative to."""
+    document = Document.parse(text, str(path))
     if not isinstance(document.value, dict):
         raise InputError(f"{path}:1: a recipe is a mapping with at least `model` and `env`. `toolrl init` writes one.")
     overridden: dict[Place, str] = {}
@@ -120,7 +125,7 @@ def _explain(problem: ErrorDetails, document: Document, overridden: dict[Place, 
 
 
 _SHORTHANDS = {"model": "name", "tasks": "path", "eval_tasks": "path", "corpus": "path"}
-_SHORTHANDS |= {"server": "urls", "teacher": "url"}
+_SHORTHANDS |= {"server": "urls", "teacher": "url", "agent": "ref"}
 
 
 def _long_form(key: str | int, value: Any) -> Any:
@@ -178,7 +183,7 @@ _LOGIN_OR_QUERY = re.compile(r"(://)(?:[^/@\s]*@)?([^?\s]*)(?:\?\S*)?")
 
 
 def _shareable(value: Any, key: str = "", parent: dict[str, Any] | None = None) -> Any:
-    on_a_tool = parent is not None and ("url" in parent or "command" in parent)
+    on_a_tool = parent is not None and bool(parent.keys() & {"url", "command", "ref", "verifiers"})
     if _SECRET_KEY.fullmatch(str(key)) or (on_a_tool and key in _SENT_TO_A_TOOL):
         return "(left out)"
     if isinstance(value, dict):

@@ -1,9 +1,11 @@
 """The recipes that `toolrl init` writes."""
 
+import contextlib
 import json
 import math
 import os
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,6 +76,23 @@ _FOR_REFERENCES = """\
     turn: [{{type: result_has_answer, weight: 0.5}}]
     outcome: [exact_match]
 """
+_AGENT_RECIPE = (
+    _HEAD
+    + """
+env:
+  tasks: {tasks} # a tenth is held out
+  # It finds the model in OPENAI_BASE_URL and OPENAI_API_KEY. Its tools run for real, with whatever the model sends.
+  agent: {agent}
+{examples}
+  max_turns: {max_turns} # the most requests that it may send in an episode
+  check: {check}
+  rewards: {{turn: [{{type: {turn_reward}, weight: 0.5}}]}}
+
+generation: {{max_new_tokens: 128}} # for one turn
+
+{training}
+"""
+)
 # Each update computes the tools' part of the prompt anew, so it should cost less than the update's own rows.
 _LONGEST_TOOL_PROMPT, _TASKS_TO_LEARN_A_TOOL = 700, 50
 _LETTERS_A_TOKEN = 2.5  # in JSON, and on the safe side
@@ -91,6 +110,7 @@ class Ingredients:
     database: Path | None
     calls: str | None = None
     reference: str | None = None
+    agent: str | None = None
 
 
 def write_files(files: dict[Path, str]) -> None:
@@ -143,10 +163,11 @@ def _task_columns(wanted: Ingredients) -> tuple[dict[str, str], list[Task]]:
     only_other = next(iter(row.values)) if wanted.calls and len(row.values) == 1 else None
     columns = {"prompt": _column(row, wanted.prompt or only_other, _PROMPT_NAMES, "prompt")}
     if wanted.answer or not wanted.calls:
-        columns["answer"] = _column(row, wanted.answer, _ANSWER_NAMES, "answer")
+        with contextlib.suppress(*[InputError] * bool(wanted.agent)):  # an agent may score itself
+            columns["answer"] = _column(row, wanted.answer, _ANSWER_NAMES, "answer")
     columns |= {key: column for key in ("calls", "reference") if (column := getattr(wanted, key))}
     spec = TasksSpec.model_validate({"path": str(wanted.tasks), "decimal": ".", **columns})
-    return columns, load_tasks(spec, needs_answer=not wanted.calls)
+    return columns, load_tasks(spec, needs_answer="answer" in columns and not wanted.calls)
 
 
 def _functions(tool: str) -> dict[str, list[str]]:
@@ -231,10 +252,54 @@ def _sql_examples(database: Path) -> list[str]:
     return ["examples:", *(line for example in examples[:_EXAMPLES] for line in example)]
 
 
+def _agent(text: str, folder: Path) -> dict[str, Any]:
+    """A command's paths are as typed, so it runs where `init` did."""
+    here = {} if os.path.relpath(".", folder) == "." else {"cwd": os.path.relpath(".", folder)}
+    file, _, name = text.rpartition(":")
+    if name.isidentifier() and (os.path.isfile(file) or re.fullmatch(r"\S+", file)):
+        if file.endswith(".py") and not os.path.isfile(file):
+            raise InputError(f"--agent {text}: there is no file called {file}.")
+        if file.endswith(".py") and not re.search(rf"\b{name}\b", read_text(Path(file))):
+            raise InputError(f"{file} has no function `{name}`. {suggest(name, functions_in(file))}")
+        return {"ref": f"{os.path.relpath(file, folder)}:{name}" if file.endswith(".py") else text} | here
+    if text.endswith(".py") and os.path.isfile(text):
+        remedy = f'Name the function that runs it, as in {text}:run, or give a command: "python {text} {{prompt}}".'
+        raise InputError(f"--agent {text}: {remedy}")
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"--agent {text}: {error}.") from None
+    return {"command": words + ["{prompt}"] * ("{" not in text)} | here
+
+
+def _agent_recipe(wanted: Ingredients, agent: str, folder: Path) -> str:
+    if wanted.tools or wanted.mcp or wanted.database or wanted.calls:
+        raise InputError("An agent runs its own tools, so --agent takes no --tool, --mcp, --database or --calls.")
+    if not wanted.tasks:
+        raise InputError("Name the agent's tasks too, with --tasks.")
+    columns, tasks = _task_columns(wanted)
+    blank = ["examples:", *_example("A task like yours", "TOOL", {"ARGUMENT": "..."}, "...")]
+    examples = ["Played through the agent, and shown to some episodes while the model can't yet do without.", *blank]
+    by_rl = "train: {steps: 40, tasks_per_step: 4, group_size: 8}\neval: {every: 10} # validate, and keep the best"
+    by_imitation = "warm_start: true # imitate the references first\ntrain: {minutes: 10} # for that and RL together"
+    has_answers = "answer" in columns
+    return _AGENT_RECIPE.format(
+        tasks=_flow({"path": os.path.relpath(wanted.tasks, folder), **columns}),
+        agent=_flow(_agent(agent, folder)),
+        examples="" if wanted.reference else "\n".join(f"  # {line}" for line in examples),
+        max_turns=max(4, *(len(task.reference or ()) + 1 for task in tasks)),
+        check="exact_match # of what it returns" if has_answers else "env_score # it must return {answer, score}",
+        turn_reward="result_has_answer" if has_answers else "call_ok",
+        training=by_imitation if wanted.reference else by_rl,
+    )
+
+
 def from_ingredients(wanted: Ingredients, folder: Path) -> str:
     def beside(path: str | Path) -> str:
         return os.path.relpath(path, folder)
 
+    if wanted.agent:
+        return _agent_recipe(wanted, wanted.agent, folder)
     tools: list[Any] = [tool for tool in wanted.tools if tool in _NEED_NO_SETTINGS]
     functions = {ref: names for tool in wanted.tools if tool not in tools for ref, names in _functions(tool).items()}
     tools += [{"type": "function", "ref": beside(ref)} for ref in functions]

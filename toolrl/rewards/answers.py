@@ -154,7 +154,7 @@ class NoAnswer(OutcomeReward):
 
 
 class EnvScore(OutcomeReward):
-    """What the world's `score` method returns, or the sum of an OpenEnv server's rewards."""
+    """The `score` that a world or an agent returns, or the sum of an OpenEnv server's rewards."""
 
     def score(self, episode: Episode) -> float | None:
         return episode.env_score

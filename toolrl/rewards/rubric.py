@@ -91,7 +91,15 @@ class Rubric:
         try:
             value = await reward.grader(episode, turn)
         except Exception as error:
+            if episode.failure and not is_outage(error):  # the model left its agent with no state to grade
+                return 0.0
             return self._fail(episode, reward.spec, _cause(error), is_outage(error))
+        if value is None and episode.failure:
+            return 0.0
+        if value is None and reward.spec.type == "env_score" and any(turn.request for turn in episode.turns):
+            return self._fail(
+                episode, reward.spec, "the agent gave no `score`. Return {answer, score}, or set `env.check`"
+            )
         if value is None or not math.isfinite(value):
             return self._fail(episode, reward.spec, f"returned {value}")
         return value

@@ -5,14 +5,30 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from toolrl.chat.format import ChatFormat
-from toolrl.chat.transcript import Transcript
+from toolrl.chat.transcript import RequestTranscripts, Transcript
 from toolrl.envs.environment import Environment, open_environments
-from toolrl.episode import Episode, Message, Task
+from toolrl.episode import ChatRequest, Episode, Message, Task, ToolSchema, Turn, tool_message
 from toolrl.errors import InputError
 from toolrl.modeling.source import ModelSource
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.guidance import play_examples
 from toolrl.rollout.lengths import drop_unplayable
+
+
+def _after_examples(earlier: list[Message], opening: list[Message]) -> list[Message]:
+    system = [message for message in opening if message["role"] == "system"]
+    return system + [message for message in (*earlier, *opening) if message["role"] != "system"]
+
+
+def _messages_like(example: Episode, request: ChatRequest) -> Iterator[Message]:
+    def names(tools: list[ToolSchema]) -> list[str]:
+        return [tool["function"]["name"] for tool in tools]
+
+    turns = [turn for turn in example.turns if turn.request and names(turn.request.tools) == names(request.tools)]
+    yield from turns[0].request.messages if turns and turns[0].request else ()
+    for turn in turns:  # a template wants a result for each call, also for one at which the agent ended
+        yield turn.to_message()
+        yield from turn.observations or [tool_message(n, call.name, "Done.") for n, call in enumerate(turn.calls)]
 
 
 @dataclass(frozen=True)
@@ -28,9 +44,14 @@ class RolloutContext:
     def transcript(
         self, env: Environment, task: Task, opening: list[Message], before: list[int] | None = None
     ) -> Transcript:
+        return self.transcript_with(opening, env.schemas(task), before)
+
+    def transcript_with(
+        self, opening: list[Message], tools: list[ToolSchema], before: list[int] | None = None
+    ) -> Transcript:
         generation = self.recipe.generation
         shorten_to = self.max_context - generation.max_new_tokens if generation.when_full == "shorten" else None
-        return Transcript(self.chat, opening, env.schemas(task), generation.history, before, shorten_to)
+        return Transcript(self.chat, opening, tools, generation.history, before, shorten_to)
 
     def guided_transcript(self, env: Environment, episode: Episode) -> Transcript:
         """Examples go in as earlier turns. One with its own tools is a whole conversation, ahead of this one."""
@@ -41,21 +62,33 @@ class RolloutContext:
                 earlier += example.messages
             else:
                 before += self.chat.encode(self.chat.render(example.messages, env.schemas(example.task), prompt=False))
-        system = [message for message in episode.opening if message["role"] == "system"]
-        others = [message for message in (*earlier, *episode.opening) if message["role"] != "system"]
-        return self.transcript(env, episode.task, system + others, before)
+        return self.transcript(env, episode.task, _after_examples(earlier, episode.opening), before)
+
+    def request_transcripts(self, examples: list[Episode]) -> RequestTranscripts:
+        """For an agent's episode, guided by these examples. A sub-agent sees their turns that had the same tools."""
+
+        def start(request: ChatRequest) -> Transcript:
+            earlier = [message for example in examples for message in _messages_like(example, request)]
+            return self.transcript_with(
+                _after_examples(earlier, request.opening) if earlier else request.opening, request.tools
+            )
+
+        return RequestTranscripts(start)
 
     def turn_ids(self, env: Environment, episode: Episode) -> list[list[int]]:
         """A written episode's turns, as the model would write them."""
-        return [self.chat.ids_of(turn, env.schemas(episode.task)) for turn in episode.turns]
+        tools = env.schemas(episode.task)
+        return [self.chat.ids_of(turn, turn.request.tools if turn.request else tools) for turn in episode.turns]
 
     def with_tokens(self, env: Environment, episode: Episode) -> Episode:
         """A written episode with the tokens that it would have had if the model had sampled it. No tool runs again."""
-        transcript, turns = self.transcript(env, episode.task, episode.opening), []
+        transcript, turns = self.transcript(env, episode.task, episode.opening), list[Turn]()
+        of_requests = self.request_transcripts([])
         for turn, ids in zip(episode.turns, self.turn_ids(env, episode), strict=True):
             text, logprobs = self.chat.decode(ids[:-1]), [0.0] * len(ids)
-            turns.append(replace(turn, text=text, prompt_ids=transcript.ids, output_ids=ids, logprobs=[*logprobs]))
-            if turn.observations:
+            prompt = of_requests.prompt(turn.request, turns) if turn.request else transcript.ids
+            turns.append(replace(turn, text=text, prompt_ids=prompt, output_ids=ids, logprobs=[*logprobs]))
+            if turn.observations and not turn.request:
                 transcript.add(turns[-1])
         return replace(episode, turns=turns)
 

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from toolrl.envs.agents.session import new_session
 from toolrl.envs.environment import Environment
 from toolrl.envs.replay import logged_episode
-from toolrl.envs.session import Session
 from toolrl.envs.spec import Example
 from toolrl.episode import Episode, ExpectedCall, StopReason, Task, ToolCall, Turn
 from toolrl.recipe.schema import Guidance
@@ -43,7 +43,9 @@ async def _play_example(env: Environment, example: Example, number: int) -> Epis
     batches = [calls] if calls and env.spec.tasks.expects_calls else [[call] for call in calls]
     turns = [Turn("", calls=batch) for batch in batches]
     turns += [Turn(example.answer, content=example.answer)] if example.answer else []
-    session = Session(env, _task(example, number, env), with_user=False, with_limits=False)
+    if env.agent and not example.answer:  # an agent may want a last word, where a world would have ended
+        turns.append(Turn("Done.", content="Done."))
+    session = new_session(env, _task(example, number, env), with_user=False, with_limits=False)
     return await run_episode(ScriptedPolicy(turns), session)
 
 
@@ -65,6 +67,8 @@ def play_examples(env: Environment) -> list[Episode]:
 
 def example_problem(example: Episode) -> str | None:
     """Why an example would teach the wrong thing."""
+    if example.failure:
+        return example.failure
     if failed := next((call for turn in example.turns for call in turn.calls if call.error), None):
         return f"its call to `{failed.name}` fails: {failed.error}"
     if example.unscored:

@@ -1,17 +1,20 @@
 """What writes an episode's turns: an engine's tokens, or a script. `served.py` adds a model at a URL."""
 
 import contextlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from toolrl.chat.format import closing_ids, thinking_tokens
-from toolrl.chat.transcript import Transcript
+from toolrl.chat.transcript import RequestTranscripts, Transcript
 from toolrl.engines.base import Completion, Engine, GenerationRequest, ScriptEnded
 from toolrl.envs.environment import Environment
-from toolrl.episode import Episode, StopReason, Task, Turn
+from toolrl.episode import ANSWER_TOOLS, ChatRequest, Episode, StopReason, Task, ToolCall, Turn
+from toolrl.errors import InputError
 from toolrl.recipe.schema import Recipe
+from toolrl.rollout.replies import Draft
 from toolrl.runtime.event_loop import EventLoopThread
 from toolrl.runtime.seeds import seed_of
 
@@ -74,7 +77,22 @@ class ScriptedPolicy(Policy):
         self._turns = iter(turns)
 
     async def next_turn(self, episode: Episode) -> Turn | StopReason:
-        return next(self._turns, StopReason.SCRIPT_ENDED)
+        turn = next(self._turns, StopReason.SCRIPT_ENDED)
+        return _as_the_agent_wants(turn, episode.pending) if episode.pending and isinstance(turn, Turn) else turn
+
+
+def _as_the_agent_wants(turn: Turn, request: ChatRequest) -> Turn:
+    """An example gives its answer as text, and some agents take one only through a tool."""
+    function = next((t["function"] for t in request.tools if t["function"]["name"] in ANSWER_TOOLS), None)
+    if function is None or not request.required or turn.calls or turn.malformed or turn.cut_off:
+        return turn
+    fields, value = function["parameters"].get("properties", {}), turn.content
+    if [field.get("type") for field in fields.values()] != ["string"]:
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
+    is_whole = isinstance(value, dict) and value.keys() <= fields.keys()
+    arguments: Any = value if is_whole else dict.fromkeys([*fields][:1], value)
+    return replace(turn, content="", calls=[ToolCall(function["name"], arguments)])
 
 
 class EngineSampler(Sampler):
@@ -89,7 +107,7 @@ class EngineSampler(Sampler):
     @contextlib.contextmanager
     def policy(self, number: int, request: RolloutRequest) -> Iterator[Policy]:
         with self.engine.episode(number):
-            yield EnginePolicy(self, number, request)
+            yield (AgentPolicy if request.env.agent else EnginePolicy)(self, number, request)
 
 
 class EnginePolicy(Policy):
@@ -115,18 +133,21 @@ class EnginePolicy(Policy):
         return turn
 
     def explain(self, stop: StopReason, episode: Episode) -> StopReason:
-        if stop != StopReason.MAX_TOKENS:
+        if stop != StopReason.MAX_TOKENS or not episode.turns:
             return stop
         length = len(episode.turns[-1].prompt_ids) + len(episode.turns[-1].output_ids)
         return StopReason.CONTEXT_FULL if length >= self._context.max_context else stop
+
+    def _mark_help(self, episode: Episode) -> None:
+        episode.forked, episode.from_reference = self._request.fork is not None, bool(self._request.prefix)
+        episode.guided = episode.forked or episode.from_reference
 
     def _catch_up(self, episode: Episode) -> None:
         """Extend each transcript's `ids` by the new turns' sampled ids, and by their tool results' tokens."""
         context, env = self._context, self._request.env
         if not self._transcripts:
             self._transcripts = [context.transcript(env, episode.task, episode.opening)]
-            episode.forked, episode.from_reference = self._request.fork is not None, bool(self._request.prefix)
-            episode.guided = episode.forked or episode.from_reference
+            self._mark_help(episode)
             guided = context.guided_transcript(env, episode) if self._request.guided else None
             if guided and len(guided.ids) + self._settings.max_new_tokens <= context.max_context:
                 self._transcripts.append(guided)
@@ -151,9 +172,11 @@ class EnginePolicy(Policy):
                     ids = ids + (await self._engine.generate(replace(rest, banned=banned))).ids
         return Completion(ids, [0.0] * len(ids), ids[-1] in request.stop_ids, version)
 
-    async def _sample(self, prompt: list[int], position: int) -> Turn:
+    async def _sample(self, prompt: list[int], position: int, asked: ChatRequest | None = None) -> Turn:
         chat, env, room = self._context.chat, self._request.env, self._context.max_context - len(prompt)
         tools, cap = env.schemas(self._request.task), min(self._settings.max_new_tokens, room)
+        if asked:
+            tools, cap = asked.tools, min(cap, asked.max_tokens or cap)
         budget, seed = min(self._settings.max_thinking_tokens or cap, cap), seed_of(self._request.seed, position)
         hints = tuple(tuple(turns[position]) for turns in self._example_ids if position < len(turns))
         request = GenerationRequest(self._number, prompt, budget, chat.stop_ids, self._request.temperature, seed, hints)
@@ -170,8 +193,44 @@ class EnginePolicy(Policy):
                 rest = replace(request, prompt_ids=prompt + ids, max_tokens=cap - len(ids), seed=seed_of(seed))
                 completion = await self._engine.generate(rest)
                 ids, logprobs = ids + completion.ids, [*logprobs, *completion.logprobs]
-        turn = chat.read(ids, ids[-1] in chat.stop_ids, tools)
-        turn.prompt_ids, turn.output_ids, turn.logprobs = prompt, ids, logprobs
+        if asked:
+            turn = await Draft(chat, self._engine, replace(request, max_tokens=cap), asked, ids, logprobs).finish()
+        else:
+            turn = chat.read(ids, ids[-1] in chat.stop_ids, tools)
+            turn.prompt_ids, turn.output_ids, turn.logprobs = prompt, ids, logprobs
         turn.policy_version = completion.policy_version
         turn.thinking_tokens = thinking_tokens(chat, turn, tools, env.has_scratchpad)
         return turn
+
+
+class AgentPolicy(EnginePolicy):
+    """Takes each prompt from the agent's request. It samples as the recipe says, whatever the agent would like."""
+
+    _by_request: list[RequestTranscripts] | None = None
+    """Without worked examples, and then with them if it is guided."""
+
+    async def next_turn(self, episode: Episode) -> Turn | StopReason:
+        assert episode.pending is not None
+        try:
+            self._by_request = self._by_request or self._begin(episode, episode.pending)
+            *unguided, prompt = [each.prompt(episode.pending, episode.turns) for each in self._by_request]
+            if len(prompt) >= self._context.max_context:
+                return StopReason.CONTEXT_FULL
+            turn = await self._sample(prompt, len(episode.turns), episode.pending)
+        except ScriptEnded:
+            return StopReason.SCRIPT_ENDED
+        except InputError as error:
+            episode.leave_unscored(f"the agent's request can't be answered. {error}")
+            return StopReason.ENV_FAILED
+        turn.unguided_prompt_ids = unguided[0] if unguided else None
+        return turn
+
+    def _begin(self, episode: Episode, first: ChatRequest) -> list[RequestTranscripts]:
+        context, plain = self._context, self._context.request_transcripts([])
+        self._mark_help(episode)
+        if self._request.guided:
+            guided = context.request_transcripts(self._request.env.examples)
+            if len(guided.prompt(first, [])) + self._settings.max_new_tokens <= context.max_context:
+                episode.guided = True
+                return [plain, guided]
+        return [plain]

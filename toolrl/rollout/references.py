@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from toolrl.envs.agents.session import new_session
 from toolrl.envs.environment import Environment
-from toolrl.envs.session import Session
 from toolrl.episode import Episode, StopReason, Task, ToolCall, Turn
 from toolrl.rewards.matching import contains
 from toolrl.rollout.policies import ScriptedPolicy
@@ -67,6 +67,8 @@ def reference_problem(env: Environment, episode: Episode) -> str | None:
         return "it can't be scored"
     if episode.stop_reason == StopReason.MAX_TURNS:
         return "it takes more turns than `env.max_turns`"
+    if episode.failure:
+        return "its agent fails"
     if env.rubric.check.spec.needs_answer and not (episode.env_score or 0) >= 1:
         results = [call.result or "" for call in episode.tool_calls]
         if not any(contains(text, as_text(each)) for text in results for each in episode.task.accepted_answers):
@@ -88,18 +90,18 @@ def play_references(
 
     async def worker() -> None:
         while (time.monotonic() < deadline or not played) and (task := next(waiting, None)):
-            session = Session(env, task, with_user=False)
+            session = new_session(env, task, with_user=False)
             played[task.index] = await run_episode(ScriptedPolicy(_turns(env, task)), session, rewards=False)
             on_episode()
 
     async def play_all() -> None:
-        await asyncio.gather(*(worker() for _ in range(min(_AT_ONCE, env.world.capacity if env.world else _AT_ONCE))))
+        await asyncio.gather(*(worker() for _ in range(min(_AT_ONCE, env.capacity or _AT_ONCE))))
 
     env.event_loop.wait_for(play_all())
     kept = {}
     for index, episode in sorted(played.items()):
         if problem := reference_problem(env, episode):
-            cause = next((call.error for call in episode.tool_calls if call.error), episode.unscored)
+            cause = next((call.error for call in episode.tool_calls if call.error), episode.unscored or episode.failure)
             left_out.add(problem, episode.task.origin + (f": {cause[:150]}" if cause else ""))
         else:
             kept[index] = episode

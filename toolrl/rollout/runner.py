@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from toolrl.distributed.process_group import ProcessGroup
+from toolrl.envs.agents.session import new_session
 from toolrl.envs.environment import Environment
 from toolrl.envs.session import Session
 from toolrl.episode import Episode, StopReason
@@ -46,7 +47,7 @@ class RolloutRunner:
         self._numbers = itertools.count()
         # An asynchronous run has many calls of `run_async` at once, and they share these limits.
         self._slots = asyncio.Semaphore(self._max_batch)
-        self._world_slots = {env.name: asyncio.Semaphore(env.world.capacity) for env in envs if env.world}
+        self._world_slots = {env.name: asyncio.Semaphore(env.capacity) for env in envs if env.capacity}
 
     def run(self, requests: list[RolloutRequest], on_episode: OnEpisode = lambda episode: None) -> list[Episode]:
         """The scored episodes, in order. Each rank runs a slice and gets them all, so every rank decides alike."""
@@ -66,7 +67,7 @@ class RolloutRunner:
         running: Counter[str] = Counter()
 
         def has_room(env: Environment) -> bool:
-            return env.world is None or running[env.name] < env.world.capacity
+            return env.capacity is None or running[env.name] < env.capacity
 
         async def worker() -> None:
             while (number := next((n for n, each in waiting.items() if has_room(each.env)), None)) is not None:
@@ -74,7 +75,7 @@ class RolloutRunner:
                 running[request.env.name] += 1
                 async with self._world_slots.get(request.env.name, contextlib.nullcontext()), self._slots:
                     with self.sampler.policy(number, request) as policy:
-                        session = Session(request.env, request.task)
+                        session = new_session(request.env, request.task)
                         episodes[number] = await run_episode(policy, session, request.rewards)
                 running[request.env.name] -= 1
                 on_episode(episodes[number])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from toolrl.engines.base import ScriptedEngine
+from toolrl.envs.agents.session import AgentSession
 from toolrl.envs.environment import Environment
 from toolrl.envs.session import Session
 from toolrl.episode import Episode, StopReason, Task, Turn
@@ -96,6 +97,10 @@ class Conversation:
     def say(self, text: str, on_turn: Callable[[Turn], None]) -> StopReason:
         """Passes on the model's turns, up to its answer, and returns why it stopped."""
         message = {"role": "user", "content": text}
+        if self._env.agent:
+            old = self._task.prompt  # an agent may take its prompt by that column's name
+            columns = {name: text if value == old else value for name, value in self._task.columns.items()}
+            return self._ask_the_agent(replace(self._task, messages=[message], columns=columns), on_turn)
         if self._session is None or not self._session.episode.turns:
             self.forget()
             task = replace(self._task, messages=[message], expected_calls=None, logged=None)
@@ -106,6 +111,16 @@ class Conversation:
         seed, temperature = seed_of(text, len(episode.turns)), self._sampler.recipe.eval.temperature
         with self._sampler.policy(0, RolloutRequest(self._env, episode.task, seed, temperature)) as policy:
             run_to_end(run_episode(policy, self._session))
+        if episode.unscored:
+            raise WorkError(episode.unscored)
+        return episode.stop_reason
+
+    def _ask_the_agent(self, task: Task, on_turn: Callable[[Turn], None]) -> StopReason:
+        request = RolloutRequest(self._env, task, seed_of(task.prompt), self._sampler.recipe.eval.temperature)
+        with self._sampler.policy(0, request) as policy:
+            episode = run_to_end(run_episode(policy, AgentSession(self._env, task, scored=False)))
+        for turn in episode.turns:
+            on_turn(turn)
         if episode.unscored:
             raise WorkError(episode.unscored)
         return episode.stop_reason

@@ -9,7 +9,7 @@ from typing import Any
 
 from toolrl.chat.calls import JSON_IN_TAGS, BrokenCall, checked_call
 from toolrl.envs.environment import Environment
-from toolrl.episode import Episode, Message, StopReason, ToolSchema, Turn, call_id
+from toolrl.episode import ChatRequest, Episode, Message, StopReason, ToolSchema, Turn, call_id
 from toolrl.errors import ToolError, WorkError
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.policies import Policy, RolloutRequest, Sampler
@@ -84,6 +84,19 @@ def read_turn(reply: dict[str, Any]) -> Turn:
     return turn
 
 
+def _as_asked(request: ChatRequest, names: dict[str, str]) -> dict[str, Any]:
+    """An agent's parameters, apart from how to sample."""
+    body: dict[str, Any] = {"stop": list(request.stop)} if request.stop else {}
+    if request.required:
+        named = {"type": "function", "function": _with_names({"name": request.required[0]}, names)}
+        body["tool_choice"] = "required" if len(request.required) == len(request.tools) else named
+    if request.tools and not request.parallel_calls:
+        body["parallel_tool_calls"] = False
+    if request.schema:
+        body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
+    return body
+
+
 class ServedSampler(Sampler):
     """A model at a URL, which takes and gives messages."""
 
@@ -109,15 +122,17 @@ class ServedPolicy(Policy):
         self._sampler, self._request = sampler, request
 
     async def next_turn(self, episode: Episode) -> Turn | StopReason:
-        env, tools = self._request.env, self._request.env.schemas(episode.task)
+        env, asked = self._request.env, episode.pending
+        messages, tools = (asked.messages, asked.tools) if asked else (episode.messages, env.schemas(episode.task))
         names = wire_names(tools)
         body = {
-            "messages": [_with_names(message, names) for message in for_the_wire(episode.messages)],
+            "messages": [_with_names(message, names) for message in for_the_wire(messages)],
             "temperature": self._request.temperature,
             "top_p": 1.0,
             "max_tokens": self._sampler.max_tokens,
             "seed": seed_of(self._request.seed, len(episode.turns)) % 2**31,
             **({"tools": [_with_names(tool, names) for tool in tools]} if tools else {}),
+            **(_as_asked(asked, names) if asked else {}),
         }
 
         def read(reply: dict[str, Any]) -> Turn:

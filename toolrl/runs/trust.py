@@ -32,6 +32,8 @@ def _powers(value: Any, folder: Path, place: str = "") -> Iterator[tuple[str, An
         text, where = member if isinstance(member, str) else "", f"{place}.{key}".lstrip(".")
         if key == "ref" or (key in ("generator", "advantage", "convert") and ":" in text):
             yield f"runs the Python of {member}", value if key != "advantage" else member
+        elif key in ("python", "verifiers") and place.endswith("agent"):
+            yield f"runs {key} {member}", value
         elif key == "command":
             yield f"runs the command {member}", value
         elif key in ("url", "urls") or (is_url(text) and key != "path" and key != "database" and type(key) is str):

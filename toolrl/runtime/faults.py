@@ -10,6 +10,7 @@ unscored. Every kind of tool, world and grader only says what happened, by the e
 A grader that fails, in whatever way, has judged nothing, so that is the world's.
 """
 
+import re
 from typing import Any
 
 from toolrl.errors import ToolError
@@ -19,6 +20,7 @@ _UNREACHABLE = {
     *("ConnectionError", "ConnectError", "ConnectTimeout", "ClientConnectorError", "APIConnectionError", "gaierror"),
     *("RateLimitError", "ServiceUnavailable"),
 }
+_SAYS_UNREACHABLE = re.compile(r"\w*Error: (?:connect ECONNREFUSED|fetch failed)|[\w.]*URLError: .*Connection refused")
 _ADDRESSES = ("url", "uri", "host", "hostname", "domain", "endpoint")
 BUSY_STATUSES = (408, 429, 502, 503, 504, 529)
 """A 500 is left out, as odd arguments often cause one."""
@@ -44,3 +46,9 @@ def is_outage(error: BaseException) -> bool:
     reason = getattr(error, "reason", None)  # urllib wraps the cause
     kinds = (*type(error).__mro__, *type(reason).__mro__)
     return any(kind.__name__ in _UNREACHABLE for kind in kinds) and not isinstance(error, BrokenPipeError)
+
+
+def reports_an_outage(line: str) -> bool:
+    """For a program that has ended, of which only its last error's line is known."""
+    kind = line.partition(":")[0].rpartition(".")[2]
+    return kind in (*_UNREACHABLE, "ConnectionRefusedError", "APITimeoutError") or bool(_SAYS_UNREACHABLE.match(line))

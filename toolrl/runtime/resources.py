@@ -99,4 +99,4 @@ async def inspect_ref(pool: WorkerPool, job: str) -> Any:
     try:
         return await pool.run(job, LOAD_SECONDS)
     except JobError as error:
-        raise InputError(f"{pool.ref} can't be used: {error}") from None
+        raise InputError(f"{pool.ref.removesuffix(':')} can't be used: {error}") from None

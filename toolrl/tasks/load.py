@@ -45,6 +45,15 @@ def load_tasks(spec: TasksSpec, needs_answer: bool = False, left_out: LeftOut | 
     return loaded
 
 
+def tasks_of_rows(rows: list[dict[str, Any]], spec: TasksSpec) -> list[Task]:
+    """For rows that another process has generated."""
+    if not rows:
+        raise InputError(f"{spec.generator} gave no tasks.")
+    return [
+        _task(n, Record(row, f"{spec.generator}, task {n}"), spec, False) for n, row in enumerate(rows[: spec.limit])
+    ]
+
+
 def _require_references(tasks: list[Task], spec: TasksSpec) -> None:
     if spec.reference is not None and not any(task.reference for task in tasks):
         for column in reference_columns(spec.reference):  # a misspelt one gets its suggestion

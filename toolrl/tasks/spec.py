@@ -16,6 +16,8 @@ GENERATORS = {
 
 
 def _generator(name: str, info: ValidationInfo) -> str:
+    if name == "verifiers":  # its rows come from the agent
+        return name
     if name not in GENERATORS and ":" not in name:
         raise ValueError(f"there is no generator `{name}`. {suggest(name, GENERATORS)} Your own is `file.py:name`")
     return name if name in GENERATORS else locate_ref(name, info)
@@ -54,7 +56,7 @@ class TasksSpec(Section):
     hub: str | None = None
     """A data set on the Hugging Face Hub."""
     generator: Annotated[str, AfterValidator(_generator)] | None = None
-    """`arithmetic`, `sql`, `reasoning_gym`, `seeds`, or your own `file.py:name`."""
+    """`arithmetic`, `sql`, `reasoning_gym`, `seeds`, `verifiers`, or your own `file.py:name`."""
     bfcl: Files | None = None
     """Question files of the Berkeley Function Calling Leaderboard."""
     conversations: str | None = None

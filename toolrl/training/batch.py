@@ -58,16 +58,17 @@ def to_training_batch(groups: list[Group], signal: Signal, keep_zeros: bool = Fa
 
 
 def episode_samples(episode: Episode, signal: Signal = rl_signal, skip_zeros: bool = False) -> list[TrainingSample]:
-    """A turn extends the row if its prompt does. If the context was rewritten, it starts a new row."""
+    """A turn extends the row that its prompt does. If the context was rewritten, it starts a new row."""
     samples: list[TrainingSample] = []
     for turn in episode.turns:
         signals = signal(episode, turn)
         if not turn.sampled_tokens or (skip_zeros and not any(weight for _, weight in signals)):
             continue
         prompt = turn.unguided_prompt_ids or turn.prompt_ids
-        if not samples or prompt[: len(samples[-1].ids)] != samples[-1].ids:
-            samples.append(TrainingSample())
-        sample = samples[-1]
+        # Not always the latest: a sub-agent's turns come between its parent's.
+        sample = next((each for each in reversed(samples) if prompt[: len(each.ids)] == each.ids), None)
+        if sample is None:
+            samples.append(sample := TrainingSample())
         sample.ids = prompt + turn.output_ids
         for position, (logprob, (kind, weight)) in enumerate(zip(turn.logprobs, signals, strict=True), len(prompt)):
             if logprob is not None:  # the others were forced in

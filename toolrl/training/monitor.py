@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from toolrl.episode import Episode, Group
+from toolrl.episode import Episode, Group, StopReason
 from toolrl.evaluation.evaluate import validate
 from toolrl.evaluation.metrics import means
 from toolrl.findings import Finding
@@ -70,7 +70,7 @@ class RLMonitor(Monitor):
         )
         self.best_step = best_step(self._validations)
         self._raised = {finding["code"] for finding in findings if finding["step"]}
-        self._warned_of_unscored = False
+        self._warned_of_unscored = self._warned_of_crash = False
         self.sampler_check: SamplerCheck | None = None
 
     def log_step(self, step: int, groups: list[Group], metrics: dict[str, Any]) -> dict[str, Any]:
@@ -97,6 +97,10 @@ class RLMonitor(Monitor):
         if cause and not self._warned_of_unscored:
             self._warned_of_unscored = True
             self._observer.warn(f"An episode is unscored and left out: {cause}. `unscored_rate` counts these.")
+        crashed = (each for group in groups for each in group.episodes if each.stop_reason == StopReason.ENV_CRASHED)
+        if (cause := next((each.failure for each in crashed), None)) and not self._warned_of_crash:
+            self._warned_of_crash = True
+            self._observer.warn(f"An episode counts as wrong, as after the model's turn {cause}")
         return metrics
 
     def validate_if_due(self, step: int) -> dict[str, float]:

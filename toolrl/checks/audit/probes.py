@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from toolrl.envs.agents.session import new_session
 from toolrl.envs.environment import Environment
-from toolrl.envs.session import Session
-from toolrl.episode import ANY_TOOL, Episode, Group, Task, ToolCall, ToolSchema, Turn
+from toolrl.episode import ANSWER_TOOLS, ANY_TOOL, Episode, Group, Task, ToolCall, ToolSchema, Turn
 from toolrl.rewards import matching
 from toolrl.rewards.numbers import lone_number
 from toolrl.rollout.context import RolloutContext
@@ -117,7 +117,10 @@ def _wrong_answers(task: Task, others: list[Task]) -> list[str]:
 
 def _known_play(task: Task, example: Episode | None) -> Play | None:
     if example is not None:
-        return Play([turn.calls for turn in example.turns if turn.calls], example.answer or "")
+        return Play(
+            [turn.calls for turn in example.turns if turn.tool_calls or (turn.calls and not turn.request)],
+            example.answer or "",
+        )
     if task.expected_calls is None:
         return None
     if task.logged:
@@ -135,10 +138,14 @@ def choose_probes(env: Environment, max_tokens: int) -> list[Probe]:
     with_calls = [task for task in env.train_tasks if task.expected_calls != []] or env.train_tasks
     chosen: list[tuple[Task, Episode | None]] = [(example.task, example) for example in examples[:_PROBES]]
     others = spread(env.train_tasks, 50)
+
+    def does_work(tool: str) -> bool:
+        return not (env.is_scratchpad(tool) or (env.agent and tool in ANSWER_TOOLS))
+
     return [
         Probe(
             task,
-            [tool for tool in env.schemas(task) if not env.is_scratchpad(tool["function"]["name"])],
+            [tool for tool in env.schemas(task) if does_work(tool["function"]["name"])],
             as_text(task.accepted_answers[0]) if task.accepted_answers else None,
             _wrong_answers(task, others),
             _known_play(task, example),
@@ -169,7 +176,7 @@ class ScriptedRunner:
             outcome = [reward for reward in env.rubric.outcome if not isinstance(reward.spec, Endpoint)]
             self.env.rubric = replace(env.rubric, outcome=outcome, of_groups=[])
         self._chat, self._assign = context.chat, assign
-        self._places = asyncio.Semaphore(min(_AT_ONCE, env.world.capacity if env.world else _AT_ONCE))
+        self._places = asyncio.Semaphore(min(_AT_ONCE, env.capacity or _AT_ONCE))
 
     def _turns(self, task: Task, play: Play) -> Iterator[Turn]:
         for calls in play.calls:
@@ -186,7 +193,7 @@ class ScriptedRunner:
             turn.output_ids = self._chat.encode(turn.text.encode(errors="replace").decode())
             turn.logprobs = [0.0] * len(turn.output_ids)
         async with self._places:
-            return await run_episode(ScriptedPolicy(turns), Session(self.env, task, with_user=False), rewards)
+            return await run_episode(ScriptedPolicy(turns), new_session(self.env, task, with_user=False), rewards)
 
     async def play_all(self, task: Task, plays: list[Play]) -> list[Episode]:
         """Those that could be scored."""
@@ -197,6 +204,7 @@ class ScriptedRunner:
         """How far the estimator favours an episode over a rival, at the turn where the two part ways."""
         pair = [replace(each, turns=[replace(turn) for turn in each.turns]) for each in (episode, rival)]
         self._assign(Group(pair))
-        turns = list(zip(pair[0].turns, pair[1].turns, strict=False))
+        if not (turns := list(zip(pair[0].turns, pair[1].turns, strict=False))):  # an agent failed before any
+            return 0.0
         ours, theirs = next((both for both in turns if both[0].text != both[1].text), turns[-1])
         return ours.advantage - theirs.advantage

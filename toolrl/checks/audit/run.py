@@ -27,6 +27,9 @@ def audit(context: RolloutContext, env: Environment, assign: Advantages) -> list
     if env.spec.world and env.spec.world.side_effects:
         why = "The world has side effects, so no strategy was played, and no episode was shown to be right."
         return [*findings, Finding("audit_limited", "info", why)]
+    if env.spec.agent and env.spec.agent.side_effects:
+        why = "The audit did not run the agent. If its tools are safe to call in odd ways, set `side_effects: false`."
+        return [*findings, Finding("audit_limited", "info", why)]
     if not context.recipe.train.audit or not env.train_tasks:
         return [*findings, Finding("audit_limited", "info", "The audit is off, so no episode was shown to be right.")]
     runner = ScriptedRunner(context, env, assign)

@@ -1,7 +1,7 @@
 """Samples with the trainer's own transformers model, computing each distinct prefix once."""
 
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from toolrl.modeling.prefix_tree import Branch, shared_length
 from toolrl.modeling.shape import Shape
 from toolrl.modeling.tree_attention import TreeAttention
 
-Rule = tuple[float, int | None]  # A temperature, and any banned token.
+Rule = tuple[float, float, int | None, int | None]  # Requests with the same one are drawn together.
 _HEAD_ROWS = 128
 # What a forward pass costs before its first token, in tokens. It decides how bold a guess is worth making.
 _PASS_COST = {"cpu": 40, "accelerator": 1000}
@@ -36,6 +36,12 @@ class _Sequence:
     output: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     draft: list[int] = field(default_factory=list)
+    cached: int = 0  # How many of the prompt's tokens were in the cache already.
+
+    @property
+    def rule(self) -> Rule:
+        request = self.request
+        return request.temperature, request.top_p, request.banned, None if request.allowed is None else request.episode
 
     @property
     def length(self) -> int:
@@ -62,6 +68,7 @@ class LocalEngine(BatchingEngine):
         self._sequences: dict[int, _Sequence] = {}
         self._queue: dict[int, _Sequence] = {}  # Those that wait for room in the cache.
         self._paths: dict[int, list[int]] = {}
+        self._ended_paths: deque[list[int]] = deque(maxlen=0)
         self._inference: InferenceModel | None = None
         self._cache, self._proposer = KVCache(self._slots), NgramProposer()
         self._model = model
@@ -87,7 +94,11 @@ class LocalEngine(BatchingEngine):
     def _forget(self, episode: int) -> None:
         self._sequences.pop(episode, None)
         self._queue.pop(episode, None)
-        self._paths.pop(episode, None)
+        if path := self._paths.pop(episode, None):
+            self._ended_paths.append(path)
+
+    def keep_prompts(self, count: int) -> None:
+        self._ended_paths = deque(maxlen=count)
 
     @torch.inference_mode()
     def _step(self) -> dict[int, Completion]:
@@ -102,8 +113,8 @@ class LocalEngine(BatchingEngine):
             self._accept(sequence, drawn[sequence.request.episode])
         ended = [self._sequences.pop(sequence.request.episode) for sequence in sequences if sequence.ended]
         return {
-            sequence.request.episode: Completion(sequence.output, sequence.logprobs, sequence.stopped, self.version)
-            for sequence in ended
+            each.request.episode: Completion(each.output, each.logprobs, each.stopped, self.version, each.cached)
+            for each in ended
         }
 
     def _make_room(self) -> None:
@@ -120,8 +131,9 @@ class LocalEngine(BatchingEngine):
                 incoming += min(own, max(0, len(prompt) - len(self._paths.get(episode, ()))))
         running = {episode: path for episode, path in self._paths.items() if episode in self._sequences}
         waiting = [path for episode, path in self._paths.items() if episode not in running]
-        if not self._cache.make_room(incoming, list(running.values()), waiting):
+        if not self._cache.make_room(incoming, list(running.values()), [*waiting, *self._ended_paths]):
             self._paths = running  # the others are computed again in their next turn
+            self._ended_paths.clear()
 
     def metrics(self) -> dict[str, float]:
         count, self._reported = self.computed_tokens - self._reported, self.computed_tokens
@@ -148,6 +160,7 @@ class LocalEngine(BatchingEngine):
             for token in ahead + sequence.draft:
                 slot, is_new = self._cache.child(sequence.path[-1] if sequence.path else ROOT, token)
                 sequence.path.append(slot)
+                sequence.cached += not is_new and len(sequence.path) <= len(sequence.prompt)
                 if is_new:
                     tokens.append(token)
                     new += 1
@@ -175,10 +188,11 @@ class LocalEngine(BatchingEngine):
         askers: dict[Rule, dict[int, list[tuple[_Sequence, int]]]] = defaultdict(lambda: defaultdict(list))
         for sequence in sequences:
             for offset, slot in enumerate(sequence.path[sequence.length - 1 :]):
-                askers[sequence.request.temperature, sequence.request.banned][slot].append((sequence, offset))
+                askers[sequence.rule][slot].append((sequence, offset))
         drawn = {sequence.request.episode: [(0, 0.0)] * (len(sequence.draft) + 1) for sequence in sequences}
-        for (temperature, banned), by_slot in askers.items():
+        for by_slot in askers.values():
             slots = list(by_slot)
+            rule = by_slot[slots[0]][0][0].request
             for start in range(0, len(slots), _HEAD_ROWS):
                 some = slots[start : start + _HEAD_ROWS]
                 logits = self._inference.head(self._cache.read("hidden", some))
@@ -186,7 +200,7 @@ class LocalEngine(BatchingEngine):
                     [sequence.uniforms[len(sequence.output) + offset] for sequence, offset in by_slot[slot]]
                     for slot in some
                 ]
-                for slot, results in zip(some, draw(logits, temperature, uniforms, banned), strict=True):
+                for slot, results in zip(some, draw(logits, rule, uniforms), strict=True):
                     for (sequence, offset), result in zip(by_slot[slot], results, strict=False):
                         drawn[sequence.request.episode][offset] = result
         return drawn

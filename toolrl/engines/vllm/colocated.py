@@ -92,6 +92,8 @@ class VllmEngine(BatchingEngine):
             max_tokens=request.max_tokens,
             stop_token_ids=sorted(request.stop_ids),
             logit_bias=request.logit_bias,
+            allowed_token_ids=request.allowed,
+            top_p=request.top_p,
             logprobs=0,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
@@ -111,7 +113,9 @@ class VllmEngine(BatchingEngine):
             if output.finished and (request := self._requests.pop(output.request_id, None)):
                 ids, found = list(output.outputs[0].token_ids), output.outputs[0].logprobs
                 logprobs = [choices[token].logprob for token, choices in zip(ids, found, strict=True)]
-                ended[request.episode] = Completion(ids, logprobs, ids[-1] in request.stop_ids, self.version)
+                ended[request.episode] = Completion(
+                    ids, logprobs, ids[-1] in request.stop_ids, self.version, output.num_cached_tokens or 0
+                )
         return ended
 
     def _forget(self, episode: int) -> None:

@@ -180,6 +180,7 @@ class VllmClient:
             "seed": request.seed,
             "stop_token_ids": sorted(request.stop_ids),
             "logit_bias": request.logit_bias,
+            "allowed_token_ids": request.allowed,
             "logprobs": 0,
             "return_token_ids": True,
             **{"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0},  # the model's own would apply

@@ -26,7 +26,7 @@ function episodeView(episode, place, outcome, trained) {
       el("span.chip", episode.stop_reason),
       episode.expected != null && el("span.chip", "expected ", episode.expected),
       episode.broken_rules?.length > 0 && el("span.chip.bad", `breaks ${episode.broken_rules.join(", ")}`),
-      episode.unscored && el("span.chip.warn", episode.unscored)));
+      (episode.unscored || episode.failure) && el("span.chip.warn", episode.unscored || episode.failure)));
 }
 
 const wordsOf = (episode) =>

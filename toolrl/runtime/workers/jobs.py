@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from toolrl.errors import suggest
+from toolrl.runtime.workers.frameworks import FrameworkTool, framework_tools
 
 
 def _execute(source: str) -> ModuleType:
@@ -38,6 +39,8 @@ def load_ref(ref: str, fresh: bool = False) -> Any:
     """With `fresh`, its module is run again, so that nothing is left in its globals or classes."""
     source, _, name = ref.rpartition(":")
     module = _execute(source) if fresh else _import(source)
+    if not name:
+        return module
     if not hasattr(module, name):
         known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise AttributeError(f"{Path(source).name} has no `{name}`. {suggest(name, known)}")
@@ -191,6 +194,48 @@ def _call_tool(function: Callable[..., Any], arguments: dict[str, Any], columns:
     return as_text(_finish(function(*bound.args, **bound.kwargs)))
 
 
+@functools.cache
+def _tools_at(ref: str) -> dict[str, Callable[..., Any] | FrameworkTool]:
+    """By name. A ref may be a function, a framework's tool, or a list of those."""
+    found: dict[str, Callable[..., Any] | FrameworkTool] = {}
+    for each in value if isinstance(value := load_ref(ref), list | tuple) else [value]:
+        found |= {tool.name: tool for tool in framework_tools(each)} or {getattr(each, "__name__", ""): each}
+    return found
+
+
+def _agent_arguments(function: Callable[..., Any], offered: dict[str, Any]) -> inspect.BoundArguments:
+    """Those that it names. If it names no `prompt`, a first parameter that is no column gets that."""
+    signature = inspect.signature(function)
+    named = [each for each in signature.parameters.values() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+    bound = signature.bind_partial()
+    bound.arguments.update({each.name: offered[each.name] for each in named if each.name in offered})
+    if named and "prompt" not in bound.arguments:
+        first = named[0]  # in agent frameworks, `task` is a word for the prompt
+        wants_text = first.name == TASK_PARAMETER and "dict" not in str(first.annotation).lower()
+        if wants_text or first.name not in offered:
+            bound.arguments[first.name] = offered[TASK_PARAMETER].get(first.name, offered["prompt"])
+    return bound
+
+
+@functools.cache
+def _agent_loop() -> Any:
+    """One for the worker's life, as a client that is built at import stays bound to the loop that first used it."""
+    import asyncio
+
+    return asyncio.new_event_loop()
+
+
+async def _without_leftovers(work: Any) -> Any:
+    """A task that it leaves behind would go on in the next episode."""
+    import asyncio
+
+    try:
+        return await work
+    finally:
+        if left := [task for task in asyncio.all_tasks() if task is not asyncio.current_task() and task.cancel()]:
+            await asyncio.wait(left, timeout=1)
+
+
 def _call_with(function: Callable[..., Any], offered: dict[str, Any]) -> Any:
     """Pass a function those of the offered values that it names."""
     parameters = inspect.signature(function).parameters
@@ -218,12 +263,35 @@ class Jobs:
     def call(self, ref: str, arguments: dict[str, Any]) -> Any:
         return load_ref(ref)(**arguments)
 
-    def describe_tool(self, ref: str) -> dict[str, Any]:
-        function = load_ref(ref)
-        return describe_function(function) | {"reads_task": takes_task(function)}
+    def framework_tools_in(self, ref: str) -> list[str]:
+        """The names in its module that hold any."""
+        members = vars(_import(ref.rpartition(":")[0]))
+        return [name for name, value in [*members.items()] if name[0] != "_" and framework_tools(value)]
 
-    def call_tool(self, ref: str, arguments: dict[str, Any], columns: dict[str, Any]) -> str:
-        return _call_tool(load_ref(ref), arguments, columns)
+    def describe_tools(self, ref: str) -> list[dict[str, Any]]:
+        return [
+            {"name": name, "description": tool.description, "parameters": without_titles(tool.parameters)}
+            if isinstance(tool, FrameworkTool)
+            else describe_function(tool) | {"reads_task": takes_task(tool)}
+            for name, tool in _tools_at(ref).items()
+        ]
+
+    def call_tool(self, ref: str, name: str, arguments: dict[str, Any], columns: dict[str, Any]) -> str:
+        if isinstance(tool := _tools_at(ref)[name], FrameworkTool):
+            return as_text(_finish(tool.call(arguments)))
+        return _call_tool(tool, arguments, columns)
+
+    def describe_agent(self, ref: str) -> list[str]:
+        if not inspect.isroutine(function := load_ref(ref)):
+            kind = type(function).__name__
+            raise TypeError(f"expected a function that takes the prompt and runs the agent, got {kind}")
+        return self.required_parameters(ref)
+
+    def run_agent(self, ref: str, offered: dict[str, Any]) -> Any:
+        bound = _agent_arguments(function := load_ref(ref), offered)
+        if inspect.isawaitable(value := function(*bound.args, **bound.kwargs)):
+            value = _agent_loop().run_until_complete(_without_leftovers(value))
+        return json.loads(json.dumps(value, default=_plain))
 
     def required_parameters(self, ref: str) -> list[str]:
         parameters = inspect.signature(load_ref(ref)).parameters.values()

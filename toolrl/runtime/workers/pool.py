@@ -10,7 +10,7 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ LOAD_SECONDS = 120.0
 _WAIT_BEFORE_GROWING = 0.03
 _PACKAGE_PARENT = str(Path(__file__).parents[3])
 _BOOT = f"import sys; sys.path.append({_PACKAGE_PARENT!r}); from toolrl.runtime.workers.process import main; main()"
+# Another Python must find toolrl, but none of the packages that are installed beside it.
+_BOOT_ELSEWHERE = _BOOT.replace("; main()", "; sys.path.pop(); main()")
 
 
 class JobError(Exception):
@@ -42,11 +44,13 @@ class Worker:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process = process
         self.alive = True
+        self.own_variables: dict[str, str] = {}
 
     @classmethod
-    async def start(cls, variables: dict[str, str]) -> "Worker":
+    async def start(cls, variables: dict[str, str], python: str | None = None, cwd: str | None = None) -> "Worker":
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-c", _BOOT, str(os.getpid())),
+            *(python or sys.executable, "-P", "-c", _BOOT_ELSEWHERE if python else _BOOT, str(os.getpid())),
+            cwd=cwd,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if os.environ.get("TOOLRL_WORKER_OUTPUT") else subprocess.DEVNULL,
@@ -55,7 +59,7 @@ class Worker:
         )
         return cls(process)
 
-    async def run(self, job: str, seconds: float, /, **arguments: Any) -> Any:
+    async def run(self, job: str, seconds: float | None, /, **arguments: Any) -> Any:
         if not self.alive:
             raise JobLost("its process has stopped")
         try:
@@ -97,8 +101,19 @@ class WorkerPool:
     starting = 0
     """How many workers, of all pools, are being started."""
 
-    def __init__(self, ref: str, size: int, variables: dict[str, str]) -> None:
-        self.ref, self._variables = ref, variables
+    def __init__(
+        self,
+        ref: str,
+        size: int,
+        variables: dict[str, str],
+        own_variables: Callable[[], dict[str, str]] = dict,
+        python: str | None = None,
+        cwd: str | None = None,
+    ) -> None:
+        """`own_variables` is called for each worker."""
+        self.ref, self._variables, self._own_variables, self._where = ref, variables, own_variables, (python, cwd)
+        # Heavy imports, all at once, would each overrun the time for loading.
+        self._launches = asyncio.Semaphore(4 * (os.cpu_count() or 1))
         self._places = asyncio.Semaphore(size)
         self._idle: asyncio.LifoQueue[Worker] = asyncio.LifoQueue()
         self._started: set[Worker] = set()
@@ -121,12 +136,15 @@ class WorkerPool:
                 return await self._idle.get()
         WorkerPool.starting += 1
         try:
-            return await self._start()
+            async with self._launches:
+                return await self._start() if self._idle.empty() else self._idle.get_nowait()
         finally:
             WorkerPool.starting -= 1
 
     async def _start(self) -> Worker:
-        worker = await Worker.start(self._variables)
+        own = self._own_variables()
+        worker = await Worker.start(self._variables | own, *self._where)
+        worker.own_variables = own
         self._started.add(worker)
         try:
             await worker.run("load", LOAD_SECONDS, ref=self.ref)

@@ -1,0 +1,1 @@
+"""Agents that already exist: they drive the episode, and toolrl answers their requests."""
