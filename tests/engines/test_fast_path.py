@@ -38,8 +38,16 @@ def test_a_family_that_no_code_names_is_admitted_by_the_comparison():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_rounding_in_16_bits_is_no_fault(dtype):
-    assert fast_path(tiny.model("qwen3").to(dtype)).fused
+def test_16_bit_weights_are_compared_in_float32_and_left_as_they_were(dtype, monkeypatch):
+    model = tiny.model("qwen3", num_hidden_layers=12, initializer_range=0.5, tie_word_embeddings=True).to(dtype)
+    before = list(model.named_parameters())
+    assert fast_path(model).fused
+    assert all(a == b and x is y for (a, x), (b, y) in zip(before, model.named_parameters(), strict=True))
+    assert model.dtype == dtype and type(model.lm_head) is torch.nn.Linear
+
+    real = tree_attention._attend
+    monkeypatch.setattr(tree_attention, "_attend", lambda *given: real(*given) * 1.02)
+    assert not fast_path(tiny.model("qwen3").to(dtype))
 
 
 def test_what_a_small_input_would_not_show_is_read_from_the_configuration():

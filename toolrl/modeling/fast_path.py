@@ -3,13 +3,16 @@
 The sampler and the trainer share that code, so their agreement shows nothing. Only transformers' own pass does.
 """
 
+import contextlib
 import functools
 import logging
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
 
 from toolrl.errors import describe
 from toolrl.modeling.fused import FusedDecoder, can_fuse, plain_linear
@@ -20,8 +23,7 @@ from toolrl.modeling.tree_cache import PrefixCache
 from toolrl.modeling.tree_pass import Head, tree_hidden
 
 _LAYER_TYPES = {"full_attention", "attention", "sliding_attention", "conv", "linear_attention"}
-# The largest relative error in any token's logits that rounding explains.
-_TOLERANCE = {torch.float32: 2e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
+_TOLERANCE = 2e-3  # the largest relative error in any token's logits that float32's rounding explains
 _SHARED = 5
 
 
@@ -78,24 +80,51 @@ def _tree_error(model: Any, rows: list[list[int]], expected: torch.Tensor, decod
         hidden = cache.extend("hidden", tree_hidden(model, attention, tree.tokens, tree.positions, decoder)[0])
     if attention.windows - {None} != {_window(model.config.get_text_config())} - {None}:
         raise NotImplementedError("its layers don't tell the attention of their sliding window")
-    logits = Head(model)(hidden.to(model.dtype))[torch.tensor(paths)].float()  # (rows, tokens, vocabulary)
+    logits = Head(model)(hidden)[torch.tensor(paths)].float()  # (rows, tokens, vocabulary)
     logits, expected = (each - each.mean(-1, keepdim=True) for each in (logits, expected))
     return ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
 
 
+class _ToFloat32(torch.nn.Module):
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.float()
+
+
+@contextlib.contextmanager
+def _in_float32(model: Any) -> Iterator[None]:
+    """Each weight is cast as it is read, so no copy of the model is made.
+
+    In bfloat16, rounding alone moves granite's logits by 12%, which is more than many a real fault would.
+    """
+    narrow = [
+        (module, name)
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.dtype in (torch.bfloat16, torch.float16)
+    ]
+    for module, name in narrow:
+        parametrize.register_parametrization(module, name, _ToFloat32(), unsafe=True)
+    try:
+        yield
+    finally:
+        for module, name in narrow:
+            parametrize.remove_parametrizations(module, name, leave_parametrized=False)
+
+
 @torch.no_grad()
 def _compare(model: Any) -> FastPath:
-    rows, tolerance = _probe_rows(model.get_input_embeddings().num_embeddings), _TOLERANCE[model.dtype]
-    expected = model(input_ids=torch.tensor(rows, device=model.device), use_cache=False).logits.float()
+    rows = _probe_rows(model.get_input_embeddings().num_embeddings)
+    with _in_float32(model):
+        expected = model(input_ids=torch.tensor(rows, device=model.device), use_cache=False).logits
     layers = getattr(model.config.get_text_config(), "layer_types", None) or []
     if patch_recurrent_layers(model.get_decoder()) < layers.count("conv") + layers.count("linear_attention"):
         return FastPath("its kind of recurrent layer can't follow a tree")
     model.set_attn_implementation(ATTENTION_NAME)
-    error = functools.partial(_tree_error, model, rows, expected)
-    if not (found := error(None)) <= tolerance:
+    error = _in_float32(model)(functools.partial(_tree_error, model, rows, expected))
+    if not (found := error(None)) <= _TOLERANCE:
         return FastPath(f"its logits over a tree differ from transformers' own by {found:.1%}")
     try:
-        return FastPath(fused=can_fuse(model) and error(FusedDecoder(model, plain_linear)) <= tolerance)
+        return FastPath(fused=can_fuse(model) and error(FusedDecoder(model, plain_linear)) <= _TOLERANCE)
     except (AttributeError, RuntimeError, TypeError, ValueError):  # its layers are made of other parts
         logging.getLogger(__name__).debug("The fused layers don't fit this model", exc_info=True)
         return FastPath()
