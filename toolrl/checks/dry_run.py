@@ -101,7 +101,7 @@ def _rate_findings(recipe: Recipe) -> list[Finding]:
     """Adam moves each weight by about the learning rate, and weights are about 0.1."""
     warm = recipe.warm_start
     rates = {"train": (recipe.learning_rate, recipe.train.trl)}
-    rates |= {"warm_start": (warm.learning_rate or 0, warm.trl)} if warm else {}
+    rates |= {"warm_start": (warm.learning_rate, warm.trl)} if warm and isinstance(warm.learning_rate, float) else {}
     return [
         Finding(
             "learning_rate", "warning", f"`{place}.learning_rate` is {rate:g}, which would wreck the model. {_USUAL}"

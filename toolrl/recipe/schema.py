@@ -32,6 +32,16 @@ NO_LIMIT = 10**9
 _EPOCHS_BEFORE_RL, _MOST_BEFORE_RL = 3, 0.8
 
 
+def _learning_rate(value: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(f"expected `auto` or a number above 0, got {value!r:.60}") from None
+
+
+LearningRate = Annotated[Literal["auto"] | PositiveFloat | None, WrapValidator(_learning_rate)]
+
+
 class Teacher(Endpoint):
     """A model that plays the real environment. Its correct episodes are kept."""
 
@@ -56,8 +66,8 @@ class WarmStart(Section):
     """Its share of `train.minutes`. By default, three epochs within 80%, or within all if tasks expect calls."""
     batch_size: int = Field(8, ge=1)
     """Rows for each update, in each process."""
-    learning_rate: float | None = Field(None, gt=0)
-    """The default is 1e-4 for all weights and 5e-4 for LoRA, which suit models well under 1B parameters."""
+    learning_rate: LearningRate = "auto"
+    """`auto` follows the size of the model's weights. A number is used as given. `null` is 1e-4, or 5e-4 for LoRA."""
     trl: dict[str, Any] = Field(default_factory=dict)
     """The optimizer, schedule and clipping keys of TRL's `SFTConfig`, such as `weight_decay`."""
 
@@ -90,13 +100,6 @@ def _all_alarms(value: Any) -> Any:
 def _switch(value: Any) -> Any:
     """`true` turns a section on with its defaults, and `false` turns it off."""
     return {True: {}, False: None}[value] if isinstance(value, bool) else value
-
-
-def _learning_rate(value: Any, validate: Callable[[Any], Any]) -> Any:
-    try:
-        return validate(value)
-    except ValidationError:
-        raise ValueError(f"expected `auto` or a number above 0, got {value!r:.60}") from None
 
 
 def _model_name(name: str, info: ValidationInfo) -> str:
@@ -219,7 +222,7 @@ class Train(Section):
     tasks_per_step: int = Field(4, ge=1)
     group_size: int = Field(8, ge=2)
     """Episodes sampled for each task."""
-    learning_rate: Annotated[Literal["auto"] | PositiveFloat | None, WrapValidator(_learning_rate)] = "auto"
+    learning_rate: LearningRate = "auto"
     """`auto` keeps each update within a trust region. A number is used as given. `null` is 3e-5, or 3e-4 for LoRA."""
     advantage: Annotated[str, AfterValidator(_estimator)] = "turn_return"
     """`turn_return`, `mt_grpo`, `grpo_outcome`, `grpo_merged`, `rloo`, `gigpo`, or your own `file.py:name`."""

@@ -199,7 +199,8 @@ class Run:
         rollouts = ReferenceRollouts(episodes, settings.batch_size * self._ranks.size, recipe.train.seed, state)
         (share, epochs), monitor = recipe.warm_start_limits, Monitor(folder, observer, self._budget)
         updates = epochs * rollouts.steps_per_epoch if epochs else NO_LIMIT
-        learner = self._learner(warm_start_config(recipe, settings, self._hardware, folder.path, updates), checkpoint)
+        config = warm_start_config(recipe, settings, self._hardware, folder.path, updates, self._model)
+        learner = self._learner(config, checkpoint)
         learner.learning_rate_key, learner.measures_kl = "warm_start.learning_rate", False
         if done:
             observer.note("Resuming", f"the warm start from update {done}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,13 @@ from toolrl.recipe.schema import Recipe, WarmStart
 from toolrl.recipe.trl_settings import OPTIMIZER_KEYS, RL_KEYS, working_settings
 
 _TRACKERS = {"tensorboard", "wandb", "trackio"}
+_RATE, _LORA_RATE = 1.5e-3, 1e-2  # the warm start's, as shares of a typical weight
+
+
+def weight_size(model: Any) -> float:
+    """The median matrix's root mean square. Adam moves a weight by about the rate, however large that weight is."""
+    matrices = [weight.detach() for name, weight in model.named_parameters() if weight.ndim > 1 and "lora_" not in name]
+    return statistics.median(float(each[:64].float().square().mean().sqrt()) for each in matrices)
 
 
 def _require_known(settings: dict[str, Any], kind: Any, place: str) -> None:
@@ -64,9 +72,14 @@ def rl_config(recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPOCo
 
 
 def warm_start_config(
-    recipe: Recipe, settings: WarmStart, hardware: Hardware, folder: Path | None, updates: int
+    recipe: Recipe, settings: WarmStart, hardware: Hardware, folder: Path | None, updates: int, model: Any = None
 ) -> GRPOConfig:
-    rate = settings.learning_rate or (5e-4 if recipe.model.lora else 1e-4)
+    """Without the `model`, the settings are only checked."""
+    rate = 5e-4 if recipe.model.lora else 1e-4
+    if settings.learning_rate != "auto":
+        rate = settings.learning_rate or rate
+    elif model is not None:
+        rate = min(rate, _LORA_RATE * weight_size(model)) if recipe.model.lora else _RATE * weight_size(model)
     ours = {"max_steps": updates, "learning_rate": rate, "lr_scheduler_type": "linear"}
     _require_known(settings.trl, SFTConfig, "warm_start.trl")
     return _config(ours | working_settings(settings.trl, OPTIMIZER_KEYS), "warm_start.trl", recipe, hardware, folder)
