@@ -16,6 +16,7 @@ from toolrl.recipe.trl_settings import OPTIMIZER_KEYS, RL_KEYS, working_settings
 
 _TRACKERS = {"tensorboard", "wandb", "trackio"}
 _RATE, _LORA_RATE = 1.5e-3, 1e-2  # the warm start's, as shares of a typical weight
+_WARM_UP = 12
 
 
 def weight_size(model: Any) -> float:
@@ -81,5 +82,7 @@ def warm_start_config(
     elif model is not None:
         rate = min(rate, _LORA_RATE * weight_size(model)) if recipe.model.lora else _RATE * weight_size(model)
     ours = {"max_steps": updates, "learning_rate": rate, "lr_scheduler_type": "linear"}
+    if settings.learning_rate == "auto":  # Adam's first steps move every weight by the whole rate
+        ours["warmup_steps"] = min(_WARM_UP, updates // 4)
     _require_known(settings.trl, SFTConfig, "warm_start.trl")
     return _config(ours | working_settings(settings.trl, OPTIMIZER_KEYS), "warm_start.trl", recipe, hardware, folder)

@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 
 from toolrl.errors import InputError
 from toolrl.evaluation.subjects import files_digest
-from toolrl.modeling.source import ADAPTER_CONFIG, Adapter, load_failure
+from toolrl.modeling.source import ADAPTER_CONFIG, Adapter, load_failure, model_folder
 from toolrl.recipe.load import RECIPE_FILE, load_recipe
 from toolrl.runtime.files import read_json
 
@@ -142,6 +142,9 @@ def _local_folder(name: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
+        folder = model_folder(name, revision)
+        if any(folder.glob("model.safetensors")) and any(folder.glob("tokenizer*")):  # a mirror may list no files
+            return folder
         wanted = [*SMALL_FILES, ADAPTER_CONFIG, "model*.safetensors*", "adapter_model.safetensors"]
         return Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
     except Exception as error:  # the hub and the network each have their own
