@@ -21,7 +21,7 @@ from toolrl.runs.observer import Observer
 from toolrl.runtime.openai_client import Endpoint
 from toolrl.training.rollouts import SyncRollouts, score_groups
 from toolrl.weights.export.export import Export, export_model
-from toolrl.weights.merge.method import Merge, Method
+from toolrl.weights.merge.method import Merge, Method, Scale
 
 _SILENT = Observer()
 
@@ -136,9 +136,17 @@ def merge(
     weights: Sequence[float] | None = None,
     base: str | None = None,
     density: float = 0.5,
+    scale: Scale = 1.0,
+    recipe: str | None = None,
+    overrides: Sequence[str] = (),
+    trust: bool = False,
     observer: Observer = _SILENT,
 ) -> Merge:
-    """Merge runs, model folders and adapters, by `average`, `task_arithmetic`, `ties` or `dare`."""
-    from toolrl.weights.merge.merge import merge_models
+    """Merge runs, model folders and adapters, by `average`, `task_arithmetic`, `ties`, `dare` or `distill`.
 
-    return merge_models(models, Path(out), Method(method, density), weights, base, observer)
+    `distill` and the scale `auto` play episodes, of the runs' own recipes or of `recipe`.
+    """
+    from toolrl.experiments.merging import merge_models
+
+    how = Method(method, density), scale, weights, base
+    return merge_models(models, Path(out), *how, observer, recipe, overrides, trust)

@@ -183,6 +183,8 @@ class Turn:
     """How many of its first tokens come from the task's reference."""
     request: ChatRequest | None = None
     """The agent's request that it answers."""
+    distilled: list[float] = field(default_factory=list)
+    """What its environment's teacher adds to the advantage of each output id."""
 
     @property
     def malformed(self) -> bool:
@@ -277,6 +279,8 @@ class Episode:
     """Its agent's request that waits for a turn."""
     failure: str | None = None
     """Why its agent gave no result, where the model is to blame."""
+    branch: tuple[int, int] | None = None
+    """The episode of its group that it repeats, and the first turn that is its own."""
 
     def leave_unscored(self, why: str, outage: bool = False) -> None:
         if self.unscored is None:
@@ -333,6 +337,7 @@ class Episode:
             "guided": self.guided,
             **({"forked": True} if self.forked else {}),
             **({"from_reference": True} if self.from_reference else {}),
+            **({"branch": {"of": self.branch[0], "turn": self.branch[1]}} if self.branch else {}),
             "unscored": self.unscored,
             **({"failure": self.failure} if self.failure else {}),
             "broken_rules": self.broken_rules,
@@ -356,4 +361,5 @@ class Group:
     @property
     def flat(self) -> bool:
         """Whether nothing in the group would move the model."""
-        return not any(turn.advantage or turn.given for episode in self.episodes for turn in episode.turns)
+        turns = (turn for episode in self.episodes for turn in episode.turns)
+        return not any(turn.advantage or turn.given or any(turn.distilled) for turn in turns)

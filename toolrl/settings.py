@@ -90,6 +90,7 @@ def _compile(pattern: str) -> str:
 
 
 FilePath = Annotated[str, AfterValidator(lambda path, info: locate_file(path, info))]
+ModelName = Annotated[str, AfterValidator(lambda name, info: locate(name, info) if is_local(name, info) else name)]
 Ref = Annotated[str, AfterValidator(locate_ref)]
 Pattern = Annotated[str, AfterValidator(_compile)]
 

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 import toolrl
 from tests.support.recipes import Listener
+from toolrl.envs.environment import open_environments
 from toolrl.experiments.rounds import Rounds
 from toolrl.weights.merge.method import Method
 
@@ -77,7 +78,6 @@ def test_an_update_that_comes_alone_has_its_share_of_the_scale(sums, two_skills,
     [
         ([], ["a", "c"], "no environment `c`"),
         (["model.lora=true", "generation.engine=server"], [], "only the adapter"),
-        (["warm_start.logs={path: config.yaml, conversations: messages}"], [], "held-out tasks"),
     ],
 )
 def test_rounds_that_cannot_work_are_refused_before_any_training(sums, two_skills, monkeypatch, changes, only, reason):
@@ -86,3 +86,42 @@ def test_rounds_that_cannot_work_are_refused_before_any_training(sums, two_skill
     with pytest.raises(toolrl.InputError, match=reason):
         Rounds(recipe, sums.folder / "out", Method(), Listener()).work(2, only, None)
     assert not (sums.folder / "out").exists()
+
+
+def test_a_shared_start_holds_nobodys_held_out_task_and_momentum_repeats_a_rounds_change(sums, two_skills):
+    call = {"name": "calculator", "arguments": {"expression": "2+2"}}
+    examples = [{"prompt": f"Question {n}", "calls": [call], "answer": "4"} for n in range(12)]
+    changes = [f"envs.0.examples={json.dumps(examples)}", "train.guidance=false", "eval.validation_tasks=2"]
+    recipe = toolrl.load_recipe(two_skills, [*changes, "warm_start={epochs: 1, batch_size: 32, learning_rate: 1e-4}"])
+    out, listener = sums.folder / "out", Listener()
+    Rounds(recipe, out, Method(), listener, momentum=0.5).work(2, (), None)
+
+    with open_environments(recipe.environments, 2) as envs:
+        unseen = {task.prompt for env in envs for task in (*env.eval_tasks, *env.validation_tasks)}
+    leaking = sum(example["prompt"] in unseen for example in examples)
+    assert 0 < leaking < 12 and any(f"Warm start: {leaking} " in each for each in listener.warnings)
+    assert {toolrl.load_recipe(out / "round-1" / env).model.name for env in "ab"} == {str(out / "start/final")}
+
+    start, first = weight(out / "start/final"), weight(out / "merges/1")
+    torch.testing.assert_close(first, sum(weight(out / "round-1" / env / "final") for env in "ab") / 2)
+    mean = sum(weight(out / "round-2" / env / "final") for env in "ab") / 2
+    torch.testing.assert_close(weight(out / "final"), mean + 0.5 * (first - start))
+
+    for number, accuracy in ((1, 1.0), (2, 0.0)):
+        figures = {env: {"mean": accuracy, "low": accuracy, "high": accuracy} for env in "ab"}
+        (out / f"merges/{number}/validation.json").write_text(json.dumps(figures))
+    Rounds(recipe, out, Method(), Listener(), momentum=0.5).work(2, (), None)
+    assert [(out / name).resolve().name for name in ("best", "final")] == ["1", "2"]
+
+
+@pytest.mark.slow
+def test_rounds_can_distil_from_a_scale_that_they_choose(sums, two_skills):
+    out, listener = sums.folder / "out", Listener()
+    recipe = toolrl.load_recipe(two_skills, ["eval.validation_tasks=2"])
+    Rounds(recipe, out, Method("distill"), listener, scale="auto").work(2, (), None)
+    assert sum(topic.startswith("Scale") for topic in listener.notes) == 5
+    teachers = [env.teacher.name for env in toolrl.load_recipe(out / "distill/2/run").envs]
+    assert teachers == [str(out / "round-2" / env / "final") for env in "ab"]
+    assert torch.equal(weight(out / "final"), weight(out / "distill/2/run/final"))
+    assert toolrl.load_recipe(out / "round-2/a").model.name == str(out / "merges/1")
+    assert all(env.teacher is None for env in toolrl.load_recipe(out / "final").envs)

@@ -120,18 +120,22 @@ def load_estimator(name: str) -> Estimator:
         raise InputError(f"The estimator {name} can't be loaded: {describe(error)}") from error
 
 
-def _scored(episode: Episode) -> Scored:
+def _scored(episode: Episode, start: int = 0, branches: Sequence[Episode] = ()) -> Scored:
+    """From the turn `start` on. Its rewards are the means of its own and its `branches`', which are less noisy."""
     told = [episode.opening[-1:], *(turn.observations for turn in episode.turns)][: len(episode.turns)]
     observations = [json.dumps([(message["role"], message["content"]) for message in each]) for each in told]
-    return Scored([turn.reward for turn in episode.turns], episode.outcome_reward, observations)
+    tree, rewards = [episode, *branches], [0.0] * len(episode.turns)
+    for number, turn in itertools.chain(*(enumerate(each.turns) for each in tree)):
+        rewards[min(number, len(rewards) - 1)] += turn.reward / len(tree)
+    return Scored(rewards[start:], statistics.fmean(each.outcome_reward for each in tree), observations[start:])
 
 
-def _estimated(episodes: list[Episode], settings: Train) -> Advantages:
+def _estimated(episodes: list[Scored], settings: Train) -> Advantages:
     if len(episodes) < 2:
         return [[0.0] * len(episode.turns) for episode in episodes]
     estimator = load_estimator(settings.advantage)
     try:
-        found = estimator([_scored(episode) for episode in episodes], settings.alpha, settings.scale_advantages)
+        found = estimator(episodes, settings.alpha, settings.scale_advantages)
         advantages = [
             [float(value) for _, value in zip(episode.turns, values, strict=True)]
             for episode, values in zip(episodes, found, strict=True)
@@ -164,19 +168,31 @@ def rank_by_constraints(tiers: list[Advantages]) -> list[Advantages]:
 
 
 def assign_advantages(group: Group, settings: Train) -> None:
+    """The sampled episodes are each other's baseline. From a branch's turn on, so are those that share its state."""
+    branches: dict[tuple[int, int], list[Episode]] = defaultdict(list)
+    for episode in group.episodes:
+        if episode.branch and episode.unscored is None:
+            branches[episode.branch].append(episode)
+    below = {id(group.episodes[position]): own for (position, _), own in branches.items()}
+    _compare([episode for episode in group.episodes if not episode.branch], settings, 0, below)
+    for (position, turn), own in branches.items():
+        _compare([group.episodes[position], *own], settings, turn, {})
+
+
+def _compare(episodes: list[Episode], settings: Train, start: int, branches: dict[int, list[Episode]]) -> None:
     """Runs the estimator, by default `turn_return`, on each tier: the episodes that kept the same rules, if any.
 
     One that crashed its world is below them all. Unscored episodes, and the only scored one of a group, keep their
     advantage of 0.
     """
     by_rules: dict[tuple[bool, ...], list[Episode]] = defaultdict(list)
-    for episode in group.episodes:
+    for episode in episodes:
         if episode.unscored is None:
             by_rules[episode.stop_reason != StopReason.ENV_CRASHED, *episode.rules.values()].append(episode)
     tiers = [by_rules[kept] for kept in sorted(by_rules)]
-    advantages = [_estimated(tier, settings) for tier in tiers]
+    advantages = [_estimated([_scored(e, start, branches.get(id(e), ())) for e in tier], settings) for tier in tiers]
     advantages = rank_by_constraints(advantages) if len(tiers) > 1 else advantages
     for episode, values in zip(itertools.chain(*tiers), itertools.chain(*advantages), strict=True):
-        for turn, value in zip(episode.turns, values, strict=True):
+        for turn, value in zip(episode.turns[start:], values, strict=True):
             # A guided episode is imitated where it did well. It was never the policy's to be pushed away from.
             turn.advantage = max(value, 0.0) if episode.is_off_policy else value

@@ -6,6 +6,8 @@ probability of the token and w its weight:
     POLICY_GRADIENT   -w π / π_old, clipped and corrected for the sampler. w is the advantage. TRL computes it.
     IMITATION         -w log π, which is cross-entropy.
 
+Distillation is the policy gradient with the teacher's log-probability less the sampler's added to w.
+
 A new kind is a member here, a function in `TOKEN_LOSSES`, and a signal in `training/batch.py` that gives it to tokens.
 """
 

@@ -18,11 +18,13 @@ from toolrl.recipe.load import texts_in
 from toolrl.recipe.schema import Recipe, Train
 from toolrl.recipe.trl_settings import OPTIMIZER_KEYS, RL_KEYS, unused_settings
 from toolrl.rollout.agent_probe import probe_agent
+from toolrl.rollout.branches import unrepeatable_tools
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.guidance import example_problem
 from toolrl.tasks.readers.text import detected
 from toolrl.training.batch import TrainingSample, episode_samples
 from toolrl.training.micro_batches import computed_tokens
+from toolrl.training.teacher_sources import check_teacher
 
 _FEW_HELD_OUT = 30
 _WILD_RATE, _USUAL = 0.01, "The usual range is 1e-6 to 1e-3."
@@ -91,7 +93,8 @@ def check_environments(context: RolloutContext) -> list[Finding]:
         checked = _agent_findings(context, env) if env.agent else _tool_findings(env)
         checked += _task_findings(env) + _example_findings(context, env)
         found = [Finding(*each) for each in checked + _cost_findings(context.recipe.train, env)]
-        found += check_expected_calls(env)
+        found += check_expected_calls(env) + (check_teacher(context, env.spec.teacher) if env.spec.teacher else [])
+        found += _branch_findings(context, env) if train.branch else []
         found += audit(context, env, functools.partial(assign_advantages, settings=context.recipe.train))
         findings += [replace(f, message=f"{env.name}: {f.message}") if len(context.envs) > 1 else f for f in found]
     return findings
@@ -152,6 +155,21 @@ def _agent_findings(context: RolloutContext, env: Environment) -> _Found:
         message = f"The agent sets {unserved}. Training ignores that, and `toolrl serve --model` refuses it."
         found.append(("agent_sampling", "info", message))
     return found
+
+
+def _branch_findings(context: RolloutContext, env: Environment) -> list[Finding]:
+    """An error only where no environment can, as the setting would then do nothing."""
+
+    def obstacle(env: Environment) -> str | None:
+        if tools := unrepeatable_tools(env):
+            return (
+                f"A branch replays an episode's calls, and these have live side effects: {', '.join(tools)}. "
+                "Give them `mode: record`, or `side_effects: false` if a repeat is harmless"
+            )
+        return "Its episodes have one turn" if env.spec.max_turns == 1 or env.spec.tasks.calls else None
+
+    level: Level = "error" if all(map(obstacle, context.envs)) else "warning"
+    return [Finding("no_branching", level, f"`train.branch` can't be used. {why}.")] if (why := obstacle(env)) else []
 
 
 def _cost_findings(train: Train, env: Environment) -> _Found:

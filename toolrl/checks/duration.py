@@ -18,7 +18,7 @@ from toolrl.rollout.context import RolloutContext
 if TYPE_CHECKING:  # it imports torch
     from toolrl.modeling.hardware import Hardware
 
-_MEASURED = 24
+_MEASURED, _EXAMPLE_ROWS = 24, 64
 _START_SECONDS = 10.0
 # The share of the peak that each phase reaches on a CPU, and of RL's sampled tokens that are trained.
 _SAMPLING, _READING, _TRAINING, _NOT_FLAT = 0.35, 0.7, 0.58, 0.45
@@ -83,11 +83,14 @@ def estimate_seconds(context: RolloutContext, hardware: "Hardware") -> dict[str,
         if warm := recipe.warm_start:
             rows = sum(bool(task.reference) or names_its_calls(task) for task in env.train_tasks)
             rows += min(warm.teacher.tasks, len(env.train_tasks)) * warm.teacher.samples if warm.teacher else 0
+            rows += _EXAMPLE_ROWS // len(context.envs) * recipe.imitates_examples
             row = backward * (tokens.own + tokens.written + tokens.results)
             row += (update + backward * tokens.shared) / warm.batch_size
             seconds["warm start"] += (rows or len(env.train_tasks)) * row * (epochs or math.inf)
         groups = weight * train.tasks_per_step
         episodes, trained = groups * train.group_size, groups * train.group_size * (tokens.written + tokens.results)
+        # A branch goes on from about the middle.
+        episodes, trained = (each * (1 + train.branch / 2) for each in (episodes, trained))
         step = sampling(tokens, groups * recipe.probes, episodes + groups * (recipe.probes - 1), tokens.written)
         step += backward * (tokens.shared + _NOT_FLAT * (groups * tokens.own + trained)) + weight * 3 * update
         validations = train.most_steps // recipe.eval.every + 1 if recipe.eval.every else 0

@@ -73,6 +73,7 @@ def check_warm_start(context: RolloutContext, settings: WarmStart) -> list[Findi
     counts = {
         "references": sum(bool(task.reference) for env in context.envs for task in env.train_tasks),
         "logged exchanges" if is_logged else "expected calls": len(logged_episodes(context, settings, left_out)),
+        "examples": sum(len(env.examples) for env in context.envs) * context.recipe.imitates_examples,
     }
     sources = [f"{count:,} {what}" for what, count in counts.items() if count]
     sources += [f"the teacher at {settings.teacher.url}, which was not asked"] if settings.teacher else []

@@ -12,6 +12,7 @@ from toolrl.findings import Finding
 from toolrl.modeling.shape import Shape
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.context import RolloutContext
+from toolrl.training.teacher_sources import teacher_source
 
 if TYPE_CHECKING:  # it imports torch
     from toolrl.modeling.hardware import Hardware
@@ -80,6 +81,10 @@ def check_memory(context: RolloutContext, hardware: "Hardware") -> tuple[dict[st
     in_flight = min(episodes, recipe.generation.max_batch or default_max_batch(hardware.is_cuda))
     cache = min(in_flight * longest * shape.cached_bytes(size), free // LOCAL_CACHE_PART)
     memory = estimate_memory(recipe, shape, hardware.is_cuda, size, longest, cache)
+    for teacher in {env.spec.teacher for env in context.envs if env.spec.teacher}:
+        copies = 1 if hardware.is_cuda else 2  # the fused layers hold their own
+        count = Shape.of(teacher_source(context, teacher).config).parameters
+        memory["teachers"] = memory.get("teachers", 0) + copies * size * count
     agents = sum(min(env.agent.spec.workers, in_flight) for env in context.envs if env.agent)
     memory |= {"workers": size} if not hardware.is_cuda and (size := _workers_bytes(agents)) else {}
     findings = [_memory_finding(memory, free)]

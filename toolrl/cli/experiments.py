@@ -1,7 +1,7 @@
 """`toolrl sweep`, `merge` and `rounds`: the commands that work on several runs."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -37,8 +37,16 @@ def sweep(
         raise WorkError(f"These runs failed, and the table leaves them out:{''.join(failures)}")
 
 
-MethodName = Annotated[str, typer.Option(help="average, task_arithmetic, ties or dare.")]
+MethodName = Annotated[str, typer.Option(help="average, task_arithmetic, ties, dare or distill.")]
 Density = Annotated[float, typer.Option(help="For ties and dare: the share of each update to keep.")]
+ScaleOption = Annotated[str, typer.Option(metavar="X|auto", help="Multiplies what a merge adds. auto validates some.")]
+
+
+def _scale(text: str) -> float | Literal["auto"]:
+    try:
+        return "auto" if text == "auto" else float(text)
+    except ValueError:
+        raise InputError(f"--scale {text}: expected `auto` or a number above 0.") from None
 
 
 def merge(
@@ -48,6 +56,7 @@ def merge(
     weights: Annotated[str | None, typer.Option(metavar="A,B", help="One for each model. The default is 1.")] = None,
     base: Annotated[str | None, typer.Option(help="What they were trained from. Runs and adapters know it.")] = None,
     density: Density = 0.5,
+    scale: ScaleOption = "1",
     score: Annotated[bool, typer.Option("--eval", help="Score every model on every run's environment.")] = False,
     recipe: RecipeOption = None,
     trust: Trust = False,
@@ -60,23 +69,32 @@ def merge(
     from toolrl.display.progress import show_progress
     from toolrl.display.results import cross_eval_table, orthogonality_view
     from toolrl.experiments.cross_eval import BASE, MERGE, cross_eval, recipes_of
+    from toolrl.experiments.validation import warn_of_lost_skills
 
     try:
         numbers = None if weights is None else [float(each) for each in weights.split(",")]
     except ValueError:
         raise InputError(f"--weights {weights}: expected numbers, as in --weights 1,0.5") from None
-    if (recipe or overrides) and not score:
-        raise InputError("--recipe and --set go with --eval.")
+    plays = method == "distill" or scale == "auto"
+    if (recipe or overrides) and not (score or plays):
+        raise InputError("--recipe and --set go with --eval, --scale auto or --method distill.")
     recipes = recipes_of(models, recipe, overrides or (), trust) if score else {}
     console = make_console(stderr=as_json)
     with json_output(as_json) as print_json:
         with show_progress(console) as observer:
-            made = api.merge(models, out, method, weights=numbers, base=base, density=density, observer=observer)
+            how: dict[str, Any] = {"weights": numbers, "base": base, "density": density, "scale": _scale(scale)}
+            how |= {"recipe": recipe, "overrides": overrides or (), "trust": trust}
+            made = api.merge(models, out, method, **how, observer=observer)
             scored = ({BASE: made.base} if made.base else {}) | made.models | {MERGE: str(out.absolute())}
             columns = cross_eval(scored, recipes, observer)
+            if not plays:  # which has said so already
+                merged = {env: column.accuracy[MERGE] for env, column in columns.items()}
+                warn_of_lost_skills(merged, {env: column.best for env, column in columns.items()}, observer)
         print_json(made.to_json() | ({"eval": {k: each.to_json() for k, each in columns.items()}} if score else {}))
     console.print(*orthogonality_view(made), *([cross_eval_table(columns)] if score else []))
     console.print(labelled("Merged", out), soft_wrap=True)
+    if not (score or plays):
+        console.print(labelled("Next", f"toolrl eval {out}, as any merge can lose a skill"), soft_wrap=True)
 
 
 def rounds(
@@ -87,7 +105,9 @@ def rounds(
     wait: Annotated[float | None, typer.Option(min=0, help="Seconds to wait for them before merging.")] = None,
     method: MethodName = "average",
     density: Density = 0.5,
-    scale: Annotated[float, typer.Option(help="Multiplies what each merge adds.")] = 1.0,
+    scale: ScaleOption = "1",
+    momentum: Annotated[float, typer.Option(help="The share of a round's change that the next one adds again.")] = 0.0,
+    shared_start: Annotated[bool, typer.Option("--shared-start", help="Start all from one warm start.")] = False,
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
@@ -99,5 +119,7 @@ def rounds(
 
     loaded, console = load_recipe(recipe, overrides or ()), make_console()
     with show_progress(console) as observer:
-        Rounds(loaded, out, Method(method, density), observer, scale).work(count, only or (), wait)
-    console.print(labelled("Next", f"toolrl eval {out / 'final'}"), soft_wrap=True)
+        worker = Rounds(loaded, out, Method(method, density), observer, _scale(scale), momentum, shared_start)
+        worker.work(count, only or (), wait)
+    console.print(labelled("Best on validation", (out / "best").resolve()), soft_wrap=True)
+    console.print(labelled("Next", f"toolrl eval {out / 'best'}"), soft_wrap=True)

@@ -9,7 +9,7 @@ from toolrl.envs.users import UserSpec
 from toolrl.envs.worlds import WORLDS, WorldSpec
 from toolrl.rewards import REWARDS
 from toolrl.rewards.base import RewardSpec
-from toolrl.settings import Section, is_url, refuse
+from toolrl.settings import ModelName, Section, is_url, refuse
 from toolrl.tasks.spec import TasksSpec
 from toolrl.tools import TOOLS
 from toolrl.tools.base import ToolSpec
@@ -81,6 +81,21 @@ class Rewards(Section):
         return self
 
 
+class TeacherModel(Section):
+    """A model with the student's tokenizer, which scores each token that the student samples."""
+
+    shorthand = "name"
+
+    name: ModelName = Field(min_length=1)
+    """A run, a checkpoint, a model folder or a hub id."""
+    revision: str | None = None
+    """The hub branch, tag or commit."""
+    weight: float = Field(1.0, gt=0)
+    """Of its log-probability less the student's, beside the rewards' advantage."""
+    clip: float = Field(5.0, gt=0)
+    """The most that this difference counts for one token."""
+
+
 class EnvSpec(Section):
     """Tasks, the tools to solve them with, and what is paid for."""
 
@@ -106,6 +121,8 @@ class EnvSpec(Section):
     """A user who speaks again."""
     examples: list[Example] = Field(default_factory=list)
     """Worked episodes, for guidance."""
+    teacher: TeacherModel | None = None
+    """A model that this environment's episodes are distilled from."""
     max_turns: int = Field(4, ge=1)
     """The most turns the model gets in an episode."""
     max_seconds: float = Field(3600.0, gt=0)

@@ -21,12 +21,17 @@ class Column:
     accuracy: dict[str, Estimate]
 
     @property
+    def best(self) -> Estimate:
+        """The best specialist's."""
+        return max((each for name, each in self.accuracy.items() if name not in (BASE, MERGE)), key=lambda e: e.mean)
+
+    @property
     def gain_kept(self) -> float | None:
         """The merge's gain over the base, as a share of the best specialist's."""
         if BASE not in self.accuracy:
             return None
         start = self.accuracy[BASE].mean
-        gain = max(each.mean for name, each in self.accuracy.items() if name not in (BASE, MERGE)) - start
+        gain = self.best.mean - start
         return (self.accuracy[MERGE].mean - start) / gain if gain > 0 else None
 
     def to_json(self) -> dict[str, Any]:

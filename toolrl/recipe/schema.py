@@ -19,7 +19,7 @@ from toolrl.envs.spec import EnvSpec
 from toolrl.errors import InputError, suggest
 from toolrl.recipe.trl_settings import WHOLE_DISTRIBUTION, check_trl_settings
 from toolrl.runtime.openai_client import Endpoint
-from toolrl.settings import Section, is_local, locate, locate_ref, refuse
+from toolrl.settings import ModelName, Section, locate, locate_ref, refuse
 from toolrl.tasks.spec import TasksSpec
 
 _SET_BY_TOOLRL = (
@@ -60,6 +60,8 @@ class WarmStart(Section):
     logs: TasksSpec | None = None
     """Other conversations to learn from, given as `env.tasks` is."""
     teacher: Teacher | None = None
+    examples: bool = False
+    """Learn from `env.examples` too. A warm start that has nothing else to learn from does so anyway."""
     epochs: int | None = Field(2, ge=1)
     """With `train.minutes`, the default is as many as fit."""
     share: float | None = Field(None, gt=0, le=1)
@@ -102,10 +104,6 @@ def _switch(value: Any) -> Any:
     return {True: {}, False: None}[value] if isinstance(value, bool) else value
 
 
-def _model_name(name: str, info: ValidationInfo) -> str:
-    return locate(name, info) if is_local(name, info) else name
-
-
 def _estimator(name: str, info: ValidationInfo) -> str:
     if name not in ESTIMATORS and ":" not in name:
         raise ValueError(f"there is no estimator `{name}`. {suggest(name, ESTIMATORS)} Your own is `file.py:name`")
@@ -125,7 +123,7 @@ class ModelSpec(Section):
 
     shorthand = "name"
 
-    name: Annotated[str, AfterValidator(_model_name)] = Field(min_length=1)
+    name: ModelName = Field(min_length=1)
     """A hub id or a folder."""
     revision: str | None = None
     """The hub branch, tag or commit."""
@@ -234,6 +232,8 @@ class Train(Section):
     """Dynamic sampling: up to this many extra tasks a step take the place of flat groups."""
     forks: int = Field(0, ge=0)
     """Where a whole group fails, try this many episodes that must differ from it. A correct one is imitated."""
+    branch: int = Field(0, ge=0)
+    """Further continuations from one turn of each sampled episode. Those that share that state are compared."""
     from_reference: bool | None = None
     """Where a whole group fails, start another from part of its reference. On with `tasks.reference` or `minutes`."""
     probes: int | None = Field(None, ge=1)
@@ -318,6 +318,8 @@ class Eval(Section):
     """Steps between validations, which choose the run's `best/`. By default none, or by the clock with `minutes`."""
     validation_tasks: int = Field(64, ge=1)
     """The most training tasks of each environment that are set aside for that."""
+    set_aside: bool = False
+    """Keep those tasks out of training even if the run never validates, so that a merge can be chosen on them."""
 
 
 class Recipe(Section):
@@ -363,8 +365,9 @@ class Recipe(Section):
     def _something_to_learn_from(self) -> Self:
         warm, train = self.warm_start, self.train
         is_solved = any(env.tasks.is_solved for env in self.environments)
-        if warm and not (warm.logs or warm.teacher or is_solved):
-            refuse("warm_start", "the tasks are not logs, so give them a `reference`, or give it `logs` or a `teacher`")
+        if self.imitates_examples and not any(env.examples for env in self.environments):
+            sources = "the tasks are not logs, so give them a `reference` or `examples`, or it `logs` or a `teacher`"
+            refuse("warm_start", "there are no `examples` to learn from" if warm and warm.examples else sources)
         if train.from_reference and not is_solved:
             refuse(("train", "from_reference"), "the tasks have no `reference`, `calls` or `conversations`")
         if train.steps == 0 and not warm:
@@ -372,6 +375,12 @@ class Recipe(Section):
         if warm and train.minutes is None and (warm.epochs is None or warm.share):
             refuse(("warm_start", "share" if warm.share else "epochs"), "this needs `train.minutes`")
         return self
+
+    @property
+    def imitates_examples(self) -> bool:
+        if (warm := self.warm_start) is None:
+            return False
+        return warm.examples or not (warm.logs or warm.teacher or any(env.tasks.is_solved for env in self.environments))
 
     @property
     def warm_start_limits(self) -> tuple[float, int | None]:
@@ -397,8 +406,12 @@ class Recipe(Section):
         return self.train.minutes is not None or any(env.tasks.reference for env in self.environments)
 
     @property
+    def validates(self) -> bool:
+        return bool(self.eval.every or self.train.minutes)
+
+    @property
     def validation_tasks(self) -> int:
-        return self.eval.validation_tasks if self.eval.every or self.train.minutes else 0
+        return self.eval.validation_tasks if self.validates or self.eval.set_aside else 0
 
     @property
     def tool_prompt(self) -> str:

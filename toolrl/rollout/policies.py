@@ -32,6 +32,15 @@ class Fork:
 
 
 @dataclass(frozen=True)
+class Branch:
+    """Repeat an episode's first turns, which brings its world back, and sample from there."""
+
+    episode: Episode
+    position: int  # Of that episode, in its group.
+    turn: int  # The first that is sampled.
+
+
+@dataclass(frozen=True)
 class RolloutRequest:
     """An episode to run."""
 
@@ -42,6 +51,7 @@ class RolloutRequest:
     guided: bool = False  # Put the worked examples before the task.
     rewards: bool = True  # Score the training rewards, and not only the check and the rules.
     fork: Fork | None = None
+    branch: Branch | None = None
     prefix: tuple[list[int], ...] = ()  # The start of the task's reference, as each turn's tokens.
 
 
@@ -122,6 +132,8 @@ class EnginePolicy(Policy):
 
     async def next_turn(self, episode: Episode) -> Turn | StopReason:
         self._catch_up(episode)
+        if not self._is_on_its_branch(episode):
+            return StopReason.SCRIPT_ENDED
         prompt = self._transcripts[-1].ids
         if len(prompt) >= self._context.max_context:
             return StopReason.CONTEXT_FULL
@@ -141,6 +153,15 @@ class EnginePolicy(Policy):
     def _mark_help(self, episode: Episode) -> None:
         episode.forked, episode.from_reference = self._request.fork is not None, bool(self._request.prefix)
         episode.guided = episode.forked or episode.from_reference
+
+    def _is_on_its_branch(self, episode: Episode) -> bool:
+        """Whether the replay has gone as the first time. It is marked as a branch once it has reached that state."""
+        if (branch := self._request.branch) is None or (count := len(episode.turns)) > branch.turn:
+            return True
+        said = [[each.observations for each in own.turns[:count]] for own in (episode, branch.episode)]
+        if (is_same := said[0] == said[1] and episode.opening == branch.episode.opening) and count == branch.turn:
+            episode.branch = branch.position, branch.turn
+        return is_same
 
     def _catch_up(self, episode: Episode) -> None:
         """Extend each transcript's `ids` by the new turns' sampled ids, and by their tool results' tokens."""
@@ -181,6 +202,8 @@ class EnginePolicy(Policy):
         hints = tuple(tuple(turns[position]) for turns in self._example_ids if position < len(turns))
         request = GenerationRequest(self._number, prompt, budget, chat.stop_ids, self._request.temperature, seed, hints)
         given = self._request.prefix[position][:budget] if position < len(self._request.prefix) else []
+        if (branch := self._request.branch) and position < branch.turn:
+            given = branch.episode.turns[position].output_ids
         completion = Completion([], [], bool(given) and given[-1] in chat.stop_ids, 0)
         if not completion.finished and len(given) < budget:
             rest = replace(request, prompt_ids=prompt + given, max_tokens=budget - len(given))
@@ -211,6 +234,8 @@ class AgentPolicy(EnginePolicy):
 
     async def next_turn(self, episode: Episode) -> Turn | StopReason:
         assert episode.pending is not None
+        if not self._is_on_its_branch(episode):
+            return StopReason.SCRIPT_ENDED
         try:
             self._by_request = self._by_request or self._begin(episode, episode.pending)
             *unguided, prompt = [each.prompt(episode.pending, episode.turns) for each in self._by_request]

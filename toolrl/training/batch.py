@@ -15,7 +15,8 @@ def rl_signal(episode: Episode, turn: Turn) -> list[tuple[LossKind, float]]:
     """A guided episode was sampled with the examples and is trained without them, which only imitation may do."""
     kind = LossKind.IMITATION if episode.is_off_policy else LossKind.POLICY_GRADIENT
     from_reference = [(LossKind.IMITATION, 1.0)] * turn.given
-    return from_reference + [(kind, turn.advantage)] * (len(turn.output_ids) - turn.given)
+    distilled = turn.distilled or [0.0] * len(turn.output_ids)
+    return from_reference + [(kind, turn.advantage + from_teacher) for from_teacher in distilled[turn.given :]]
 
 
 def sft_signal(episode: Episode, turn: Turn) -> list[tuple[LossKind, float]]:

@@ -15,7 +15,7 @@ def train_loop(
     with checkpoints.saving_on_interrupt():
         for step in steps:
             rollouts.load_weights(learner.model, learner.version)
-            groups = rollouts.next_groups(step)  # scored episodes, with an advantage on each turn
+            groups = rollouts.next_groups(step)  # scored episodes, with their advantages
             batch = to_training_batch(groups, signal, learner.is_regularized)  # a kind of loss and a weight by token
             if batch.samples:
                 rollouts.sleep()

@@ -70,7 +70,7 @@ class RLMonitor(Monitor):
         )
         self.best_step = best_step(self._validations)
         self._raised = {finding["code"] for finding in findings if finding["step"]}
-        self._warned_of_unscored = self._warned_of_crash = False
+        self._warned_of_unscored = self._warned_of_crash = self._warned_of_replay = False
         self.sampler_check: SamplerCheck | None = None
 
     def log_step(self, step: int, groups: list[Group], metrics: dict[str, Any]) -> dict[str, Any]:
@@ -97,6 +97,9 @@ class RLMonitor(Monitor):
         if cause and not self._warned_of_unscored:
             self._warned_of_unscored = True
             self._observer.warn(f"An episode is unscored and left out: {cause}. `unscored_rate` counts these.")
+        if self._steps[-1].get("branches_lost") and not self._warned_of_replay:
+            self._warned_of_replay = True
+            self._observer.warn("A replayed call gave another result, so its branch was dropped. See `branches_lost`.")
         crashed = (each for group in groups for each in group.episodes if each.stop_reason == StopReason.ENV_CRASHED)
         if (cause := next((each.failure for each in crashed), None)) and not self._warned_of_crash:
             self._warned_of_crash = True
@@ -107,7 +110,7 @@ class RLMonitor(Monitor):
         recipe, budget = self._context.recipe, self._budget
         is_due = step % recipe.eval.every == 0 if recipe.eval.every else bool(budget and budget.validation_is_due())
         is_due |= step in (0, self.last_step)
-        if not (recipe.validation_tasks and is_due) or any(line["step"] == step for line in self._validations):
+        if not (recipe.validates and is_due) or any(line["step"] == step for line in self._validations):
             return {}
         started = budget.spent() if budget else 0.0
         self._sync()
@@ -137,10 +140,10 @@ def _reward_means(episodes: list[Episode]) -> dict[str, float]:
 
 
 def step_metrics(groups: list[Group], by_env: bool) -> dict[str, float]:
-    """Guided episodes have had help, so they count only where the name says so."""
+    """Guided episodes have had help, and branches repeat another, so they count only where the name says so."""
     episodes = [episode for group in groups for episode in group.episodes]
-    unguided = [episode for episode in episodes if not episode.guided]
-    guided_share = 1 - len(unguided) / sum(not episode.forked for episode in episodes)
+    unguided = [episode for episode in episodes if not (episode.guided or episode.branch)]
+    guided_share = 1 - len(unguided) / sum(not (episode.forked or episode.branch) for episode in episodes)
     if probes := [group for group in groups if group.replaced and len(group.episodes) == 1]:
         # The other groups were chosen for being hard, so only each task's first episode is a fair sample.
         unguided = [group.episodes[0] for group in groups if not group.episodes[0].guided]
@@ -156,6 +159,7 @@ def step_metrics(groups: list[Group], by_env: bool) -> dict[str, float]:
         metrics |= {f"env/{name}/{key}": value for key, value in (means(own) | _reward_means(own)).items()}
     logprobs = [value for episode in unguided for turn in episode.turns for value in turn.logprobs if value is not None]
     metrics |= agreement_metrics(groups)
+    metrics |= {"branches": branches} if (branches := sum(bool(each.branch) for each in episodes)) else {}
     forked = sum(episode.forked for episode in episodes)
     return metrics | {
         "sampled_entropy": -statistics.fmean(logprobs or [0.0]),

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from toolrl.algorithms.advantages import assign_advantages
 from toolrl.engines.base import Engine
@@ -18,6 +18,7 @@ from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, Group
 from toolrl.errors import OutageError
 from toolrl.recipe.schema import Train
+from toolrl.rollout.branches import branch_requests
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.forks import fork_requests
 from toolrl.rollout.guidance import GuidanceSchedule
@@ -29,6 +30,9 @@ from toolrl.rollout.runner import RolloutRunner
 from toolrl.rollout.task_sampler import TaskSampler
 from toolrl.runtime.seeds import seed_of
 
+if TYPE_CHECKING:  # it imports torch
+    from toolrl.training.teachers import Teachers
+
 _UNSCORED_STEPS_TO_STOP = 3
 
 
@@ -39,11 +43,6 @@ async def score_groups(envs: list[Environment], groups: list[Group], settings: T
     for group in groups:
         assign_advantages(group, settings)
     return groups
-
-
-def _add_correct(group: Group, forks: list[Episode]) -> None:
-    """A wrong fork would only make the group's own mistake look good. One right one is enough."""
-    group.episodes.extend([episode for episode in forks if episode.correct][:1])
 
 
 def _is_whole(group: Group) -> bool:
@@ -75,6 +74,8 @@ class Rollouts(ABC):
 class SyncRollouts(Rollouts):
     """Samples each step's groups with the newest weights, while the learner waits."""
 
+    teachers: "Teachers | None" = None
+
     def __init__(
         self, context: RolloutContext, runner: RolloutRunner, engine: Engine, state: dict[str, Any], guided: bool = True
     ) -> None:
@@ -84,9 +85,10 @@ class SyncRollouts(Rollouts):
         self._starts = ReferenceStarts(context, state.get("reference_shares", {}))
         self._mixed = MixedRates(state.get("mixed", {}))
         self._outages = OutageWatch(runner.envs, self._settings.patience)
-        self._version = self._unscored_steps = 0
+        self._version = self._unscored_steps = self._branches_lost = 0
         self._started = self._busy_before = 0.0
         self._seconds: dict[str, float] = {}
+        self._of_teachers: dict[str, float] = {}
 
     def load_weights(self, model: Any, version: int) -> None:
         self._started, self._busy_before, self._version = time.perf_counter(), self._engine.busy_seconds, version
@@ -113,6 +115,7 @@ class SyncRollouts(Rollouts):
         waited = time.perf_counter() - started
         self._seconds["generate"] = min(self._engine.busy_seconds - busy, waited)
         self._seconds["tools"] = waited - self._seconds["generate"]
+        self._of_teachers = self.teachers.score(groups) if self.teachers else {}
         return groups
 
     def sample_groups(self, count: int, step: int, drawn: int = 0) -> list[Group]:
@@ -150,23 +153,30 @@ class SyncRollouts(Rollouts):
         return groups
 
     def _help(self, by_task: list[list[RolloutRequest]], groups: list[Group], most: int) -> list[Group]:
-        """For groups that fail throughout: forks, which join them, and up to `most` new groups from references."""
+        """Branches and forks, which join their groups, and up to `most` new groups from references."""
         pairs = [(requests[0], group) for requests, group in zip(by_task, groups, strict=True)]
         pairs.sort(key=lambda pair: pair[1].replaced)
-        forks = [[] if group.replaced else self._forks(request, group) for request, group in pairs]
+        further = [[] if group.replaced else self._further(request, group) for request, group in pairs]
         starts = list(filter(None, itertools.starmap(self._reference_starts, pairs)))[:most]
-        found = self._run(forks + starts)
-        for (_, group), forked in zip(pairs, found, strict=False):
-            _add_correct(group, forked.episodes)
-        for requests, group in zip(starts, found[len(forks) :], strict=True):
+        found = self._run(further + starts)
+        for (_, group), others in zip(pairs, found, strict=False):
+            self._join(group, others.episodes)
+        for requests, group in zip(starts, found[len(further) :], strict=True):
             self._starts.observe(requests[0], group)
-        return found[len(forks) :]
+        return found[len(further) :]
 
     def _reference_starts(self, request: RolloutRequest, group: Group) -> list[RolloutRequest]:
         return self._starts.requests(request, group) if self._runner.recipe.starts_from_references else []
 
-    def _forks(self, request: RolloutRequest, group: Group) -> list[RolloutRequest]:
-        return fork_requests(request, group.episodes, self._settings.forks) if self._settings.forks else []
+    def _further(self, request: RolloutRequest, group: Group) -> list[RolloutRequest]:
+        forks = fork_requests(request, group.episodes, self._settings.forks) if self._settings.forks else []
+        return branch_requests(request, group.episodes, self._settings.branch) + forks
+
+    def _join(self, group: Group, others: list[Episode]) -> None:
+        """A wrong fork would only make the group's own mistake look good. One right one is enough."""
+        group.episodes += [episode for episode in others if episode.branch]
+        group.episodes += [episode for episode in others if episode.forked and episode.correct][:1]
+        self._branches_lost += sum(not (each.branch or each.forked or each.unscored) for each in others)
 
     def _requests(self, count: int, key: tuple[int, int]) -> list[list[RolloutRequest]]:
         """By task. `key` makes the draws differ from another call's. The last of each group are the guided ones."""
@@ -180,7 +190,7 @@ class SyncRollouts(Rollouts):
         return requests
 
     def _observe(self, episodes: list[Episode]) -> None:
-        self._guidance.observe(episodes)
+        self._guidance.observe([episode for episode in episodes if not episode.branch])
         self._unscored_steps = self._unscored_steps + 1 if all(each.unscored for each in episodes) else 0
         if self._unscored_steps == min(_UNSCORED_STEPS_TO_STOP, self._settings.most_steps):
             raise OutageError(f"No episode can be scored, so training has stopped: {episodes[0].unscored}")
@@ -188,7 +198,9 @@ class SyncRollouts(Rollouts):
     def metrics(self) -> dict[str, float]:
         step, sampling = time.perf_counter() - self._started, self._engine.busy_seconds - self._busy_before
         totals = {"trainer_idle": sum(self._seconds.values()), "sampler_idle": max(0.0, step - sampling), "step": step}
-        return self._engine.metrics() | {f"seconds/{name}": value for name, value in (self._seconds | totals).items()}
+        seconds = {f"seconds/{name}": value for name, value in (self._seconds | totals).items()}
+        lost, self._branches_lost = {"branches_lost": self._branches_lost} if self._settings.branch else {}, 0
+        return self._engine.metrics() | seconds | self._of_teachers | lost
 
     def state(self) -> dict[str, Any]:
         learned = {"reference_shares": self._starts.shares, "mixed": self._mixed.counts}
@@ -241,7 +253,7 @@ class AsyncRollouts(SyncRollouts):
             if starts := self._reference_starts(requests[0], group):
                 groups.append(Group(await self._runner.run_async(starts)))
                 self._starts.observe(starts[0], groups[-1])
-            _add_correct(group, await self._runner.run_async(self._forks(requests[0], group)))
+            self._join(group, await self._runner.run_async(self._further(requests[0], group)))
             _, waited = await requests[0].env.event_loop.run(self._score(groups, waited))
         return groups
 

@@ -48,6 +48,7 @@ from toolrl.training.monitor import Monitor, RLMonitor
 from toolrl.training.rollouts import AsyncRollouts, ReferenceRollouts, SyncRollouts
 from toolrl.training.sampler_check import SamplerCheck
 from toolrl.training.sft_data import sft_episodes
+from toolrl.training.teachers import Teachers
 from toolrl.training.trl_config import rl_config, warm_start_config
 
 _FOR_REFERENCES = 0.3  # of what is left of a budget
@@ -65,6 +66,7 @@ class Run:
         self._hardware = Hardware.detect(context.recipe.model.dtype, context.recipe.model.device, ranks.size > 1)
         self._sharded = (_accelerate_asks_for_fsdp() or context.recipe.train.sharding == "fsdp2") and ranks.size > 1
         self._model: Any = None
+        self._teachers: Teachers
         self._engine: Engine
         self._runner: RolloutRunner
         self._budget: Budget | None = None  # With `train.minutes`.
@@ -82,6 +84,7 @@ class Run:
         self._model = _load_policy(context, context.source, self._hardware)
         if not (path := fast_path(self._model, context.max_context)):
             self._observer.warn(path.note)
+        self._teachers = Teachers(context, self._hardware, ranks)  # before vLLM, which takes the memory that is left
         self._engine = self._open_engine(engine)
         self._runner = RolloutRunner(EngineSampler(context, self._engine), context.envs, ranks)
         with contextlib.closing(self._engine):
@@ -146,6 +149,7 @@ class Run:
             learner.trust_region = TrustRegion(state.get("step_scale", 1.0))
         kind = AsyncRollouts if recipe.train.max_staleness else SyncRollouts
         rollouts = kind(self._context, self._runner, engine, state)
+        rollouts.teachers = self._teachers
 
         def sync() -> None:
             engine.load_weights(learner.model, learner.version)

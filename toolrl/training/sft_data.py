@@ -1,7 +1,9 @@
-"""SFT data: the references, logs and teacher's episodes that the warm start imitates."""
+"""SFT data: the references, logs, examples and teacher's episodes that the warm start imitates."""
 
 import json
+import math
 import random
+from collections import defaultdict
 from dataclasses import replace
 
 from toolrl.envs.replay import logged_episode, names_its_calls
@@ -9,6 +11,7 @@ from toolrl.episode import Episode, Task, Turn
 from toolrl.errors import InputError, WorkError
 from toolrl.recipe.schema import Teacher, WarmStart
 from toolrl.rollout.context import RolloutContext
+from toolrl.rollout.guidance import example_problem
 from toolrl.rollout.policies import RolloutRequest
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.rollout.served import ServedSampler
@@ -20,6 +23,7 @@ from toolrl.tasks.records import LeftOut, plain_words
 from toolrl.training.batch import TrainingSample, episode_samples
 
 _TEACHER_ROWS = "teacher_rows.json"
+_EXAMPLES_AN_EPOCH = 64  # they are repeated to that, as one update on a handful teaches nothing
 
 
 def logged_episodes(context: RolloutContext, settings: WarmStart, left_out: LeftOut) -> list[Episode]:
@@ -40,6 +44,24 @@ def logged_episodes(context: RolloutContext, settings: WarmStart, left_out: Left
             task = replace(task, messages=[each for each in task.messages if each["role"] != "system"])
         episodes.append(logged_episode(env, task))
     return episodes
+
+
+def _unseen_elsewhere(
+    context: RolloutContext, episodes: list[Episode], left_out: LeftOut, in_own_too: bool = False
+) -> list[Episode]:
+    """One environment may train on a task that another holds out."""
+    holders: dict[str, set[str]] = defaultdict(set)
+    for env in context.envs:
+        for task in (*env.eval_tasks, *env.validation_tasks):
+            holders[plain_words(task.prompt)].add(env.name)
+    kept = []
+    for episode in episodes:
+        prompt = plain_words(episode.task.prompt)
+        if prompt and holders[prompt] - (set() if in_own_too else {episode.env}):
+            left_out.add("it asks a held-out or validation task", episode.task.origin)
+        else:
+            kept.append(episode)
+    return kept
 
 
 def taught_episodes(context: RolloutContext, teacher: Teacher, observer: Observer) -> list[Episode]:
@@ -93,12 +115,17 @@ def sft_episodes(context: RolloutContext, settings: WarmStart, run: RunFolder, o
     """All that the warm start imitates. A teacher's rows are saved, so a resumed run doesn't pay for them twice."""
     left_out, saved = LeftOut(), run.path / _TEACHER_ROWS
     written = [episode for env in context.envs for episode in env.references.values()]
-    written += logged_episodes(context, settings, left_out)
+    written = _unseen_elsewhere(context, written + logged_episodes(context, settings, left_out), left_out)
+    if context.recipe.imitates_examples:
+        examples = [replace(each, env=env.name) for env in context.envs for each in env.examples]
+        examples = _unseen_elsewhere(context, [each for each in examples if not example_problem(each)], left_out, True)
+        written += examples * math.ceil(_EXAMPLES_AN_EPOCH / max(1, len(examples)))
     rows = [vars(row) for row in tokenized_rows(context, written, left_out)]
     if settings.teacher is not None:
         if not saved.exists():
             taught = taught_episodes(context, settings.teacher, observer)
             run.save_episodes("teacher-0", taught)
+            taught = _unseen_elsewhere(context, taught, left_out)
             kept = [{"ids": row.ids, "trained": row.trained} for row in tokenized_rows(context, taught, left_out)]
             run.write(_TEACHER_ROWS, json.dumps(kept))
         rows += json.loads(saved.read_bytes())

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from toolrl.errors import InputError
-from toolrl.recipe.load import RECIPE_FILE, dump_recipe, load_recipe
+from toolrl.recipe.load import RECIPE_FILE, dump_recipe
 from toolrl.recipe.schema import Recipe
-from toolrl.runs.folder import Checkpoint, find_checkpoint
+from toolrl.runs.folder import find_checkpoint
 from toolrl.runs.observer import Observer
 from toolrl.runtime.files import new_folder
 from toolrl.runtime.seeds import seed_of
@@ -103,7 +103,13 @@ def _unchanged(name: str, layout: Layout, parents: list[Parent]) -> Iterator[tor
 
 
 def combined(
-    name: str, layout: Layout, parents: list[Parent], base: SavedModel | None, method: Method, overlap: Overlap
+    name: str,
+    layout: Layout,
+    parents: list[Parent],
+    base: SavedModel | None,
+    method: Method,
+    overlap: Overlap,
+    momentum: Parent | None = None,
 ) -> Iterable[torch.Tensor]:
     """One tensor of the merge."""
     if not layout.dtype.is_floating_point:
@@ -116,12 +122,15 @@ def combined(
     for block in layout.blocks():
         if base is not None:
             overlap.add(name, updates := torch.stack([parent.update(name, block) for parent in parents]))
-        if method.name == "average" or base is None:
+        if base is None or (method.name == "average" and method.scale == 1):
             yield (weights / weights.sum()) @ torch.stack([each.model.read(name, block).float() for each in parents])
             continue
         if method.name == "dare":
             updates *= (torch.rand(updates.shape, generator=chance) < method.density) / method.density
         change = _ties(updates, weights, least) if method.name == "ties" else weights @ updates
+        change *= method.scale / (weights.sum() if method.name == "average" else 1)
+        if momentum:
+            change += momentum.weight * momentum.update(name, block)
         yield base.read(name, block).float() + change
 
 
@@ -142,8 +151,10 @@ def write_merge(
     out: Path,
     recipe: Recipe | None,
     observer: Observer,
+    momentum: Parent | None = None,
+    record: Merge | None = None,
 ) -> Merge:
-    """Each parent's update, from its own start, is added to `base`."""
+    """Each parent's update, from its own start, is added to `base`. A `record` is saved in the place of its own."""
     models, overlap = [parent.model for parent in parents.values()], Overlap()
     models.sort(key=lambda model: model.reads_images)  # the first sets what the merge holds
     shared = shared_layouts([*models, *filter(None, [base, *(parent.start for parent in parents.values())])])
@@ -151,7 +162,7 @@ def write_merge(
     require_one_tokenizer(models, base)
 
     def values(name: str) -> Iterable[torch.Tensor]:
-        yield from combined(name, layouts[name], list(parents.values()), base, method, overlap)
+        yield from combined(name, layouts[name], list(parents.values()), base, method, overlap, momentum)
         observer.advance()
 
     with new_folder(out) as folder:
@@ -161,27 +172,27 @@ def write_merge(
         _copy_small_files(trained, folder, max(layouts.values(), key=lambda layout: layout.size).dtype)
         places = {name: parent.model.name for name, parent in parents.items()}
         weights = [parent.weight for parent in parents.values()]
-        merge = Merge(out, method.name, base.name if base else None, places, weights, overlap.pairs(list(parents)))
+        pairs = overlap.pairs(list(parents))
+        merge = record or Merge(out, method.name, base.name if base else None, places, weights, pairs, method.scale)
         (folder / MERGE_FILE).write_text(json.dumps(merge.to_json(), indent=1) + "\n", encoding="utf-8")
         if recipe is not None:
             (folder / RECIPE_FILE).write_text(dump_recipe(recipe), encoding="utf-8")
     return merge
 
 
-def _distinct(names: list[str]) -> list[str]:
+def distinct(names: list[str]) -> list[str]:
     """A repeated name gets its place as a number, and again if that makes it another's."""
     while len(set(names)) < len(names):
         names = [name if names.count(name) == 1 else f"{name}-{n}" for n, name in enumerate(names, 1)]
     return names
 
 
-def _joint_recipe(found: list[Checkpoint], base: SavedModel | None) -> Recipe | None:
+def joint_recipe(recipes: list[Recipe], base: SavedModel | None) -> Recipe | None:
     """The runs' environments together, so that `eval`, `chat` and `export` know the merge as they know a run."""
-    recipes = [load_recipe(each.recipe, check_files=False) for each in found if each.recipe]
     if not recipes:
         return None
     envs = list({repr(env): env for recipe in recipes for env in recipe.environments}.values())
-    names = _distinct([env.name for env in envs])
+    names = distinct([env.name for env in envs])
     envs = [env.model_copy(update={"name": name}) for env, name in zip(envs, names, strict=True)]
     roomiest = max(recipes, key=lambda recipe: recipe.generation.max_new_tokens)
     model = roomiest.model.model_copy(update={"name": base.name, "revision": base.revision} if base else {})
@@ -193,37 +204,34 @@ def _check_weights(weights: Sequence[float], count: int, method: Method) -> None
         raise InputError("Name at least two models to merge.")
     if len(weights) != count or not all(map(math.isfinite, weights)):
         raise InputError(f"Give one finite weight for each of the {count} models.")
-    if method.name == "average" and (min(weights) < 0 or not sum(weights)):
+    if method.name in ("average", "distill") and (min(weights) < 0 or not sum(weights)):
         raise InputError("An average takes weights that are not negative, and not all 0.")
 
 
 def _open_base(models: list[SavedModel], given: str | None, method: Method, observer: Observer) -> SavedModel | None:
     named = shared_base(models, (find_checkpoint(given).model, None) if given else None)
-    if named is None and method.name != "average":
-        raise InputError(f"`{method.name}` adds updates to a base, and these folders name none. Give --base.")
+    is_needed = method.name not in ("average", "distill") or method.scale != 1
+    if named is None and is_needed:
+        what = "--scale multiplies what is added" if method.scale != 1 else f"`{method.name}` adds updates"
+        raise InputError(f"{what} to a base, and these folders name none. Give --base.")
     try:
         return SavedModel(*named) if named else None
     except InputError as error:
-        if given or method.name != "average":
+        if given or is_needed:
             raise
         observer.warn(f"The updates can't be compared without their base. {error}")
         return None
 
 
-def merge_models(
-    names: Sequence[str | Path],
-    out: Path,
-    method: Method,
-    weights: Sequence[float] | None,
-    base_name: str | None,
-    observer: Observer,
-) -> Merge:
+def open_parents(
+    names: Sequence[str | Path], method: Method, weights: Sequence[float] | None, base: str | None, observer: Observer
+) -> tuple[dict[str, Parent], SavedModel | None]:
+    """The models by short names, and their base."""
     weights = [1.0] * len(names) if weights is None else weights
     _check_weights(weights, len(names), method)
     found = [find_checkpoint(name) for name in names]
     models = [SavedModel(each.model) for each in found]
-    base = _open_base(models, base_name, method, observer)
-    parents = [Parent(model, base, weight) for model, weight in zip(models, weights, strict=True)]
-    short = _distinct([(each.run.path if each.run else Path(each.model)).name for each in found])
-    named = dict(zip(short, parents, strict=True))
-    return write_merge(named, base, method, out, _joint_recipe(found, base), observer)
+    start = _open_base(models, base, method, observer)
+    parents = [Parent(model, start, weight) for model, weight in zip(models, weights, strict=True)]
+    short = distinct([(each.run.path if each.run else Path(each.model)).name for each in found])
+    return dict(zip(short, parents, strict=True)), start

@@ -1,0 +1,22 @@
+# Long episodes: TextWorld quests of six dependent commands, with a reward for each subgoal.
+# It needs the `textworld` extra. The first run takes about ten minutes to generate the games.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+env:
+  system: Play the game, one command at a time.
+  tasks: {generator: quests.py:tasks, count: 200, reference: walkthrough}
+  eval_tasks: {generator: quests.py:tasks, count: 100, seed: 1}
+  world: quests.py:Quest
+  tool_prompt: compact
+  max_turns: 8
+  rewards:
+    turn:
+      - {type: function, ref: quests.py:subgoal, weight: 0.2}
+    outcome: [env_score]
+
+generation: {max_new_tokens: 36}
+
+# Only a few tasks have a walkthrough, which leaves the rest to RL.
+warm_start: {epochs: 4, batch_size: 4}
+train: {steps: 30, group_size: 6, probes: 1, from_reference: false}
+eval: {tasks: 100}

@@ -1,0 +1,35 @@
+"""Branching (Tree-GRPO): several continuations from one turn of an episode, which are each other's baseline.
+
+They differ only in what they do from that state on, so none is paid or blamed for how it got there.
+"""
+
+import math
+import random
+from dataclasses import replace
+
+from toolrl.envs.environment import Environment
+from toolrl.episode import Episode, Task
+from toolrl.rollout.policies import Branch, RolloutRequest
+from toolrl.runtime.seeds import seed_of
+
+
+def unrepeatable_tools(env: Environment) -> list[str]:
+    """A world is brought back by replaying its calls, which would repeat these tools' side effects."""
+    if env.spec.tasks.expects_calls:  # nothing runs
+        return []
+    names = [tool["function"]["name"] for tool in env.schemas(Task(0, []))]
+    return list(filter(env.has_side_effects, names or ["its agent"] * bool(env.agent)))
+
+
+def branch_requests(request: RolloutRequest, group: list[Episode], count: int) -> list[RolloutRequest]:
+    """`count` for each of the policy's own episodes. A turn is the likelier, the less sure the model was of it."""
+    requests: list[RolloutRequest] = []
+    for position, episode in enumerate(group if count and not unrepeatable_tools(request.env) else ()):
+        doubts = [-math.expm1(sum(filter(None, turn.logprobs))) for turn in episode.turns[1:]]
+        if episode.guided or episode.unscored or sum(doubts) <= 0:
+            continue
+        seed = seed_of(request.seed, "branch", position)
+        (turn,) = random.Random(seed).choices(range(1, len(episode.turns)), doubts)
+        started = replace(request, guided=False, branch=Branch(episode, position, turn))
+        requests += [replace(started, seed=seed_of(seed, n)) for n in range(count)]
+    return requests
