@@ -12,7 +12,7 @@ def snake_case(name: str) -> str:
 
 
 def arguments(words: list[str], tags: list[str]) -> dict[str, str]:
-    """In the sentence's order. The few slots that come twice are joined by a comma."""
+    """The few slots that come twice are joined by a comma."""
     found: dict[str, str] = {}
     for word, tag in zip(words, tags, strict=True):
         if tag != "O":

@@ -31,10 +31,10 @@ def test_it_trains_each_token_in_the_context_that_it_was_sampled_in(name, tmp_pa
         pytest.skip("it needs Node.js, and `npm install` in examples/agents")
     model = tiny.model("llama", initializer_range=0.02, max_position_embeddings=8192)
     model = tiny.save(tmp_path / "model", model, tiny.tokenizer())
-    (tmp_path / "rewards.py").write_text("def length(messages):\n    return len(str(messages)) % 7")
+    (tmp_path / "rewards.py").write_text("import random\ndef noise():\n    return random.random()")
     settings = [f"model={{name: {model}, dtype: float32}}", f"env.agent={AGENTS[name]}", "env.tasks.count=40"]
-    settings += ["generation={max_new_tokens: 110, max_context: 8192}", "eval.tasks=1"]
-    settings += [f"env.rewards.outcome=[{tmp_path}/rewards.py:length]"]
+    settings += ["generation={max_new_tokens: 110, max_context: 8192, temperature: 0.5}", "eval.tasks=1"]
+    settings += [f"env.rewards.outcome=[{tmp_path}/rewards.py:noise]"]
     settings += ["train={steps: 1, tasks_per_step: 2, group_size: 3, guidance: false, learning_rate: 1e-9}"]
     recipe = toolrl.load_recipe(EXAMPLES / "shop.yaml", settings)
 
@@ -42,7 +42,7 @@ def test_it_trains_each_token_in_the_context_that_it_was_sampled_in(name, tmp_pa
     assert all(each.correct and each.paid["found_order"] == 0.5 for each in preview.examples)
     assert len(preview.rows) == (3 if name == "smolagents" else 1)
 
-    start = tiny.taught(tmp_path / "taught", model, preview.examples[:1], steps=25 if name == "smolagents" else 120)
+    start = tiny.taught(tmp_path / "taught", model, preview.examples[:1], steps=12 if name == "smolagents" else 200)
     batches, step, listener = [], Learner.step, Listener()
     monkeypatch.setattr(Learner, "step", lambda self, batch: (batches.append(batch), step(self, batch))[1])
     recipe = toolrl.load_recipe(
@@ -56,7 +56,7 @@ def test_it_trains_each_token_in_the_context_that_it_was_sampled_in(name, tmp_pa
     sampled = {(*t.prompt_ids, *t.output_ids[: n + 1]) for t in turns for n in range(len(t.output_ids))}
     for row in batch.samples:
         assert all(tuple(row.ids[: position + 1]) in sampled for position in row.trained)
-        plain = tiny.plain_logprobs(sampler, row.ids)[[position - 1 for position in row.trained]]
+        plain = tiny.plain_logprobs(sampler, row.ids, 0.5)[[position - 1 for position in row.trained]]
         assert row.logprobs == pytest.approx(plain.tolist(), abs=2e-3)
 
 

@@ -145,9 +145,12 @@ def taught_caller():
 def taught(folder, start, examples, steps):
     """The model at `start`, after it has imitated these episodes, which have their tokens."""
     made = AutoModelForCausalLM.from_pretrained(start)
-    optimizer, rows = torch.optim.AdamW(made.parameters(), 5e-3), [r for e in examples for r in episode_samples(e)]
+    optimizer, rows = torch.optim.AdamW(made.parameters(), 3e-3), [r for e in examples for r in episode_samples(e)]
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, steps)
     for _, row in zip(range(steps), itertools.cycle(rows)):
         (-plain_logprobs(made, row.ids)[[position - 1 for position in row.trained]].mean()).backward()
+        torch.nn.utils.clip_grad_norm_(made.parameters(), 1.0)
         optimizer.step()
+        schedule.step()
         optimizer.zero_grad()
     return save(folder, made, AutoTokenizer.from_pretrained(start))

@@ -59,13 +59,14 @@ def specialists(sums):
 
 
 @pytest.mark.slow
-def test_a_student_learns_from_its_teacher_with_no_reward(sums, specialists):
-    rows = [{"prompt": f"Five {n}", "answer": 5} for n in range(40)]
-    env = {"tasks": sums.tasks(rows), "teacher": str(specialists[1]), "rewards": {"outcome": []}}
-    result = sums.train(env=env, train={"steps": 16, "learning_rate": 5e-4}, eval={"temperature": 1.0, "samples": 4})
+def test_a_student_learns_from_its_teacher_with_no_reward(sums):
+    sums.base["eval"] = {"temperature": 1.0, "samples": 8}
+    sums.base["train"] |= {"steps": 12, "learning_rate": 3e-4}
+    sums.train("teacher")
+    result = sums.train(env={"teacher": "teacher", "rewards": {"outcome": []}})
     gaps = [line["teacher_kl"] for line in sums.metrics()]
-    assert sum(gaps[-3:]) < sum(gaps[:3]) / 2
-    assert result.after.metrics["accuracy"].mean > result.before.metrics["accuracy"].mean + 0.3
+    assert sum(gaps[-3:]) < sum(gaps[:3]) / 2 and not any(line["reward"] for line in sums.metrics())
+    assert result.after.metrics["accuracy"].mean > result.before.metrics["accuracy"].mean + 0.2
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from toolrl.chat import templates
@@ -11,6 +12,27 @@ from toolrl.chat.calls import CLOSE_THINK, JSON_IN_TAGS, OPEN_THINK, Syntax
 from toolrl.chat.templates import TemplateQuirks, with_thinking_field
 from toolrl.episode import THINK_TOOL, Message, ToolCall, ToolSchema, Turn
 from toolrl.errors import InputError, describe
+
+
+def in_schema_order(value: Any, schema: Any, root: Any = None) -> Any:
+    """Required members first, and then the others, each as the schema lists them.
+
+    llama.cpp holds a call to a grammar in that order, and a model that has learned another loses arguments there.
+    """
+    if not isinstance(schema, dict) or not isinstance(value, dict | list):
+        return value
+    root = root or schema
+    options = [schema, *(each for each in schema.get("anyOf") or () if isinstance(each, dict))]
+    options += [(root.get("$defs") or {}).get(str(each.get("$ref")).rpartition("/")[2]) for each in options]
+    key = "items" if isinstance(value, list) else "properties"
+    own = next((each for each in options if isinstance(each, dict) and isinstance(each.get(key), dict)), None)
+    if own is None:
+        return value
+    if isinstance(value, list):
+        return [in_schema_order(item, own[key], root) for item in value]
+    required = own["required"] if isinstance(own.get("required"), list) else []
+    names = [*sorted(own[key], key=lambda name: name not in required), *value]
+    return {name: in_schema_order(value[name], own[key].get(name), root) for name in names if name in value}
 
 
 class ChatFormat:
@@ -131,7 +153,11 @@ class ChatFormat:
 
     def ids_of(self, turn: Turn, tools: list[ToolSchema]) -> list[int]:
         """The tokens in which the model would write this turn."""
-        return [*self.encode(self.write(turn.to_message(), tools)), self.stop_for(turn)]
+        schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+        calls = [
+            replace(call, arguments=in_schema_order(call.arguments, schemas.get(call.name))) for call in turn.calls
+        ]
+        return [*self.encode(self.write(replace(turn, calls=calls).to_message(), tools)), self.stop_for(turn)]
 
     def with_open_thinking(self, text: str) -> str:
         """A turn's text, with the tag that some templates write for the model."""
