@@ -5,7 +5,7 @@ import importlib
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from toolrl.algorithms.advantages import Scored
-    from toolrl.api import compare, dry_run, evaluate, export, merge, play, sample, train
+    from toolrl.api import compare, dry_run, evaluate, export, merge, play, sample, train, write_tasks
     from toolrl.checks.dry_run import DryRun
     from toolrl.envs.worlds import Instance, World, WorldSpec
     from toolrl.episode import Episode, Group, StopReason, Task, ToolCall, Turn
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from toolrl.runs.observer import Observer
     from toolrl.runtime.openai_client import Endpoint
     from toolrl.runtime.resources import Resources
+    from toolrl.synthesis.task_file import Written
     from toolrl.tools.base import Tool, ToolSpec
     from toolrl.weights.export.export import Export
     from toolrl.weights.merge.method import Merge
@@ -27,8 +28,8 @@ __all__ = [
     "Comparison", "Diagnosis", "DryRun", "Endpoint", "Episode", "Evaluation", "Export", "Finding", "Group",
     "InputError", "Instance", "Merge", "Observer", "OutcomeReward", "Recipe", "Resources", "RewardSpec", "Scored",
     "StopReason", "Task", "Tool", "ToolCall", "ToolError", "ToolSpec", "ToolrlError", "TrainResult", "Turn",
-    "TurnReward", "WorkError", "World", "WorldSpec",
-    "compare", "dry_run", "evaluate", "export", "load_recipe", "merge", "play", "sample", "train",
+    "TurnReward", "WorkError", "World", "WorldSpec", "Written",
+    "compare", "dry_run", "evaluate", "export", "load_recipe", "merge", "play", "sample", "train", "write_tasks",
 ]  # fmt: skip
 
 _HOMES = ("errors", "episode", "findings", "tools.base", "rewards.base", "envs.worlds", "algorithms.advantages", "api")

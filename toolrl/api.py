@@ -19,6 +19,10 @@ from toolrl.rollout.script import play_script, read_script
 from toolrl.runs.folder import default_run_folder, find_checkpoint
 from toolrl.runs.observer import Observer
 from toolrl.runtime.openai_client import Endpoint
+from toolrl.settings import is_url
+from toolrl.synthesis import command as synthesis
+from toolrl.synthesis.task_file import Written
+from toolrl.synthesis.writer import DEFAULT_WRITER
 from toolrl.training.rollouts import SyncRollouts, score_groups
 from toolrl.weights.export.export import Export, export_model
 from toolrl.weights.merge.method import Merge, Method, Scale
@@ -123,9 +127,35 @@ def export(
     adapter_only: bool = False,
     dtype: str | None = None,
     trust: bool = False,
+    quantize: str | None = None,
+    evaluate: bool = True,
+    observer: Observer = _SILENT,
 ) -> Export:
-    """Write a stand-alone model. The format `ollama` adds a Modelfile."""
-    return export_model(checkpoint, Path(out), recipe, format, adapter_only, dtype, trust)
+    """Write a stand-alone model. The format `ollama` adds a Modelfile, and `gguf` is one file for llama.cpp.
+
+    That file is checked in `llama-server` if it is installed, and with `evaluate` also measured there.
+    """
+    how = format, adapter_only, dtype, trust, quantize, evaluate
+    return export_model(checkpoint, Path(out), recipe, *how, observer)
+
+
+def write_tasks(
+    recipe: RecipeLike,
+    out: str | Path | None = None,
+    *,
+    count: int | None = None,
+    writer: str | Endpoint | None = None,
+    values: str | Path | None = None,
+    requests: str | Path | None = None,
+    env: str | None = None,
+    trust: bool = False,
+    observer: Observer = _SILENT,
+) -> Written:
+    """Have a model write tasks from the recipe's tools, or label `requests`. A second call goes on with the file."""
+    loaded = recipe if isinstance(recipe, Recipe) else load_recipe(recipe, check_files=False)
+    target, listed, asked = (Path(each) if each else None for each in (out, values, requests))
+    chosen = Endpoint(url=writer) if isinstance(writer, str) and is_url(writer) else writer or DEFAULT_WRITER
+    return synthesis.write_tasks(loaded, env, target, count, chosen, listed, asked, trust, observer)
 
 
 def merge(

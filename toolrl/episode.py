@@ -14,6 +14,9 @@ ToolSchema = dict[str, Any]
 THINK_TOOL = "think"
 ANSWER_TOOLS = ("final_answer", "final_result")
 """Those through which smolagents and Pydantic AI take the answer."""
+WRITTEN_BY, LABELLED_BY = "written_by", "labelled_by"
+"""The columns in which `toolrl tasks` names the model that wrote a task, or that supplied its calls."""
+BY_A_PERSON = "a person"
 ANY_TOOL = "*"
 """As an expected call's name: any call is right."""
 

@@ -70,7 +70,8 @@ def is_local(name: str, info: ValidationInfo) -> bool:
 def locate_file(path: str, info: ValidationInfo, as_typed: str | None = None) -> str:
     found = locate(path, info, as_typed)
     if not is_url(found) and not os.path.exists(found) and (info.context or {}).get("check_files", True):
-        raise ValueError(f"{found} does not exist. Paths are relative to the recipe")
+        hint = ". If its tasks are yet to be written, run `toolrl tasks`" * found.endswith("tasks.jsonl")
+        raise ValueError(f"{found} does not exist. Paths are relative to the recipe{hint}")
     return found
 
 

@@ -30,10 +30,12 @@ def test_it_trains_each_token_in_the_context_that_it_was_sampled_in(name, tmp_pa
     if name == "javascript" and not (shutil.which("node") and (EXAMPLES / "node_modules").exists()):
         pytest.skip("it needs Node.js, and `npm install` in examples/agents")
     model = tiny.model("llama", initializer_range=0.02, max_position_embeddings=8192)
-    model = tiny.save(tmp_path / "model", model, tiny.tokenizer())
+    tokenizer = tiny.tokenizer()  # with a call in two tokens, which so small a model learns at once
+    tokenizer.add_tokens(['{"name": "find_order", "arguments": ', '{"customer": "nibo7"}}'])
+    model = tiny.save(tmp_path / "model", model, tokenizer)
     (tmp_path / "rewards.py").write_text("import random\ndef noise():\n    return random.random()")
     settings = [f"model={{name: {model}, dtype: float32}}", f"env.agent={AGENTS[name]}", "env.tasks.count=40"]
-    settings += ["generation={max_new_tokens: 110, max_context: 8192, temperature: 0.5}", "eval.tasks=1"]
+    settings += ["generation={max_new_tokens: 80, max_context: 8192, temperature: 0.5}", "eval.tasks=1"]
     settings += [f"env.rewards.outcome=[{tmp_path}/rewards.py:noise]"]
     settings += ["train={steps: 1, tasks_per_step: 2, group_size: 3, guidance: false, learning_rate: 1e-9}"]
     recipe = toolrl.load_recipe(EXAMPLES / "shop.yaml", settings)
@@ -42,7 +44,7 @@ def test_it_trains_each_token_in_the_context_that_it_was_sampled_in(name, tmp_pa
     assert all(each.correct and each.paid["found_order"] == 0.5 for each in preview.examples)
     assert len(preview.rows) == (3 if name == "smolagents" else 1)
 
-    start = tiny.taught(tmp_path / "taught", model, preview.examples[:1], steps=12 if name == "smolagents" else 200)
+    start = tiny.taught(tmp_path / "taught", model, preview.examples[:1], steps=12 if name == "smolagents" else 50)
     batches, step, listener = [], Learner.step, Listener()
     monkeypatch.setattr(Learner, "step", lambda self, batch: (batches.append(batch), step(self, batch))[1])
     recipe = toolrl.load_recipe(

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from toolrl.errors import InputError
 from toolrl.recipe.catalogue import recipe_schema
-from toolrl.recipe.document import Document, to_yaml
 from toolrl.recipe.load import dump_recipe, load_recipe
 from toolrl.recipe.shipped import shipped_recipes
+from toolrl.yaml_document import Document, to_yaml
 
 START = "model: org/model\nenv:\n  tasks: {generator: arithmetic}\n"
 

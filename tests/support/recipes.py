@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import toolrl
-from toolrl.recipe.document import to_yaml
+from toolrl.yaml_document import to_yaml
 
 SHARED_DATA = Path(__file__).parents[3] / "shared" / "data"
 

@@ -60,11 +60,8 @@ def web_server(answer):
     class Handler(BaseHTTPRequestHandler):
         def respond(self):
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
-            seen.append(
-                request := Seen(
-                    self.command, self.path, dict(self.headers), body and json.loads(body), time.monotonic()
-                )
-            )
+            body = json.loads(body) if body and "json" in self.headers.get("content-type", "") else body
+            seen.append(request := Seen(self.command, self.path, dict(self.headers), body, time.monotonic()))
             reply = answer(request, len(seen) - 1)
             status, headers, body = reply if isinstance(reply, tuple) else (200, {}, reply)
             data = (body if isinstance(body, str) else json.dumps(body)).encode()
@@ -75,7 +72,7 @@ def web_server(answer):
                 self.end_headers()
                 self.wfile.write(data)
 
-        do_GET = do_POST = do_DELETE = respond
+        do_GET = do_PUT = do_POST = do_DELETE = respond
 
         def log_message(self, *arguments):
             pass

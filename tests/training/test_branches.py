@@ -19,7 +19,7 @@ def test_a_branch_is_compared_with_its_siblings_and_counts_once_with_its_parent(
     parent, other = episode([1, 0], 0), episode([0, 0], 0)
     branches = [episode([1, 1, 1], 4, (0, 1)), episode([1, 0], 0, (0, 1))]
     assign_advantages(Group([parent, other, *branches]), Train(scale_advantages=False))
-    # The parent's tree returns 1 + 6/3 on average, and the other episode 0. From turn 1 on, its three return 0, 6 and 0.
+    # The parent's tree returns 1 + 6/3 on average, and the other episode 0. From turn 1, its three get 0, 6 and 0.
     assert [[turn.advantage for turn in each.turns] for each in (parent, other, *branches)] == [
         pytest.approx(each) for each in ([1.5, -2], [-1.5, -1], [0, 4, 10 / 3], [0, -2])
     ]

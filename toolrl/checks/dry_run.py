@@ -88,6 +88,7 @@ def check_environments(context: RolloutContext) -> list[Finding]:
     unused = unused_settings(train.trl, RL_KEYS, "train.trl", is_async=train.max_staleness > 0)
     unused += unused_settings(warm.trl, OPTIMIZER_KEYS, "warm_start.trl") if warm else []
     findings = [Finding("unused_setting", "warning", message) for message in unused]
+    findings += [Finding("tool_left_out", "warning", note) for note in context.envs[0].resources.notes]
     findings += _rate_findings(context.recipe) + _encoding_findings(context.recipe)
     for env in context.envs:
         checked = _agent_findings(context, env) if env.agent else _tool_findings(env)

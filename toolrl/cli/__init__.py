@@ -17,6 +17,7 @@ from toolrl.cli.experiments import merge, rounds, sweep
 from toolrl.cli.rollout import chat, rollout
 from toolrl.cli.serve import export, serve
 from toolrl.cli.setup import doctor, init, list_things, schema
+from toolrl.cli.tasks import tasks
 from toolrl.cli.train import train
 from toolrl.display.text import labelled, make_console
 from toolrl.distributed.process_group import own_rank
@@ -46,6 +47,7 @@ app.command("rounds")(rounds)
 app.command("serve")(serve)
 app.command("doctor")(doctor)
 app.command("init")(init)
+app.command("tasks")(tasks)
 app.command("list")(list_things)
 app.command("schema")(schema)
 

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -25,13 +25,15 @@ from toolrl.cli.options import (
 from toolrl.display.text import labelled, make_console
 from toolrl.errors import InputError, install_hint
 
-_HOW = {"vllm": "Serve it with vLLM", "ollama": "Or add it to Ollama"}
+_HOW = {"vllm": "Serve it with vLLM", "ollama": "Or add it to Ollama", "llama.cpp": "Serve it with llama.cpp"}
 
 
 def export(
     checkpoint: CheckpointArgument,
     out: Annotated[Path, typer.Option(help="A new folder for the model.", show_default=False)],
-    format: Annotated[str, typer.Option(help="transformers, or ollama to add a Modelfile.")] = "transformers",
+    format: Annotated[str, typer.Option(help="transformers, ollama, or gguf for one file.")] = "transformers",
+    quantize: Annotated[str | None, typer.Option(metavar="TYPE", help="For gguf: Q8_0, Q4_0 and so on.")] = None,
+    evaluate: Annotated[bool, typer.Option("--eval/--no-eval", help="For gguf: measure it in llama.cpp.")] = True,
     adapter_only: Annotated[bool, typer.Option("--adapter-only", help="Leave a LoRA adapter unmerged.")] = False,
     dtype: Annotated[str | None, typer.Option(help="bfloat16 or float16 halves it. The default is as trained.")] = None,
     recipe: RecipeOption = None,
@@ -40,12 +42,19 @@ def export(
 ) -> None:
     """Write a stand-alone model, and print the command that serves it."""
     from toolrl import api
+    from toolrl.display.progress import show_progress
+    from toolrl.display.results import parity_table
 
     console = make_console(stderr=as_json)
     with json_output(as_json) as print_json:
-        result = api.export(checkpoint, out, recipe, format=format, adapter_only=adapter_only, dtype=dtype, trust=trust)
-        print_json({"path": str(result.path), "commands": result.commands})
-    console.print(labelled("Exported", result.path), soft_wrap=True)
+        with show_progress(console) as observer:
+            how: dict[str, Any] = {"format": format, "adapter_only": adapter_only, "dtype": dtype, "quantize": quantize}
+            result = api.export(checkpoint, out, recipe, **how, trust=trust, evaluate=evaluate, observer=observer)
+        print_json(result.to_json())
+    if result.parity:
+        console.print(parity_table(result.parity))
+    size = f" ({result.file.stat().st_size / 1e6:,.0f} MB)" if result.file else ""
+    console.print(labelled("Exported", f"{result.file or result.path}{size}"), soft_wrap=True)
     for server, command in result.commands.items():
         console.print(labelled(_HOW[server], f"\n{command}"), soft_wrap=True)
 

@@ -27,25 +27,27 @@ def init(
     reference: Annotated[str | None, typer.Option(help="Its column of calls that lead to the answer.")] = None,
     tool: Annotated[list[str] | None, typer.Option(help=_TOOL_HELP)] = None,
     mcp: Annotated[list[str] | None, typer.Option(help="An MCP server's command or URL.")] = None,
+    openapi: Annotated[str | None, typer.Option(help="An OpenAPI file, or its URL.")] = None,
     database: Annotated[Path | None, typer.Option(help="A SQLite file to query, and to ask about.")] = None,
     agent: Annotated[str | None, typer.Option(help="Your agent: file.py:function, or its command.")] = None,
 ) -> None:
     """Write a commented, working recipe: from a template, or from your tasks and tools."""
-    from toolrl.recipe.starter import Ingredients, from_ingredients, from_template, write_files
+    from toolrl.recipe.starter import WRITTEN_LATER, Ingredients, from_ingredients, from_template, write_files
 
-    if not any((tasks, prompt, answer, tool, mcp, database, calls, reference, agent)):
+    if not any((tasks, prompt, answer, tool, mcp, database, calls, reference, agent, openapi)):
         files = from_template(template or "quickstart", path)
     elif template:
         raise InputError("Give either --template, or your own tasks and tools.")
     else:
-        wanted = Ingredients(tasks, prompt, answer, tool or [], mcp or [], database, calls, reference, agent)
+        wanted = Ingredients(tasks, prompt, answer, tool or [], mcp or [], database, calls, reference, agent, openapi)
         files = {path: from_ingredients(wanted, path.parent)}
     write_files(files)
     console = make_console()
     console.print(labelled("Wrote", ", ".join(map(str, files))), soft_wrap=True)
     if "  # examples:" in files[path]:
         console.print(labelled("To do", "fill in three or four `examples`, which teach a small model its first calls."))
-    console.print(labelled("Next", f"toolrl rollout {shlex.quote(str(path))} --dry-run"), soft_wrap=True)
+    following = "tasks {}" if WRITTEN_LATER in files[path] else "rollout {} --dry-run"
+    console.print(labelled("Next", f"toolrl {following.format(shlex.quote(str(path)))}"), soft_wrap=True)
 
 
 def list_things(as_json: AsJson = False) -> None:

@@ -15,6 +15,8 @@ from toolrl.evaluation.evaluate import Evaluation
 from toolrl.evaluation.metrics import METRICS, Estimate
 from toolrl.experiments.cross_eval import Column
 from toolrl.experiments.sweep import Variant
+from toolrl.synthesis.task_file import Written
+from toolrl.weights.export.llama_cpp import Parity
 from toolrl.weights.merge.method import Merge
 
 _FLIPS_SHOWN, _FAILURES_SHOWN, _FAILURES_EXPLAINED = 5, 8, 3
@@ -31,7 +33,8 @@ def evaluation_tables(results: dict[str, Evaluation], scope: str = "") -> Iterat
     """Evaluations side by side: of everything, then of each environment."""
     first = next(iter(results.values()))
     caption = first.sampled_from and f"A fixed sample of all {first.sampled_from:,}. `eval.tasks` sets its size."
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption=caption or None)
+    caption = " ".join(filter(None, (caption or None, first.model_made)))
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption=safe(caption) if caption else None)
     table.add_column(safe(f"{scope}{first.tasks} held-out tasks"))
     for heading in results:
         table.add_column(heading, justify="right")
@@ -138,4 +141,22 @@ def cross_eval_table(columns: dict[str, Column]) -> Table:
         table.add_row(safe(model), *cells)
     kept = ("–" if column.gain_kept is None else f"{column.gain_kept:.0%}" for column in columns.values())
     table.add_row("Gain kept", *(cell for each in kept for cell in (each, "")), style="bold")
+    return table
+
+
+def written_view(written: Written) -> Iterator[Table]:
+    for heading, counts in (("Tasks", written.coverage), ("Dropped", written.dropped)):
+        table = Table(heading, "", box=box.SIMPLE_HEAD, pad_edge=False)
+        for name, count in counts.items():
+            table.add_row(f"{count:,}", safe(name))
+        yield from [table] * bool(counts)
+
+
+def parity_table(parity: Parity) -> Table:
+    mean, low, high = (f"{100 * each:+.1f}" for each in vars(parity.difference).values())
+    caption = f"The file less the checkpoint: {mean} points ({low} to {high})."
+    headings = f"{parity.tasks} held-out tasks", "Correct", "95% interval", "Size", "An episode"
+    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, caption=caption)
+    for name, each in (("Checkpoint, in toolrl", parity.checkpoint), ("File, in llama.cpp", parity.file)):
+        table.add_row(name, *estimate_cells(each.accuracy), f"{each.bytes / 1e6:,.0f} MB", f"{each.seconds:.2f} s")
     return table

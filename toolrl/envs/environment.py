@@ -144,7 +144,7 @@ def open_environments(specs: list[EnvSpec], validation_tasks: int = 0) -> Iterat
 
 
 async def _open(spec: EnvSpec, resources: Resources, event_loop: EventLoopThread, validation_tasks: int) -> Environment:
-    executors = await _open_tools(spec, resources)
+    executors = await open_tools(spec, resources)
     world = await spec.world.open(resources) if spec.world else None
     if world and spec.world:
         names = [tool["name"] for tool in world.tools]
@@ -190,7 +190,7 @@ async def _open(spec: EnvSpec, resources: Resources, event_loop: EventLoopThread
     return env
 
 
-async def _open_tools(spec: EnvSpec, resources: Resources) -> dict[str, Executor]:
+async def open_tools(spec: EnvSpec, resources: Resources) -> dict[str, Executor]:
     executors = []
     for entry in spec.tools:
         tools = await entry.open(resources)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from toolrl.envs.environment import Ablation, Environment
-from toolrl.episode import Episode
+from toolrl.episode import BY_A_PERSON, LABELLED_BY, WRITTEN_BY, Episode
 from toolrl.errors import InputError, WorkError
 from toolrl.evaluation.failures import group_failures
 from toolrl.evaluation.metrics import Estimate, estimates, verdicts
@@ -40,6 +40,8 @@ class Evaluation:
     """How many held-out tasks there are, if only a sample of them was played."""
     failures: list[dict[str, Any]] | None = field(default=None, repr=False)
     """The wrong episodes, grouped by their mistake. None where they were not grouped."""
+    model_made: str | None = None
+    """What to bear in mind, if a model wrote or labelled any of the tasks."""
 
     @classmethod
     def of(cls, episodes: list[Episode]) -> "Evaluation":
@@ -62,7 +64,12 @@ class Evaluation:
         }
         envs = {name: cls.from_json(part) for name, part in record.get("envs", {}).items()}
         by_task = {task: float(value) for task, value in record.get("by_task", {}).items()}
-        about = {**record.get("provenance", {})}, record.get("sampled_from"), record.get("failures")
+        about = (
+            {**record.get("provenance", {})},
+            record.get("sampled_from"),
+            record.get("failures"),
+            record.get("model_made"),
+        )
         return cls(record["tasks"], metrics, record["stop_reasons"], envs, [], by_task, *about)
 
     def to_json(self) -> dict[str, Any]:
@@ -73,6 +80,7 @@ class Evaluation:
             "provenance": self.provenance,
             "by_task": self.by_task,
             "sampled_from": self.sampled_from,
+            "model_made": self.model_made,
         }
         record = {"tasks": self.tasks, "metrics": metrics, "stop_reasons": self.stop_reasons}
         record |= {} if self.failures is None else {"failures": self.failures}
@@ -104,6 +112,14 @@ def _measure(runner: RolloutRunner, envs: list[Environment], observer: Observer,
     return _scored(runner.run(requests, lambda episode: observer.advance()), observer)
 
 
+def _model_made(result: Evaluation) -> str | None:
+    tasks, said = {episode.key: episode.task.columns for episode in result.episodes}.values(), []
+    for column, kind in ((WRITTEN_BY, "model-written"), (LABELLED_BY, "model-labelled")):
+        if by := [str(own[column])[:80] for own in tasks if own.get(column) not in (None, "", BY_A_PERSON)]:
+            said.append(f"{len(by):,} of these {len(tasks):,} tasks are {kind}, by {', '.join(sorted({*by})[:3])}.")
+    return " ".join([*said, "People's requests may score lower: give some as `env.eval_tasks`."]) if said else None
+
+
 def evaluate_with(
     runner: RolloutRunner,
     observer: Observer,
@@ -114,7 +130,9 @@ def evaluate_with(
     if runner.recipe.eval.samples > 1 and not runner.recipe.eval.temperature:
         observer.warn("At `eval.temperature` 0 a task's samples are all the same. Raise it for pass@k.")
     result = _measure(runner, runner.envs, observer, phase)
-    result = replace(result, provenance=provenance, failures=group_failures(result.episodes))
+    result = replace(
+        result, provenance=provenance, failures=group_failures(result.episodes), model_made=_model_made(result)
+    )
     if (held_out := sum(len(env.eval_tasks) for env in runner.envs)) > result.tasks:
         result = replace(result, sampled_from=held_out)
     if reliance and any(env.rubric.check.spec.type == "call_match" for env in runner.envs):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from toolrl.distributed.process_group import ProcessGroup
@@ -50,7 +51,7 @@ def distil(student: Recipe, work: Path, out: Path, recipe: Recipe, observer: Obs
     """Trains the weight merge in `work/start`, as the run `work/run`. Every rank calls this."""
     run = RunFolder(work / "run")
     result = launch(student, run.path, run.exists, observer)
-    record = Merge(**read_json(work / "start" / MERGE_FILE) | {"path": out, "method": "distill"})
+    record = replace(Merge(**read_json(work / "start" / MERGE_FILE)), path=out, method="distill")
     trained = {"": Parent(SavedModel(str(run.final.absolute())), None, 1.0)}
     ProcessGroup.join().broadcast(lambda: write_merge(trained, None, Method(), out, recipe, observer, record=record))
     return record, accuracies(result.after, student)

@@ -16,7 +16,6 @@ from toolrl.errors import InputError, WorkError
 from toolrl.evaluation.evaluate import Evaluation
 from toolrl.evaluation.metrics import Estimate, mean_interval
 from toolrl.launch import check_inputs, describe_inputs, launch
-from toolrl.recipe.document import Document
 from toolrl.recipe.load import RECIPE_FILE, load_recipe
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.context import open_context
@@ -24,6 +23,7 @@ from toolrl.runs.folder import RunFolder
 from toolrl.runs.observer import Observer
 from toolrl.runs.resume import check_resume, with_saved_settings
 from toolrl.settings import Section
+from toolrl.yaml_document import Document
 
 _STEPS_AVERAGED = 5
 

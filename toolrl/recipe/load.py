@@ -11,12 +11,12 @@ from pydantic_core import ErrorDetails
 
 from toolrl.envs.spec import EnvSpec
 from toolrl.errors import InputError, suggest
-from toolrl.recipe.document import Document, Place, to_yaml
 from toolrl.recipe.schema import Eval, Generation, ModelSpec, Recipe, Train
 from toolrl.recipe.shipped import shipped_recipes
 from toolrl.recipe.trl_settings import our_name
 from toolrl.settings import is_url
 from toolrl.tasks.readers.text import read_text
+from toolrl.yaml_document import Document, Place, to_yaml
 
 RECIPE_FILE = "recipe.yaml"
 """Its name in a run, or beside a model."""
@@ -128,12 +128,14 @@ _SHORTHANDS = {"model": "name", "tasks": "path", "eval_tasks": "path", "corpus":
 _SHORTHANDS |= {"server": "urls", "teacher": "url", "agent": "ref"}
 
 
-def _long_form(key: str | int, value: Any) -> Any:
+def _long_form(key: str | int, value: Any, section: str | int) -> Any:
     """A section that the recipe gave as one word, or left out, as a mapping that can take another key."""
     if value is None or isinstance(value, bool):
         return {}
     if not isinstance(value, str):
         return value
+    if key == "teacher" and section != "warm_start":
+        return {"name": value}
     if key in _SHORTHANDS:
         return {_SHORTHANDS[str(key)]: value}
     if key == "world" and ":" in value:
@@ -161,7 +163,9 @@ def apply_override(document: Document, override: str) -> tuple[Place, Any]:
     container, place = document.value, list[str | int]()
     for part in parts[:-1]:
         place.append(key := _key(container, part, override))
-        container[key] = _long_form(key, container.get(key) if isinstance(container, dict) else container[key])
+        container[key] = _long_form(
+            key, container.get(key) if isinstance(container, dict) else container[key], place[0]
+        )
         container = container[key]
     place.append(key := _key(container, parts[-1], override))
     container[key] = new.value
@@ -178,12 +182,14 @@ def texts_in(value: Any) -> Iterator[str]:
 
 
 _SECRET_KEY = re.compile(r"api_key|password|.*_token|token")
-_SENT_TO_A_TOOL = ("headers", "query", "body", "env", "command")
+_SENT_TO_A_TOOL = ("headers", "query", "body", "env", "command", "auth")
 _LOGIN_OR_QUERY = re.compile(r"(://)(?:[^/@\s]*@)?([^?\s]*)(?:\?\S*)?")
 
 
 def _shareable(value: Any, key: str = "", parent: dict[str, Any] | None = None) -> Any:
-    on_a_tool = parent is not None and bool(parent.keys() & {"url", "command", "ref", "verifiers"})
+    on_a_tool = parent is not None and bool(
+        parent.keys() & {"url", "command", "ref", "verifiers", "auth", "operations", "headers"}
+    )
     if _SECRET_KEY.fullmatch(str(key)) or (on_a_tool and key in _SENT_TO_A_TOOL):
         return "(left out)"
     if isinstance(value, dict):

@@ -20,17 +20,19 @@ from toolrl.settings import is_url
 from toolrl.tasks.load import load_tasks
 from toolrl.tasks.readers.files import read_rows
 from toolrl.tasks.readers.text import read_text
-from toolrl.tasks.records import Record, loose
+from toolrl.tasks.records import PROMPT_NAMES, Record, loose
 from toolrl.tasks.spec import TasksSpec
 from toolrl.tasks.split import split_tasks
 from toolrl.tools.base import Tool
 from toolrl.tools.function import functions_in
 from toolrl.tools.mcp import Mcp
+from toolrl.tools.openapi.document import read_description, server_of
+from toolrl.tools.openapi.tool import OpenApi, security_of, security_schemes
 
-_PROMPT_NAMES = ("prompt", "question", "query", "input", "instruction", "problem", "messages", "task", "text")
 _ANSWER_NAMES = ("answer", "answers", "expected", "target", "output", "solution", "result", "label")
 _NEED_NO_SETTINGS = ("calculator", "python", "think")
 _EXAMPLES = 4
+WRITTEN_LATER = "`toolrl tasks` writes this file, and a tenth of it is held out"
 _RECIPE = """\
 # Check this recipe with `toolrl rollout --dry-run`. `toolrl list` shows the other tools and rewards.
 model: HuggingFaceTB/SmolLM2-135M-Instruct # a hub id or a folder
@@ -58,7 +60,7 @@ _SOLVED_RECIPE = (
     _HEAD
     + """
 env:
-  tasks: {tasks} # a tenth is held out
+  tasks: {tasks} # {about_tasks}
   tools: # {about_tools}
 {tools}
   tool_prompt: {tool_prompt} # what the model is shown of each tool: full, compact or names
@@ -111,6 +113,7 @@ class Ingredients:
     calls: str | None = None
     reference: str | None = None
     agent: str | None = None
+    openapi: str | None = None
 
 
 def write_files(files: dict[Path, str]) -> None:
@@ -155,13 +158,13 @@ def _column(row: Record, given: str | None, names: tuple[str, ...], flag: str) -
 
 def _task_columns(wanted: Ingredients) -> tuple[dict[str, str], list[Task]]:
     named = filter(None, (wanted.prompt, wanted.answer, wanted.calls, wanted.reference))
-    row = next(read_rows(str(wanted.tasks), [*named, *_PROMPT_NAMES, *_ANSWER_NAMES]), None)
+    row = next(read_rows(str(wanted.tasks), [*named, *PROMPT_NAMES, *_ANSWER_NAMES]), None)
     if row is None:
         raise InputError(f"{wanted.tasks} holds no tasks.")
     taken = {loose(column) for column in (wanted.calls, wanted.reference) if column}
     row = Record({column: value for column, value in row.values.items() if loose(column) not in taken}, row.origin)
     only_other = next(iter(row.values)) if wanted.calls and len(row.values) == 1 else None
-    columns = {"prompt": _column(row, wanted.prompt or only_other, _PROMPT_NAMES, "prompt")}
+    columns = {"prompt": _column(row, wanted.prompt or only_other, PROMPT_NAMES, "prompt")}
     if wanted.answer or not wanted.calls:
         with contextlib.suppress(*[InputError] * bool(wanted.agent)):  # an agent may score itself
             columns["answer"] = _column(row, wanted.answer, _ANSWER_NAMES, "answer")
@@ -215,6 +218,7 @@ def _solved_recipe(
     longest = max(len(json.dumps(turn.to_message(), default=str)) for turn in turns)
     most_turns = max(len(task.reference or ()) for task in tasks) + 1
     return _SOLVED_RECIPE.format(
+        about_tasks="a tenth is held out",
         tasks=_flow(source),
         about_tools="only their schemas are used: nothing runs" if wanted.calls else "each runs for real",
         tools="\n".join(f"    - {_flow(tool)}" for tool in tools),
@@ -223,6 +227,40 @@ def _solved_recipe(
         max_new_tokens=16 * math.ceil(longest / _LETTERS_A_TOKEN / 16),
         solutions="expected calls" if wanted.calls else "references",
     )
+
+
+def _recipe_for_written_tasks(tools: list[Any], folder: Path) -> str:
+    try:
+        tool_prompt = _tool_prompt(tools, folder, 0)
+    except InputError:  # a server may be away, or need a key that isn't set yet
+        tool_prompt = "compact"
+    return _SOLVED_RECIPE.format(
+        tasks=_flow({"path": "tasks.jsonl", "calls": "calls"}),
+        about_tasks=WRITTEN_LATER,
+        about_tools="`toolrl tasks` runs those that are known only to read. Training runs none.",
+        tools="\n".join(f"    - {_flow(tool)}" for tool in tools),
+        tool_prompt=tool_prompt,
+        rest="",
+        max_new_tokens=128,
+        solutions="expected calls",
+    )
+
+
+def _openapi(location: str, folder: Path) -> dict[str, Any]:
+    """The server is written out, so that it is seen before any request goes there."""
+    description = read_description(location)
+    entry: dict[str, Any] = {
+        "type": "openapi",
+        "path": location if is_url(location) else os.path.relpath(location, folder),
+    }
+    entry["url"] = server_of(description.value, location) or "http://localhost:8000"
+    usable = [each for each in OpenApi(type="openapi", path=location).chosen(description) if not each.problem]
+    if not usable:
+        raise InputError(f"{location} has no operation that can be a tool.")
+    needed = (options[0] for each in usable if (options := security_of(each, description)) and all(options))
+    names = dict.fromkeys(name for together in needed for name in together if name in security_schemes(description))
+    entry |= {"auth": {name: f"${{API_{re.sub(r'[^A-Z0-9]', '_', name.upper())}}}" for name in names}} if names else {}
+    return entry
 
 
 def _modes(server: dict[str, str]) -> dict[str, Any]:
@@ -273,8 +311,10 @@ def _agent(text: str, folder: Path) -> dict[str, Any]:
 
 
 def _agent_recipe(wanted: Ingredients, agent: str, folder: Path) -> str:
-    if wanted.tools or wanted.mcp or wanted.database or wanted.calls:
-        raise InputError("An agent runs its own tools, so --agent takes no --tool, --mcp, --database or --calls.")
+    if wanted.tools or wanted.mcp or wanted.database or wanted.calls or wanted.openapi:
+        raise InputError(
+            "An agent runs its own tools, so --agent takes no --tool, --mcp, --openapi, --database or --calls."
+        )
     if not wanted.tasks:
         raise InputError("Name the agent's tasks too, with --tasks.")
     columns, tasks = _task_columns(wanted)
@@ -307,8 +347,9 @@ def from_ingredients(wanted: Ingredients, folder: Path) -> str:
         server = {"type": "mcp"} | ({"url": each} if is_url(each) else {"command": each})
         tools.append(server | ({} if is_url(each) else {"cwd": beside(".")}) | _modes(server))
     tools += [{"type": "sql", "database": beside(wanted.database)}] if wanted.database else []
+    tools += [_openapi(wanted.openapi, folder)] if wanted.openapi else []
     if not tools:
-        raise InputError("Name a tool too, with --tool, --mcp or --database.")
+        raise InputError("Name a tool too, with --tool, --mcp, --openapi or --database.")
     if (wanted.calls or wanted.reference) and not wanted.tasks:
         raise InputError("--calls and --reference name a column, so name its file with --tasks.")
     if wanted.calls and wanted.reference:
@@ -321,10 +362,12 @@ def from_ingredients(wanted: Ingredients, folder: Path) -> str:
         ref, parameters = next(iter(functions.items()), ("TOOL", ["ARGUMENT"]))
         blank = _example("A task like yours", ref.rpartition(":")[2], dict.fromkeys(parameters, "..."), "...")
         examples = [f"# {line}" for line in ("examples:", *blank)]
+    elif wanted.prompt or wanted.answer:
+        raise InputError("--prompt and --answer name a column, so name its file with --tasks.")
     elif wanted.database:
         tasks, examples = {"generator": "sql", "database": beside(wanted.database)}, _sql_examples(wanted.database)
     else:
-        raise InputError("Name your task file with --tasks, or a database to ask about with --database.")
+        return _recipe_for_written_tasks(tools, folder)
     return _RECIPE.format(
         tasks=_flow(tasks),
         tools="\n".join(f"    - {_flow(tool)}" for tool in tools),

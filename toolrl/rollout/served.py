@@ -31,12 +31,12 @@ def wire_names(tools: list[ToolSchema]) -> dict[str, str]:
     return renamed
 
 
-def _with_names(value: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+def with_names(value: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
     """A tool's schema, a call, or a message that holds or answers one."""
     changed = {"name": names[value["name"]]} if value.get("name") in names else dict[str, Any]()
-    changed |= {"function": _with_names(value["function"], names)} if "function" in value else {}
+    changed |= {"function": with_names(value["function"], names)} if "function" in value else {}
     calls = value.get("tool_calls")
-    return value | changed | ({"tool_calls": [_with_names(call, names) for call in calls]} if calls else {})
+    return value | changed | ({"tool_calls": [with_names(call, names) for call in calls]} if calls else {})
 
 
 def for_the_wire(messages: list[Message]) -> list[Message]:
@@ -88,7 +88,7 @@ def _as_asked(request: ChatRequest, names: dict[str, str]) -> dict[str, Any]:
     """An agent's parameters, apart from how to sample."""
     body: dict[str, Any] = {"stop": list(request.stop)} if request.stop else {}
     if request.required:
-        named = {"type": "function", "function": _with_names({"name": request.required[0]}, names)}
+        named = {"type": "function", "function": with_names({"name": request.required[0]}, names)}
         body["tool_choice"] = "required" if len(request.required) == len(request.tools) else named
     if request.tools and not request.parallel_calls:
         body["parallel_tool_calls"] = False
@@ -126,12 +126,12 @@ class ServedPolicy(Policy):
         messages, tools = (asked.messages, asked.tools) if asked else (episode.messages, env.schemas(episode.task))
         names = wire_names(tools)
         body = {
-            "messages": [_with_names(message, names) for message in for_the_wire(messages)],
+            "messages": [with_names(message, names) for message in for_the_wire(messages)],
             "temperature": self._request.temperature,
             "top_p": 1.0,
             "max_tokens": self._sampler.max_tokens,
             "seed": seed_of(self._request.seed, len(episode.turns)) % 2**31,
-            **({"tools": [_with_names(tool, names) for tool in tools]} if tools else {}),
+            **({"tools": [with_names(tool, names) for tool in tools]} if tools else {}),
             **(_as_asked(asked, names) if asked else {}),
         }
 

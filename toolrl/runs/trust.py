@@ -34,6 +34,8 @@ def _powers(value: Any, folder: Path, place: str = "") -> Iterator[tuple[str, An
             yield f"runs the Python of {member}", value if key != "advantage" else member
         elif key in ("python", "verifiers") and place.endswith("agent"):
             yield f"runs {key} {member}", value
+        elif (key, member) == ("type", "openapi"):
+            yield f"sends requests to the servers that {value.get('path')} names", value
         elif key == "command":
             yield f"runs the command {member}", value
         elif key in ("url", "urls") or (is_url(text) and key != "path" and key != "database" and type(key) is str):

@@ -86,7 +86,8 @@ class WebClient:
     async def _attempt(self, method: str, url: str, headers: dict[str, str], body: Any, repeatable: bool) -> Reply:
         await self._wait_for_turn()
         async with asyncio.timeout(self._timeout):
-            reply = await self._follow(self._client.build_request(method, url, headers=headers, json=body), repeatable)
+            sent: dict[str, Any] = {"content" if isinstance(body, bytes) else "json": body}
+            reply = await self._follow(self._client.build_request(method, url, headers=headers, **sent), repeatable)
         if reply.retry_after and self._is_busy(reply):  # it speaks for every episode's calls
             self._not_before = max(self._not_before, time.monotonic() + reply.retry_after)
         return reply

@@ -56,9 +56,12 @@ class Secrets:
         value = os.environ.get(name)
         if not value:
             raise InputError(f"The recipe uses ${{{name}}}, which is not set. Run: export {name}=...")
+        self.add(value, name)
+        return value
+
+    def add(self, value: str, name: str) -> None:
         if len(value) >= _SHORTEST_SECRET:
             self._names[value] = name
-        return value
 
     def hide(self, text: str) -> str:
         for value in sorted(self._names, key=len, reverse=True):
@@ -75,6 +78,7 @@ class Resources:
     def __init__(self) -> None:
         self.stack = AsyncExitStack()
         self.secrets = Secrets()
+        self.notes: list[str] = []  # What was left out as the tools were opened.
         self._by_file: dict[tuple[str, int], WorkerPool] = {}
 
     @functools.cached_property

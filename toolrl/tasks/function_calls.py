@@ -5,11 +5,12 @@ import json
 import re
 from typing import Any
 
-from toolrl.episode import ExpectedCall, ToolCall, ToolSchema
+from toolrl.episode import ExpectedCall, ToolCall, ToolSchema, Turn, tool_message
 from toolrl.tasks.python_calls import CALLS_START, read_calls, read_literal
 from toolrl.tasks.records import Record
 
 ARGUMENT_KEYS = ("arguments", "input", "parameters", "args")
+RETURNS = "returns"
 _PYTHON_TYPES = {"dict": "object", "float": "number", "tuple": "array", "list": "array", "int": "integer"}
 _PYTHON_TYPES |= {"str": "string", "bool": "boolean"}
 
@@ -99,3 +100,15 @@ def read_expected_calls(value: Any, row: Record, tools: list[ToolSchema] | None 
             raise row.error("a call's `arguments` must be an object.")
         calls.append(ExpectedCall.of(ToolCall(function["name"], declared_only(function["name"], arguments, tools))))
     return calls
+
+
+def read_chain(value: Any, row: Record, expected: list[ExpectedCall]) -> list[Turn] | None:
+    """Where each expected call but the last says what it `returns`, they come one a turn, and get that back."""
+    results = [function.get(RETURNS) for function in _functions(value, row, "the expected calls")[:-1]]
+    if not results or None in results:
+        return None
+    turns = [Turn("", calls=[each.as_call()]) for each in expected]
+    for turn, result in zip(turns, results, strict=False):
+        turn.calls[0].result = text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+        turn.observations = [tool_message(0, turn.calls[0].name, text)]
+    return turns

@@ -11,7 +11,7 @@ from typing import Any
 from toolrl.episode import Cell, Message, Task
 from toolrl.errors import InputError, ToolrlError, describe
 from toolrl.runtime.workers.jobs import load_ref
-from toolrl.tasks.function_calls import read_expected_calls, read_tools
+from toolrl.tasks.function_calls import read_chain, read_expected_calls, read_tools
 from toolrl.tasks.logs import conversation_tasks
 from toolrl.tasks.python_calls import read_literal
 from toolrl.tasks.readers.bfcl import bfcl_tasks
@@ -129,7 +129,8 @@ def _task(index: int, row: Record, spec: TasksSpec, needs_answer: bool) -> Task:
         columns=row.values,
         origin=row.origin,
         tools=(tools := read_tools(row.get(spec.tools), row) if spec.tools else None),
-        expected_calls=read_expected_calls(row.get(spec.calls), row, tools) if spec.calls else None,
+        expected_calls=(calls := read_expected_calls(row.get(spec.calls), row, tools) if spec.calls else None),
+        logged=read_chain(row.get(spec.calls), row, calls) if spec.calls and calls and calls[1:] else None,
         reference=read_reference(spec.reference, row) if spec.reference else None,
     )
 

@@ -10,6 +10,7 @@ from toolrl.episode import Cell
 from toolrl.errors import InputError, suggest
 
 MISSING: Any = object()
+PROMPT_NAMES = ("prompt", "question", "query", "input", "instruction", "problem", "messages", "task", "text")
 LARGEST_ROW = 10_000_000
 DEEPEST_ROW = 100
 _REASONS_SHOWN = 12

@@ -12,6 +12,7 @@ TOOLS = Registry(
         "function": "toolrl.tools.function:Function",
         "mcp": "toolrl.tools.mcp:Mcp",
         "http": "toolrl.tools.http:Http",
+        "openapi": "toolrl.tools.openapi.tool:OpenApi",
         "sql": "toolrl.tools.sql:Sql",
         "python": "toolrl.tools.python:Python",
         "think": "toolrl.tools.think:Think",

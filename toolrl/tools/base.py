@@ -33,6 +33,7 @@ class Tool:
     """Its server doesn't say whether it is destructive."""
     remote: bool = False
     """It calls a service, which the audit's search leaves in peace."""
+    default_mode: Mode = "live"
 
     @property
     def schema(self) -> ToolSchema:

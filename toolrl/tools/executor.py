@@ -20,6 +20,7 @@ from toolrl.tools.base import CallPolicy, Mode, Tool
 CUT_MARK = " [cut]"
 _ERRORS_SHOWN = 3
 _MOST_CACHED = 10_000
+_SAY_IF_THEY_WRITE = ("calculator", "search", "sql", "python", "http", "openapi", "mcp")
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Executor:
                 f"Leave it out of `allow`, or choose a mode: `modes: {{{tool.name}: record}}` (or live, or deny)."
             )
         self.tool = tool
-        self.mode: Mode = policy.mode_of(tool.name) or "live"
+        self.mode: Mode = policy.mode_of(tool.name) or tool.default_mode
         self._policy = policy
         self._secrets = secrets
         # A group makes the same call at the same moment, so one in flight is shared too. Failures are forgotten.
@@ -68,6 +69,12 @@ class Executor:
     def has_side_effects(self) -> bool:
         stated = self._policy.side_effects
         return self.mode == "live" and (self.tool.side_effects if stated is None else stated)
+
+    @property
+    def only_reads(self) -> bool:
+        """Whether that is known. Nothing says so of a user's function, or of a package's tool, but the recipe."""
+        is_known = self._policy.side_effects is False or getattr(self._policy, "type", None) in _SAY_IF_THEY_WRITE
+        return self.mode == "live" and is_known and not self.has_side_effects
 
     @property
     def lacks_a_mode(self) -> bool:

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from toolrl.episode import Task
 from toolrl.errors import ToolError, suggest
 from toolrl.runtime.faults import BUSY_STATUSES, Unavailable
-from toolrl.runtime.http import WebClient
+from toolrl.runtime.http import Reply, WebClient
 from toolrl.runtime.resources import Resources
 from toolrl.runtime.workers.jobs import as_text
 from toolrl.settings import Section, refuse
@@ -37,12 +37,12 @@ class Argument(Section):
     """Where it goes if the URL doesn't name it. The default is the body for POST, PUT and PATCH, else the query."""
 
 
-def _spelled(value: Any) -> str:
+def spelled(value: Any) -> str:
     return as_text(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _in_url(name: str, value: Any) -> str:
-    if (text := _spelled(value)) in ("", ".", ".."):
+    if (text := spelled(value)) in ("", ".", ".."):
         raise ToolError(f"`{name}` can't be {text!r}")
     return quote(text, safe="")
 
@@ -97,14 +97,11 @@ class Http(ToolSpec):
                 if name not in names and self._goes_in_body(name):
                     body[name] = value
                 elif name not in names:
-                    query += [(name, _spelled(each)) for each in (value if isinstance(value, list) else [value])]
+                    query += [(name, spelled(each)) for each in (value if isinstance(value, list) else [value])]
             url += ("&" if "?" in url else "?") + urlencode(query) if query else ""
             sent = body if body or self.method[0] == "P" else None
             reply = await client.send(self.method, url, headers, sent, repeatable=self.method in _SAFE_METHODS)
-            if reply.status >= 300:
-                kind = Unavailable if reply.status in BUSY_STATUSES else ToolError
-                raise kind(f"HTTP {reply.status}: {reply.text}".removesuffix(": "))
-            return self._shown(reply.text) or f"HTTP {reply.status}"
+            return result_of(reply, self.select)
 
         properties = {
             name: argument.model_dump(exclude={"required", "place"}, exclude_none=True)
@@ -116,13 +113,21 @@ class Http(ToolSpec):
         described = self.name or "", self.description or "", parameters
         return [Tool(*described, run, keeps_time=True, side_effects=writes, remote=True)]
 
-    def _shown(self, text: str) -> str:
-        try:
-            value = json.loads(text)
-        except (ValueError, RecursionError):
-            if self.select:
-                raise ToolError(f"the reply is not JSON: {text}") from None
-            return text
-        if self.select and (value := Record({"reply": value}, "").find(f"reply.{self.select}")) is MISSING:
-            raise ToolError(f"the reply has no `{self.select}`: {text}")
-        return as_text(value) if self.select or isinstance(value, dict | list) else text
+
+def result_of(reply: Reply, select: str | None = None) -> str:
+    if reply.status >= 300:
+        kind = Unavailable if reply.status in BUSY_STATUSES else ToolError
+        raise kind(f"HTTP {reply.status}: {reply.text}".removesuffix(": "))
+    return _shown(reply.text, select) or f"HTTP {reply.status}"
+
+
+def _shown(text: str, select: str | None) -> str:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        if select:
+            raise ToolError(f"the reply is not JSON: {text}") from None
+        return text
+    if select and (value := Record({"reply": value}, "").find(f"reply.{select}")) is MISSING:
+        raise ToolError(f"the reply has no `{select}`: {text}")
+    return as_text(value) if select or isinstance(value, dict | list) else text

@@ -68,12 +68,12 @@ def read_text(path: Path, encoding: str | None = None, in_lines: bool = False) -
         ) from None
 
 
-def local_copy(location: str) -> Path:
+def local_copy(location: str, refresh: bool = False) -> Path:
     if not is_url(location):
         return Path(location)
     folder = platformdirs.user_cache_path("toolrl") / hashlib.sha256(location.encode()).hexdigest()[:16]
     path = folder / (re.split("[?#]", location)[0].rpartition("/")[2] or "data")
-    if not path.exists():
+    if refresh or not path.exists():
         _download(location, path)
     return path
 

@@ -1,32 +1,38 @@
 """Writes a model folder that needs neither toolrl nor the run."""
 
 import json
-import os
-import re
-import shlex
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolrl.chat.calls import JSON_IN_TAGS, LLAMA_JSON, OPEN_THINK, XML_PARAMETERS
+from toolrl.chat.calls import JSON_IN_TAGS
 from toolrl.chat.format import ChatFormat
-from toolrl.chat.templates import is_toolrl_format
-from toolrl.engines.vllm.flags import lora_flags
 from toolrl.envs.environment import open_environments
-from toolrl.errors import InputError
-from toolrl.evaluation.metrics import METRICS
+from toolrl.errors import InputError, ToolrlError
+from toolrl.evaluation.subjects import choose_recipe
 from toolrl.modeling.source import ADAPTER_CONFIG, ModelSource, weight_files
-from toolrl.recipe.document import to_yaml
-from toolrl.recipe.load import load_recipe, shareable_yaml
+from toolrl.recipe.load import load_recipe
 from toolrl.recipe.schema import Recipe
 from toolrl.runs.folder import TOOLS_FILE, Checkpoint, RunFolder, find_checkpoint
+from toolrl.runs.observer import Observer
 from toolrl.runs.trust import require_trust
 from toolrl.runtime.files import new_folder, read_json
-from toolrl.weights.export.gguf_file import GGUF_FILE, needs_gguf, write_gguf
+from toolrl.weights.export.card import model_card
+from toolrl.weights.export.commands import ollama_command, served_name, vllm_command
+from toolrl.weights.export.gguf_file import GGUF_FILE, checked_type, needs_gguf, why_no_gguf, write_gguf
+from toolrl.weights.export.llama_cpp import (
+    SERVER,
+    Parity,
+    llama_server,
+    measure_parity,
+    require_training_prompts,
+    server_command,
+)
 from toolrl.weights.export.ollama import modelfile
 
-FORMATS = ("transformers", "ollama")
+FORMATS = ("transformers", "ollama", "gguf")
+_NOTABLE_LOSS = 0.02
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,15 @@ class Export:
     path: Path
     commands: dict[str, str]
     """What serves it, by server."""
+    file: Path | None = None
+    """The one GGUF file."""
+    parity: Parity | None = None
+    """How that file does in llama.cpp, where it was measured."""
+
+    def to_json(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"path": str(self.path), "commands": self.commands}
+        found |= {"file": str(self.file), "bytes": self.file.stat().st_size} if self.file else {}
+        return found | ({"eval": self.parity.to_json()} if self.parity else {})
 
 
 def _prompts(found: Checkpoint, recipe: Recipe | None, named: bool, trust: bool) -> dict[str, Any]:
@@ -65,23 +80,29 @@ def _add_older_keys(path: Path) -> None:
         path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
-def _write_model(source: ModelSource, folder: Path, dtype: str | None, stops: list[int], with_gguf: bool) -> None:
+def _merged_model(source: ModelSource) -> Any:
+    """An adapter is merged in float32, where its small changes are not rounded away one by one."""
     import torch
-    from transformers import GenerationConfig
 
     from toolrl.modeling.loading import load_model
 
-    # An adapter is merged in float32, where its small changes are not rounded away one by one.
-    model = load_model(source, torch.device("cpu"), torch.float32 if source.adapter else "auto")
+    return load_model(source, torch.device("cpu"), torch.float32 if source.adapter else "auto")
+
+
+def _write_model(source: ModelSource, folder: Path, dtype: str | None, chat: ChatFormat, with_gguf: bool) -> None:
+    import torch
+    from transformers import GenerationConfig
+
+    model = _merged_model(source)
     model = model.to(getattr(torch, dtype)) if dtype else model
     model.config.use_cache = True
     # The base model's top-k or repetition penalty was no part of training or of the measured results.
     tokens = {f"{kind}_token_id": getattr(source.tokenizer, f"{kind}_token_id") for kind in ("bos", "pad")}
-    model.generation_config = GenerationConfig(eos_token_id=stops, **tokens)
+    model.generation_config = GenerationConfig(eos_token_id=sorted(chat.stop_ids), **tokens)
     model.save_pretrained(folder)
     _add_older_keys(folder / "config.json")
     if with_gguf:
-        write_gguf(model, source.tokenizer, folder / GGUF_FILE)
+        write_gguf(model, chat, folder / GGUF_FILE, with_template=False)
 
 
 def _results(run: RunFolder | None, found: Checkpoint) -> list[dict[str, Any]]:
@@ -89,6 +110,32 @@ def _results(run: RunFolder | None, found: Checkpoint) -> list[dict[str, Any]]:
     lines = run.metrics("eval") if run and found.step is not None else []
     earlier = [line for line in lines if not line["step"] and line.get("phase") in ("before", "warm_start")]
     return earlier + [line for line in lines if line["step"] and line["step"] == found.step][-1:]
+
+
+def _require_servable(source: ModelSource, chat: ChatFormat) -> None:
+    if why := why_no_gguf(source.config, source.tokenizer):
+        raise InputError(f"toolrl can't write this model as GGUF: {why}. Leave out --format, and serve it with vLLM.")
+    if chat.syntax.name != JSON_IN_TAGS.name:
+        raise InputError(
+            f"A GGUF file is written only for calls as JSON in tags, and this model's are {chat.syntax.name}. "
+            "Serve it with vLLM, or train with `model.tool_format: toolrl`."
+        )
+
+
+def _parity(
+    server: Any, file: Path, found: Checkpoint, recipe: str | Path | None, trust: bool, observer: Observer
+) -> Parity | None:
+    """The file is sound without it, so a task file or a service that is away costs only the measurement."""
+    try:
+        parity = measure_parity(server, file, found, choose_recipe(found.recipe, recipe, (), trust), observer)
+    except ToolrlError as error:
+        observer.warn(f"The file was not evaluated. {error}")
+        return None
+    if parity.difference.high < 0 or parity.difference.mean < -_NOTABLE_LOSS:
+        observer.warn(
+            f"The file loses {-100 * parity.difference.mean:.1f} points. Q8_0 and F16 round less than the others."
+        )
+    return parity
 
 
 def export_model(
@@ -99,11 +146,18 @@ def export_model(
     adapter_only: bool,
     dtype: str | None,
     trust: bool,
+    quantize: str | None,
+    evaluate: bool,
+    observer: Observer,
 ) -> Export:
     if format not in FORMATS or dtype not in (None, "float32", "bfloat16", "float16"):
         raise InputError(f"The format is one of {', '.join(FORMATS)}, and the dtype float32, bfloat16 or float16.")
-    if adapter_only and format == "ollama":
-        raise InputError("Ollama needs the merged model. Leave out --adapter-only.")
+    if adapter_only and format != "transformers":
+        raise InputError("Ollama and llama.cpp need the merged model. Leave out --adapter-only.")
+    if quantize and (format != "gguf" or dtype):
+        raise InputError("--quantize goes with --format gguf, and in the place of --dtype.")
+    kind = checked_type(quantize or {"float32": "F32", "bfloat16": "BF16"}.get(dtype or ""))
+    is_one_file, parity = format == "gguf", None
     found = find_checkpoint(checkpoint)
     written = recipe or found.recipe
     loaded = load_recipe(written, check_files=False) if written else None
@@ -123,108 +177,43 @@ def export_model(
 
         def commands(place: Path) -> dict[str, str]:
             serve = {"vllm": vllm_command(place, served_name(out), source, chat, context, adapter_only)}
-            return serve | ({"ollama": ollama_command(place, served_name(out))} if format == "ollama" else {})
-
-        with_gguf = format == "ollama" and needs_gguf(source.config, source.tokenizer)
-        if format == "ollama":
-            text = modelfile(
-                f"./{GGUF_FILE}" if with_gguf else ".", chat, tools, systems.pop() if len(systems) == 1 else "", context
+            serve = (
+                {"llama.cpp": server_command(place / GGUF_FILE, served_name(out), context)} if is_one_file else serve
             )
+            return serve | ({"ollama": ollama_command(place, served_name(out))} if format != "transformers" else {})
+
+        if is_one_file:
+            _require_servable(source, chat)
+        with_gguf = is_one_file or (format == "ollama" and needs_gguf(source.config, source.tokenizer))
+        system = systems.pop() if len(systems) == 1 else ""
+        if format != "transformers":
+            text = modelfile(f"./{GGUF_FILE}" if with_gguf else ".", chat, tools, system, context)
             (folder / "Modelfile").write_text(text, encoding="utf-8")
-        if adapter_only and source.adapter:
+        if is_one_file:
+            write_gguf(_merged_model(source), chat, folder / GGUF_FILE, kind)
+        elif adapter_only and source.adapter:
             _copy_adapter(source.adapter, folder)
         else:
-            _write_model(source, folder, dtype, sorted(chat.stop_ids), with_gguf)
-        chat.tokenizer.save_pretrained(folder)
+            _write_model(source, folder, dtype, chat, with_gguf)
+        if not is_one_file:
+            chat.tokenizer.save_pretrained(folder)
+        elif shutil.which(SERVER):
+            with llama_server(folder / GGUF_FILE, context) as server:
+                require_training_prompts(server, chat, tools, system)
+                parity = (
+                    _parity(server, folder / GGUF_FILE, found, recipe, trust, observer)
+                    if evaluate and written
+                    else None
+                )
+        else:
+            observer.warn(
+                f"`{SERVER}` is not on the PATH, so the file was not checked, and what rounding costs is unknown."
+            )
         (folder / TOOLS_FILE).write_text(json.dumps(tools, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
         card = model_card(served_name(out), loaded, prompts, _results(found.run, found), found.step, commands(Path()))
+        if parity:
+            card += f"\n## This file\n\nAs {kind}, in llama.cpp: {parity.file.accuracy.mean:.1%} correct.\n"
         (folder / "README.md").write_text(card, encoding="utf-8")
         for weights in folder.glob("*.safetensors"):  # saved for their owner alone, but a server may be another user
             shutil.copymode(folder / "README.md", weights)
-    return Export(out, commands(out))
-
-
-_PARSERS = {JSON_IN_TAGS.name: "hermes", XML_PARAMETERS.name: "qwen3_coder", LLAMA_JSON.name: "llama3_json"}
-# For the families whose calls TRL's response templates read: the tool parser, and the reasoning parser.
-_FAMILIES = {"glm4_moe": ("glm45", "glm45"), "gpt_oss": ("openai", None), "gemma4": ("gemma4", "gemma4")}
-_FAMILIES |= {"lfm2": ("lfm2", None), "deepseek_v3": ("deepseek_v3", None)}
-
-
-def served_name(out: Path) -> str:
-    return re.sub(r"[^a-z0-9._-]+", "-", out.resolve().name.lower()).strip("-._") or "model"
-
-
-def _parsers(source: ModelSource, chat: ChatFormat) -> tuple[str, str | None]:
-    if chat.syntax.name in _PARSERS:
-        thinks = OPEN_THINK in chat.tokenizer.get_added_vocab() and OPEN_THINK in chat.template
-        return _PARSERS[chat.syntax.name], "qwen3" if thinks and not is_toolrl_format(chat.template) else None
-    kind = source.config.model_type
-    return next((pair for family, pair in _FAMILIES.items() if kind.startswith(family)), ("PARSER", None))
-
-
-def vllm_command(folder: Path, name: str, source: ModelSource, chat: ChatFormat, context: int, adapter: bool) -> str:
-    tools, reasoning = _parsers(source, chat)
-    words = ["vllm", "serve", str(folder), "--served-model-name", name]
-    if adapter:
-        words[2:] = [source.base, *(["--revision", source.revision] if source.revision else [])]
-        words += [*lora_flags(source.lora_rank or 1), "--lora-modules", f"{name}={folder}"]
-        words += ["--chat-template", str(folder / "chat_template.jinja"), "--generation-config", "vllm"]
-    words += ["--host", "127.0.0.1", "--max-model-len", str(context)]
-    words += ["--enable-auto-tool-choice", "--tool-call-parser", tools, "--chat-template-content-format", "string"]
-    if reasoning:
-        words += ["--reasoning-parser", reasoning]
-        words += ["--default-chat-template-kwargs", json.dumps(chat.options)] if chat.options else []
-    return shlex.join(words)
-
-
-def ollama_command(folder: Path, name: str) -> str:
-    return shlex.join(["ollama", "create", name, "-f", str(folder / "Modelfile")])
-
-
-def _fenced(text: str, language: str = "") -> str:
-    fence = "`" * max(3, max(map(len, re.findall("`+", text)), default=0) + 1)
-    return f"{fence}{language}\n{text.strip()}\n{fence}"
-
-
-def _cell(name: str, result: dict[str, Any]) -> str:
-    if (found := result["metrics"].get(name)) is None:
-        return ""
-    style = ".1%" if METRICS[name].is_share else ".1f"
-    return "{} ({} to {})".format(*(format(found[end], style) for end in ("mean", "low", "high")))
-
-
-def _table(results: list[dict[str, Any]]) -> str:
-    names = {"before": "Base model", "warm_start": "After the warm start"}
-    headings = [f"After {each['step']} steps" if each["step"] else names.get(each["phase"], "") for each in results]
-    rows = [[f"{results[-1]['tasks']} held-out tasks", *headings], ["---"] * (len(results) + 1)]
-    measured = [name for name in METRICS if any(name in each["metrics"] for each in results)]
-    rows += [[METRICS[name].label.strip(), *(_cell(name, each) for each in results)] for name in measured]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-def model_card(
-    name: str,
-    recipe: Recipe | None,
-    prompts: dict[str, Any],
-    results: list[dict[str, Any]],
-    step: int | None,
-    commands: dict[str, str],
-) -> str:
-    base = {"base_model": recipe.model.name} if recipe and not os.path.isabs(recipe.model.name) else {}
-    front = to_yaml({"library_name": "transformers", "pipeline_tag": "text-generation", **base, "tags": ["toolrl"]})
-    parts = [f"---\n{front}---", f"# {name}", "Trained to use tools with toolrl. Its base model's licence applies."]
-    parts += ["## Serving", "From this folder:", _fenced("\n".join(commands.values()), "sh")]
-    parts.append("Send the tools in `tools.json` with each request. A small model expects them just as they are there.")
-    for env, prompt in prompts.items():
-        if prompt["system"]:
-            parts += [f"Its system prompt{f' for `{env}`' * (len(prompts) > 1)}:", _fenced(prompt["system"])]
-    parts.append("## Results")
-    if results:
-        parts += ["Measured by toolrl before the export, with 95% intervals.", _table(results)]
-    if not results or results[-1]["step"] != step:
-        parts.append("These weights have not been evaluated. Run `toolrl eval` on them.")
-    elif measured_with := results[-1].get("provenance"):
-        parts.append(_fenced(json.dumps(measured_with), "json"))
-    if recipe is not None:
-        parts += ["## Recipe", _fenced(shareable_yaml(recipe), "yaml")]
-    return "\n\n".join(parts) + "\n"
+    return Export(out, commands(out), out / GGUF_FILE if is_one_file else None, parity)

@@ -1,0 +1,1 @@
+"""An OpenAPI file's operations as tools."""
