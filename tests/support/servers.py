@@ -72,7 +72,7 @@ def web_server(answer):
                 self.end_headers()
                 self.wfile.write(data)
 
-        do_GET = do_PUT = do_POST = do_DELETE = respond
+        do_GET = do_PUT = do_PATCH = do_POST = do_DELETE = respond
 
         def log_message(self, *arguments):
             pass

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import toolrl
-from tests.support.recipes import Listener
+from tests.support.recipes import Listener, call
 from tests.support.servers import completion, free_port, listening, web_server
 from toolrl.synthesis.drafts import states
 
@@ -48,6 +48,7 @@ def rows_of(path):
 @pytest.mark.parametrize("kind", ["openapi", "mcp"])
 def test_a_real_service_goes_from_init_to_one_file_and_gets_no_write(project, writer, kind):
     shutil.copy(LIBRARY, project.folder)
+    (project.folder / "tasks.jsonl").unlink()
     port, small = free_port(), [f"--set=model={project.base['model']['name']}", "--set=generation.max_new_tokens=8"]
     service = listening([sys.executable, project.folder / "library.py", port], port)
     with service if kind == "openapi" else contextlib.nullcontext():
@@ -174,8 +175,6 @@ def test_agreed_labels_are_kept_and_a_person_settles_the_rest(tools_alone):
 
 
 def test_a_chain_is_played_a_call_a_turn_from_its_recorded_results(tools_alone):
-    from tests.support.recipes import call
-
     calls = [
         {"name": "paint", "arguments": {"colour": "red"}, "returns": "disk 7"},
         {"name": "wipe", "arguments": {"disk": "7"}},

@@ -48,7 +48,8 @@ def test_llama_cpp_gets_the_training_prompt_and_computes_the_same(project, kind,
     with open_context(toolrl.load_recipe(project.recipe())) as context, llama_server(made.file, 1024) as server:
         ids = context.chat.encode(context.chat.render(messages, tools))
         prompt = server.post("/apply-template", json={"messages": messages, "tools": tools}).json()["prompt"]
-        reply = server.post("/completion", json={"prompt": prompt, "n_predict": 4, "n_probs": 3}, timeout=120).json()
+        body = {"prompt": prompt, "n_predict": 1, "n_probs": 3, "grammar": 'root ::= "a"'}  # a whole character
+        reply = server.post("/completion", json=body, timeout=120).json()
     expected = model(torch.tensor([ids])).logits[0, -1].log_softmax(0)
     top = reply["completion_probabilities"][0]["top_logprobs"]
     assert reply["tokens_evaluated"] == len(ids)
@@ -61,14 +62,16 @@ def test_the_server_parses_calls_whose_tags_were_special_and_the_file_is_measure
     described = json.loads((path := run / "final/tokenizer.json").read_text())
     described["added_tokens"] = [each | {"special": True} for each in described["added_tokens"]]
     path.write_text(json.dumps(described))
-    parity = toolrl.export(run / "final", sums.folder / "out", format="gguf", quantize="Q8_0").parity
+    listener = Listener()
+    parity = toolrl.export(run / "final", sums.folder / "out", format="gguf", quantize="Q8_0", observer=listener).parity
+    assert not listener.warnings
     assert parity.file.accuracy.mean == parity.checkpoint.accuracy.mean == 1
     assert parity.file.bytes < parity.checkpoint.bytes / 3 and parity.file.seconds > 0
 
 
 @needs_llama_cpp
 def test_a_template_that_llama_cpp_renders_otherwise_is_refused(project):
-    tokenizer = tiny.tokenizer("{{ 1e-7 }}{{ [1.50, none] }}" + tiny.CHATML)
+    tokenizer = tiny.tokenizer("{{ 10 / 3 }}" + tiny.CHATML)
     folder = tiny.save(project.folder / "model", tiny.model(head_dim=16), tokenizer)
     with pytest.raises(toolrl.InputError, match="training prompt"):
         toolrl.export(folder, project.folder / "out", format="gguf")

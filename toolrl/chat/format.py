@@ -22,7 +22,7 @@ def in_schema_order(value: Any, schema: Any, root: Any = None) -> Any:
     if not isinstance(schema, dict) or not isinstance(value, dict | list):
         return value
     root = root or schema
-    options = [schema, *(each for each in schema.get("anyOf") or () if isinstance(each, dict))]
+    options: list[Any] = [schema, *(each for each in schema.get("anyOf") or () if isinstance(each, dict))]
     options += [(root.get("$defs") or {}).get(str(each.get("$ref")).rpartition("/")[2]) for each in options]
     key = "items" if isinstance(value, list) else "properties"
     own = next((each for each in options if isinstance(each, dict) and isinstance(each.get(key), dict)), None)

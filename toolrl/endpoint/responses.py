@@ -13,7 +13,8 @@ from toolrl.endpoint.exchange import ApiError, Reply
 from toolrl.endpoint.parameters import Parameters, unsupported
 from toolrl.episode import Message
 
-Item = Event = dict[str, Any]
+Item = dict[str, Any]
+Event = dict[str, Any]
 _MOST_STORED = 2000
 
 

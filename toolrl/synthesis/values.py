@@ -140,7 +140,7 @@ class _Draw:
             return MISSING
         for name in optional[: min(count, len(optional) // 2 + 1)]:
             value = self.value(name, properties[name], depth + 1)
-            if value is not MISSING and not (
+            if value not in (MISSING, {}) and not (
                 isinstance(properties[name], dict) and value == properties[name].get("default")
             ):
                 drawn[name] = value
@@ -186,7 +186,7 @@ class _Draw:
         if depth > _DEEPEST:
             return MISSING
         if kind == "object":
-            return self.members(schema, depth, {}) or MISSING
+            return (self.members(schema, depth, {}) or MISSING) if schema.get("properties") else {}
         if kind == "array":
             count = min(max(rng.randint(1, 3), schema.get("minItems", 0)), schema.get("maxItems", 8), 8)
             items = [self.value(name, schema.get("items", {}), depth + 1) for _ in range(count)]

@@ -214,7 +214,7 @@ class CommandAgent(Agent):
     """A process for each episode. Without a placeholder in its words, it reads the prompt on standard input."""
 
     async def _prepare(self) -> None:
-        program, *self._words = self.spec.command or ()
+        program, *self._words = self.spec.command or [""]
         program = (self.spec.python or sys.executable) if program == "python" else program
         if not (found := shutil.which(Path(self.spec.cwd, program)) if os.sep in program else shutil.which(program)):
             raise InputError(f"The agent's command starts with `{program}`, and there is no such program.")

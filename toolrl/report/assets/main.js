@@ -21,7 +21,8 @@ function resultsCard(data, run) {
   const change = [...new Set([first, last])].map((result) => percent(result.metrics.accuracy?.mean)).join(" → ");
   return el("div.card",
     el("div.headline", el("h3", run.name), el("span.big", change, el("span.dim", " correct"))),
-    resultsTable(data, `${last.tasks} held-out tasks, with 95% intervals`, results), envs);
+    resultsTable(data, `${last.tasks} held-out tasks, with 95% intervals`, results), envs,
+    last.model_made ? el("p.warn", last.model_made) : []);
 }
 
 function unlikeNotice(runs) {

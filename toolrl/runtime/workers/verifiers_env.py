@@ -20,7 +20,7 @@ from verifiers.v1.utils.loaders import load_environment, load_harness, resolve_e
 def _environment() -> Any:
     """verifiers' defaults are a cloud sandbox and a shell. Here they are this machine and no shell."""
     stated = json.loads(os.environ["TOOLRL_VERIFIERS"])
-    config = {"taskset": {"id": stated}} if isinstance(stated, str) else stated
+    config: dict[str, Any] = {"taskset": {"id": stated}} if isinstance(stated, str) else stated
     resolved = resolve_env_config(json.loads(json.dumps(config)))
     for role, harness in resolved.agent_harnesses().items():
         own = config.setdefault(role, {})

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -154,18 +154,17 @@ def _latency(runner: RolloutRunner) -> float:
 def measure_parity(server: httpx.Client, file: Path, found: Checkpoint, recipe: Recipe, observer: Observer) -> Parity:
     """The checkpoint is not evaluated again if its run did so with the same weights, tasks and settings."""
     with open_context(recipe, found.model) as context:
-        url = f"{str(server.base_url).rstrip('/')}/v1"
+        about, url = provenance_of(context), f"{str(server.base_url).rstrip('/')}/v1"
         endpoint = Endpoint(url=url, api_key=f"${{{_KEY_VARIABLE}}}", timeout=900.0, retries=0, concurrency=_SLOTS)
         served = RolloutRunner(ServedSampler(recipe, context.envs[0], endpoint), context.envs)
         of_file, file_seconds = evaluate_with(served, observer, {}, "Evaluating the file"), _latency(served)
-        about = provenance_of(context)
         saved = [line for line in (found.run.metrics("eval") if found.run else ()) if line.get("provenance") == about]
         with open_sampler(context, Observer()) as sampler:
             runner = RolloutRunner(sampler, context.envs)
             own = (
                 Evaluation.from_json(saved[-1])
                 if saved
-                else evaluate_with(runner, observer, {}, "Evaluating the checkpoint")
+                else evaluate_with(runner, observer, about, "Evaluating the checkpoint")
             )
             seconds = _latency(runner)
         source = context.source
@@ -174,7 +173,7 @@ def measure_parity(server: httpx.Client, file: Path, found: Checkpoint, recipe: 
     for episode in of_file.episodes:
         if episode.unscored and "failed to parse" in episode.unscored.lower():
             episode.correct, episode.unscored = False, None
-    of_file = Evaluation.of(of_file.episodes)
+    of_file = replace(Evaluation.of(of_file.episodes), provenance=about)
     return Parity(
         own.tasks,
         Measured(own.metrics["accuracy"], sum(each.stat().st_size for each in files), seconds),
