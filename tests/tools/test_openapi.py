@@ -154,7 +154,7 @@ def test_files_that_others_wrote_load_and_their_drawn_calls_can_be_sent(project,
                 jsonschema.Draft202012Validator.check_schema(executor.tool.parameters | {"$defs": {}})
                 for seed in range(4):
                     arguments = values.arguments(executor.tool, random.Random(seed))
-                    values.ideas |= dict.fromkeys(values.lacking, ["word"])
+                    values.ideas |= {place: ["word"] for place in values.lacking}
                 made = toolrl.ToolCall(executor.tool.name, arguments)
                 env.event_loop.wait_for(executor.execute(made, toolrl.Task(0, [])))
                 assert made.succeeded, made

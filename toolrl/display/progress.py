@@ -27,6 +27,7 @@ _SHARES = {
     "guided_accuracy": "guided correct",
 }
 _UNITS = {"Training": "steps", "Warm start": "steps", "Merging": "tensors"}
+_UNITS |= {"Writing tasks": "tasks", "Labelling requests": "requests", "Playing references": "references"}
 _WARM_START_LINES = 20
 _PHASES = ("generate", "tools", "backward", "optimizer", "sync")
 

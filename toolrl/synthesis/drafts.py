@@ -148,10 +148,13 @@ class Drafter:
     async def _call(self, name: str, rng: random.Random, given: dict[str, Any] | None = None) -> ToolCall:
         if (arguments := self._values.arguments(self._tools[name], rng, given)) is None:
             raise Dropped(f"no values were found for `{name}`")
-        if (call := await self._run(ToolCall(name, arguments))).error:
+        return await self._checked(ToolCall(name, arguments))
+
+    async def _checked(self, call: ToolCall) -> ToolCall:
+        if (await self._run(call)).error:
             raise Dropped("its call fails")
         if self._file.runs_its_calls and not call.result:
-            raise Dropped(f"`{name}` was not run, so its answer is unknown")
+            raise Dropped(f"`{call.name}` was not run, so its answer is unknown")
         return call
 
     async def _draft(self, kind: str, attempt: int) -> tuple[str, list[ToolCall]]:
@@ -171,9 +174,24 @@ class Drafter:
             rng.shuffle(details)
             request = await self._writer.request(action, details, rng.choice(STYLES), seed)
         if not request:
-            raise Dropped("the writer gave no request")
+            raise Dropped("the writer gave no request, or spoke as the assistant")
+        if len(calls) == 1 and (said := self._without_omitted(request, calls[0])) != calls[0].arguments:
+            calls, stated = [await self._checked(ToolCall(kind, said))], {kind: said}
         await self._require_recoverable(request, calls, stated)
         return request, calls
+
+    def _without_omitted(self, request: str, call: ToolCall) -> dict[str, Any]:
+        """A writer often leaves an optional name out altogether. The request is then right for the call without it."""
+        required = self._tools[call.name].parameters.get("required", ())
+        kept = {
+            name: value
+            for name, value in call.arguments.items()
+            if name in required
+            or not self._is_a_name(call.name, name, value)
+            or states(request, value)
+            or any(word[:5] in request.lower() for word in re.findall(r"\w{4,}", value.lower()))
+        }
+        return kept or call.arguments
 
     async def _single(self, name: str, rng: random.Random) -> tuple[str, list[ToolCall], dict[str, Any]]:
         call = await self._call(name, rng)

@@ -20,7 +20,7 @@ from toolrl.yaml_document import Document
 
 Lists = dict[str, list[Any]]
 """Values by `argument` or `tool.argument`."""
-_DEEPEST, _MOST_SEEN, _LONGEST_VALUE = 4, 200, 80
+_DEEPEST, _MOST_SEEN, _LONGEST_VALUE = 6, 200, 80
 _OPTIONAL_COUNTS = (0, 1, 1, 2, 2, 2, 3, 3, 4)
 _FIRST_DAY = datetime.date(2025, 1, 1)
 MISSING: Any = object()

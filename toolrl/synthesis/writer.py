@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from typing import Any
@@ -25,23 +26,29 @@ _WORDING = (
 )
 # A small model follows examples far better than instructions. These are of no tool that a user is likely to have.
 _WORDED = (
-    ("Water a plant.", "plant: fern\nlitres: 2", "a command", "Give the fern 2 litres of water."),
+    ("Water a plant.", {"plant": "fern", "litres": "2"}, "a command", "Give the fern 2 litres of water."),
     (
-        "Look up a ferry's timetable.",
-        "port: Hirtshals\nday: next monday",
+        "Look up a ferry, bus or train timetable.",
+        {"vehicle": "ferry", "port": "hirtshals", "day": "next monday"},
         "a question",
-        "When do ferries leave Hirtshals next monday?",
+        "When does the ferry leave hirtshals next monday?",
     ),
     (
         "Order a frame.",
-        "colour: dark green\nsize: A3\ncount: 5",
+        {"size": "A3", "colour": "dark green", "count": "five"},
         "a wish",
-        "I'd like to order 5 dark green frames in A3.",
+        "I'd like five dark green frames in A3.",
     ),
-    ("List the beehives.", "(none)", "a polite request", "Could you show me all the beehives, please?"),
-    ("Tune an instrument.", "instrument: cello", "a few words", "tune the cello"),
+    ("List the beehives.", {}, "a polite request", "Could you show me all the beehives, please?"),
+    (
+        "Tune an instrument.",
+        {"owner": "my", "pitch": "440", "unit": "hertz", "instrument": "cello"},
+        "a short command",
+        "tune my cello to 440 hertz",
+    ),
 )
-STYLES = ("a command", "a command", "a question", "a wish", "a polite request", "a few words")
+STYLES = ("a command", "a short command", "a question", "a wish", "a polite request")
+_AS_THE_ASSISTANT = re.compile(r"\b((would|do) you (like|want|prefer)|(help|assist) you)\b", re.IGNORECASE)
 _TOPICS = "history, cooking, sport, science, travel, health, money, grammar, animals, gardening, art, computers, sleep"
 TOPICS = _TOPICS.split(", ")
 
@@ -54,8 +61,10 @@ def about(tool: Tool) -> str:
     return tool.description.strip().partition("\n")[0][:300] or tool.name.replace("_", " ")
 
 
-def _brief(action: str, details: str, style: str) -> Message:
-    return _user(f"Action: {action}\nDetails:\n{details}\nWrite it as {style}.")
+def _brief(action: str, details: list[tuple[str, str]], style: str) -> Message:
+    lines = "".join(f"{name}: {value}\n" for name, value in details)
+    wanted = " that contains " + " and ".join(f'"{value}"' for _, value in details) if details else ""
+    return _user(f"Action: {action}\n{lines}Write {style}{wanted}.")
 
 
 @contextlib.contextmanager
@@ -100,8 +109,8 @@ class Writer:
         with self._failing():
             return await self._client.ask(body, read)
 
-    async def _sentence(self, messages: list[Message], room: int, seed: int) -> str | None:
-        turn = await self._ask(messages, room, 0.9, seed)
+    async def _sentence(self, messages: list[Message], room: int, temperature: float, seed: int) -> str | None:
+        turn = await self._ask(messages, room, temperature, seed)
         text = " ".join(turn.content.split())
         text = text[1:-1] if text[:1] == text[-1:] == '"' and text.count('"') == 2 else text
         return None if turn.cut_off or turn.calls or turn.malformed else text or None
@@ -121,14 +130,16 @@ class Writer:
             return None
 
     async def request(self, action: str, details: list[tuple[str, str]], style: str, seed: int) -> str | None:
-        shown = [each for *brief, said in _WORDED for each in (_brief(*brief), {"role": "assistant", "content": said})]
-        lines = "\n".join(f"{name}: {value}" for name, value in details) or "(none)"
-        messages = [{"role": "system", "content": _WORDING}, *shown, _brief(action, lines, style)]
-        return await self._sentence(messages, 40 + len(lines) // 2, seed)
+        messages: list[Message] = [{"role": "system", "content": _WORDING}]
+        for shown, its_details, its_style, said in _WORDED:
+            messages += [_brief(shown, [*its_details.items()], its_style), {"role": "assistant", "content": said}]
+        room = 32 + sum(len(value) for _, value in details)
+        text = await self._sentence([*messages, _brief(action, details, style)], room, 0.7, seed)
+        return None if text and _AS_THE_ASSISTANT.search(text) else text
 
     async def other_request(self, topic: str, seed: int) -> str | None:
         question = f"Write one short question that a person might ask about {topic}. Reply with the question alone."
-        return await self._sentence([_user(question)], 40, seed)
+        return await self._sentence([_user(question)], 40, 1.0, seed)
 
     async def ideas(self, tool: Tool, name: str, schema: dict[str, Any], seed: int) -> list[str]:
         question = (

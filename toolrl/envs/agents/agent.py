@@ -111,6 +111,8 @@ class Agent(ABC):
         direct = ",".join(filter(None, (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1")))
         agent._variables = _NO_UPLOADS | resources.secrets.fill_values(spec.env) | resources.child_variables
         agent._variables |= {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "NO_PROXY": direct, "no_proxy": direct}
+        if spec.python and "PATH" not in spec.env:  # as activating its virtual environment would
+            agent._variables["PATH"] = os.pathsep.join([os.path.dirname(spec.python), *os.get_exec_path()])
         await agent._prepare()
         return agent
 
