@@ -15,7 +15,7 @@ from tests.support.recipes import Listener, call
 from tests.support.servers import completion, free_port, listening, web_server
 from toolrl.synthesis.drafts import states
 
-LIBRARY = Path(__file__).parents[1] / "support" / "library.py"
+LIBRARY = Path(__file__).parents[2] / "examples" / "library.py"
 VERBS = {"List": "list_books", "Look": "find_book", "Lend": "lend_book", "Paint": "paint", "Wipe": "wipe"}
 
 
@@ -61,7 +61,7 @@ def test_a_real_service_goes_from_init_to_one_file_and_gets_no_write(project, wr
         ):
             ended = project.run(*words)
             assert ended.returncode == 0, ended.stdout + ended.stderr
-    assert not (project.folder / "written").exists() and (project.folder / "small/model.gguf").is_file()
+    assert not (project.folder / "loans.txt").exists() and (project.folder / "small/model.gguf").is_file()
     assert "model-written, by scribe" in (project.folder / "small/README.md").read_text()
 
     rows = rows_of(project.folder / "tasks.jsonl")

@@ -1,39 +1,29 @@
-"""One small library, as a FastAPI service (given a port) or as an MCP server. Each write leaves the file `written`."""
+"""A small library's tools: an MCP server, or with a port a FastAPI service. A loan is written to loans.txt."""
 
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-TITLES = [
-    "Dune",
-    "Emma",
-    "Ulysses",
-    "Beloved",
-    "Walden",
-    "Middlemarch",
-    "Dracula",
-    "Kindred",
-    "Persuasion",
-    "Solaris",
-    "Rebecca",
-    "Ivanhoe",
-]
-BOOKS = [{"book_id": 301 + 7 * n, "title": title, "shelf": "ABC"[n % 3]} for n, title in enumerate(TITLES)]
+_TITLES = "Dune, Emma, Ulysses, Beloved, Walden, Middlemarch, Dracula, Kindred, Persuasion, Solaris, Rebecca, Ivanhoe"
+BOOKS = [{"book_id": 301 + 7 * n, "title": title, "shelf": "ABC"[n % 3]} for n, title in enumerate(_TITLES.split(", "))]
 
 
-def list_books() -> list[dict]:
+def list_books() -> list[dict[str, Any]]:
     """List all the books."""
     return BOOKS
 
 
-def find_book(title: str) -> dict:
+def find_book(title: str) -> dict[str, Any]:
     """Look a book up by its title."""
-    return next(book for book in BOOKS if book["title"] == title)
+    if found := [book for book in BOOKS if book["title"] == title]:
+        return found[0]
+    raise LookupError("no such book")
 
 
 def lend_book(book_id: int, days: int, speed: Literal["normal", "express"] = "normal") -> str:
     """Lend a book."""
-    Path(__file__).with_name("written").touch()
+    with Path(__file__).with_name("loans.txt").open("a") as loans:
+        print(book_id, days, speed, file=loans)
     return "Lent."
 
 
