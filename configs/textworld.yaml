@@ -14,7 +14,7 @@ env:
       - {type: function, ref: quests.py:subgoal, weight: 0.2}
     outcome: [env_score]
 
-generation: {max_new_tokens: 36}
+generation: {max_new_tokens: 48}
 
 # Only a few tasks have a walkthrough, which leaves the rest to RL.
 warm_start: {epochs: 4, batch_size: 4}

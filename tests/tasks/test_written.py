@@ -1,5 +1,6 @@
 """`toolrl tasks`, with a scripted writer at a URL and real services."""
 
+import asyncio
 import contextlib
 import csv
 import json
@@ -13,7 +14,8 @@ import pytest
 import toolrl
 from tests.support.recipes import Listener, call
 from tests.support.servers import completion, free_port, listening, web_server
-from toolrl.synthesis.drafts import states
+from toolrl.synthesis.labels import read_requests
+from toolrl.synthesis.recovery import Dropped, Recovery, states
 
 LIBRARY = Path(__file__).parents[2] / "examples" / "library.py"
 VERBS = {"List": "list_books", "Look": "find_book", "Lend": "lend_book", "Paint": "paint", "Wipe": "wipe"}
@@ -96,7 +98,7 @@ def tools_alone(project):
 
 def test_it_keeps_what_can_be_recovered_runs_no_unknown_function_and_resumes(tools_alone, writer):
     project, out = tools_alone, tools_alone.folder / "made.jsonl"
-    values = project.write("values.yaml", "paint: {colour: [no, sea green, '007']}")
+    values = project.write("values.yaml", "paint: {colour: [no, sea green, 3.10]}")
     first = toolrl.write_tasks(project.recipe(), count=12, writer=writer[0], values=values)
     begun = out.read_text()
     made = toolrl.write_tasks(project.recipe(), count=40, writer=writer[0], values=values)
@@ -105,7 +107,7 @@ def test_it_keeps_what_can_be_recovered_runs_no_unknown_function_and_resumes(too
     assert len({row["prompt"] for row in rows}) == 40 and {row["written_by"] for row in rows} == {"scribe"}
     arguments = [(row["prompt"], call["arguments"]) for row in rows for call in row["calls"]]
     assert all(states(prompt, value) for prompt, own in arguments for value in own.values())
-    assert {own["colour"] for _, own in arguments if "colour" in own} == {"no", "sea green", "007"}
+    assert {own["colour"] for _, own in arguments if "colour" in own} == {"no", "sea green", "3.10"}
     assert made.dropped.keys() == {"a value can't be recovered from its request", "it is nearly the same as another"}
     assert sum(made.coverage.values()) == 40 and min(made.coverage.values()) >= 2
     assert not (project.folder / "written").exists()
@@ -128,6 +130,8 @@ def test_a_recipe_with_references_gets_answers_that_its_real_tools_reach(tools_a
         ({"made.jsonl": '{"prompt": "Mine", "calls": []}'}, {}, "holds something else"),
         ({"v.yaml": "color: [red]"}, {"values": "v.yaml"}, "Did you mean `colour`"),
         ({"v.yaml": "colour: red"}, {"values": "v.yaml"}, "must be a list"),
+        ({"v.yaml": "coats: [seven]"}, {"values": "v.yaml"}, "none of the values of `coats` fits"),
+        ({"r.csv": "request,correction,guess\nHi,ok,"}, {"requests": "r.csv"}, "no guess"),
         ({"r.csv": "a,b\n1,2"}, {"requests": "r.csv"}, "which column"),
         ({"r.csv": "request,correction\nHi,paint()"}, {"requests": "r.csv"}, "row 2.*'colour' is a required"),
     ],
@@ -162,10 +166,10 @@ def test_agreed_labels_are_kept_and_a_person_settles_the_rest(tools_alone):
         assert [row[0] for row in doubts] == ["'=1+1, in blå", "Any colour", "Later"]
         doubts[0][1], doubts[1][1] = 'paint(colour="blå")', "OK"
         with made.doubtful.open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows([heading, *doubts])
-        for given in (made.doubtful, made.doubtful, requests):
+            csv.writer(file, delimiter=";").writerows([heading, *doubts])
+        for given in (made.doubtful, made.doubtful, requests, project.write("one.csv", "Make it red\n")):
             toolrl.write_tasks(project.recipe(), writer=teacher, requests=given)
-        assert len(seen) == 15
+        assert len(seen) == 15 and [text for text, _ in read_requests(made.doubtful)] == ["Later"]
     assert [(row["prompt"], row["calls"], row["labelled_by"]) for row in rows_of(made.path)] == [
         ("Make it red", [{"name": "paint", "arguments": {"colour": "red"}}], "teacher"),
         ("Hi", [], "teacher"),
@@ -188,3 +192,49 @@ def test_a_chain_is_played_a_call_a_turn_from_its_recorded_results(tools_alone):
         False,
     )
     assert not (tools_alone.folder / "written").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("r.csv", 'play jazz\n"stop, now"'),
+        ("r.csv", "Request\nplay jazz\nstop, now"),
+        ("r.json", '["play jazz", "stop, now"]'),
+        ("r.yaml", "- play jazz\n- stop, now"),
+        ("r.ndjson", '{"text": "play jazz"}\n{"text": "stop, now"}'),
+    ],
+)
+def test_requests_are_read_from_any_plain_list(project, name, text):
+    assert [request for request, _ in read_requests(project.write(name, text))] == ["play jazz", "stop, now"]
+
+
+@pytest.mark.parametrize(
+    ("request_text", "again", "omitted", "problem"),
+    [
+        ("From Oslo to Lima", {"start": "Oslo", "end": "Lima"}, [], None),
+        ("From Lima to Oslo", {"start": "Lima", "end": "Oslo"}, [], "swaps"),
+        ("From Oslo to Lima by New York", {"via": "New York"}, [("fly", "via")], "can't be recovered"),
+        ("From Oslo to Limassol", {}, [], "can't be recovered"),
+    ],
+)
+def test_a_request_must_say_each_value_in_its_own_role(request_text, again, omitted, problem):
+    class Reader:
+        async def calls_for(self, request):
+            return [toolrl.ToolCall("fly", again)]
+
+    recovery, drawn = Recovery({"fly": toolrl.Tool("fly", "", {}, None)}, Reader()), {"start": "Oslo", "end": "Lima"}
+    with pytest.raises(Dropped, match=problem) if problem else contextlib.nullcontext():
+        asyncio.run(recovery.require(request_text, [toolrl.ToolCall("fly", drawn)], {"fly": drawn}, omitted))
+    assert states("at 2.", 2) and not any(states(text, 2) for text in ("at -2", "at 2.5", "at 12"))
+
+
+def test_a_long_list_supplies_values_and_an_entrys_word_runs_no_write(project, writer):
+    paths = {"/pets": {"get": {"summary": "List pets."}, "delete": {"summary": "Wipe pets."}}}
+    paths["/pets/{pet_id}"] = {"get": {"summary": "Look a pet up."}}
+    project.write("api.json", json.dumps({"openapi": "3.1.0", "paths": paths}))
+    pets = [{"id": f"p{n}", "about": "x" * 70} for n in range(80)]
+    with web_server(lambda request, _: pets if request.path == "/pets" else {}) as (url, seen):
+        tools = [{"type": "openapi", "path": "api.json", "url": url, "mode": "live", "side_effects": False}]
+        with pytest.raises(toolrl.WorkError, match="Every call was dropped"):  # this writer knows other tools' names
+            toolrl.write_tasks(project.recipe(env={"tools": tools}), project.folder / "made.jsonl", writer=writer[0])
+    assert {each.method for each in seen} == {"GET"} and sum(each.path.startswith("/pets/p") for each in seen) > 20

@@ -59,11 +59,12 @@ PATHS = {
         "post": {
             "operationId": "login",
             "security": [],
-            **body({"properties": {"user": TEXT}}, "application/x-www-form-urlencoded"),
+            **body({"properties": {"user": TEXT, "more": {"type": "object"}}}, "application/x-www-form-urlencoded"),
         }
     },
     "/files": {"post": {"operationId": "upload", **body(TEXT, "multipart/form-data")}},
     "/far": {"get": {"operationId": "far", "parameters": [{"$ref": "../outside.yaml#/id"}]}},
+    "/sloppy": {"get": {"operationId": "sloppy", "parameters": [parameter("x", "query", {"type": "int"})]}},
     "/odd": {"get": {"operationId": "odd", "parameters": [{"name": "x"}]}},
 }
 SCHEMES = {
@@ -91,13 +92,16 @@ def test_each_value_reaches_its_own_place(project, api):
     read |= {"filter": {"size": 3}, "deep": True, "X-Team": "blue", "theme": "a; b=c"}
     tree = {"body_id": 7, "note": None, "children": [{"id": 8, "children": [{"id": 9}]}]}
     texts = call("get_nodes_id", **read), call("put_node", id="n1", **tree), call("setTags", body=["a"])
-    assert not any(each.error for each in project.calls(tool | {"mode": "live"}, *texts, call("login", user="ø &")))
+    assert not any(
+        each.error
+        for each in project.calls(tool | {"mode": "live"}, *texts, call("login", user="ø &", more={"order": 42}))
+    )
     query = "id=q%26r&joined=x,y%2Cz&each%5B%5D=1&each%5B%5D=2&piped=p%7Cq&filter%5Bsize%5D=3&deep=true"
     assert [(each.method, each.path, each.body) for each in seen] == [
         ("GET", f"/v1/nodes/a%2Fb%20%3F?{query}", b""),
         ("PUT", "/v1/nodes/n1", {"id": 7, "note": None, "children": tree["children"]}),
         ("POST", "/v1/tags", ["a"]),
-        ("POST", "/v1/login", b"user=%C3%B8+%26"),
+        ("POST", "/v1/login", b"user=%C3%B8%20%26&more%5Border%5D=42"),
     ]
     assert (seen[0].headers["X-Team"], seen[0].headers["Cookie"]) == ("blue", "theme=a%3B%20b%3Dc")
 
@@ -136,7 +140,9 @@ def test_operations_are_chosen_and_each_that_is_left_out_says_why(project, api):
     found = dry_run()
     assert found.envs[0].tools == {"get_nodes_id": "live", **dict.fromkeys(("put_node", "setTags", "login"), "record")}
     reasons = [each.message for each in found.findings if each.code == "tool_left_out"]
-    assert all(why in reason for why, reason in zip(("multipart", "outside.yaml", "malformed"), reasons, strict=True))
+    assert all(
+        why in reason for why, reason in zip(("multipart", "outside.yaml", "`type`", "malformed"), reasons, strict=True)
+    )
     assert [*dry_run(tags=["read"], operations=["put node"]).envs[0].tools] == ["get_nodes_id", "put_node"]
     for keys, problem in (({"operations": ["upload"]}, "multipart"), ({"tags": ["raed"]}, "Did you mean `read`")):
         with pytest.raises(toolrl.InputError, match=problem):

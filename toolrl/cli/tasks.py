@@ -16,9 +16,7 @@ def tasks(
     out: Annotated[
         Path | None, typer.Option(help="A .jsonl file. The default is the one that the recipe names.")
     ] = None,
-    count: Annotated[
-        int | None, typer.Option(min=1, help="The file's tasks in all. The default is 100 a tool.")
-    ] = None,
+    count: Annotated[int | None, typer.Option(min=1, help="In all. The default follows the number of tools.")] = None,
     writer: Annotated[str | None, typer.Option(metavar="MODEL|URL", help="The default is granite-4.0-350m.")] = None,
     values: Annotated[Path | None, typer.Option(help="Lists of values by argument, in YAML or JSON.")] = None,
     requests: Annotated[Path | None, typer.Option(help="Requests to label, or the corrected doubtful ones.")] = None,

@@ -154,9 +154,9 @@ def written_view(written: Written) -> Iterator[Table]:
 
 def parity_table(parity: Parity) -> Table:
     mean, low, high = (f"{100 * each:+.1f}" for each in vars(parity.difference).values())
-    caption = f"The file less the checkpoint: {mean} points ({low} to {high})."
+    caption = f"The file less the checkpoint: {mean} points ({low} to {high}). {parity.model_made or ''}"
     headings = f"{parity.tasks} held-out tasks", "Correct", "95% interval", "Size", "An episode"
-    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, caption=caption)
+    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, caption=safe(caption.strip()))
     for name, each in (("Checkpoint, in toolrl", parity.checkpoint), ("File, in llama.cpp", parity.file)):
         table.add_row(name, *estimate_cells(each.accuracy), f"{each.bytes / 1e6:,.0f} MB", f"{each.seconds:.2f} s")
     return table

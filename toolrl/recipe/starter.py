@@ -253,7 +253,7 @@ def _openapi(location: str, folder: Path) -> dict[str, Any]:
         "type": "openapi",
         "path": location if is_url(location) else os.path.relpath(location, folder),
     }
-    entry["url"] = server_of(description.value, location) or "http://localhost:8000"
+    entry["url"] = server_of(description.value, location) or server_of(description.value, "http://localhost:8000")
     usable = [each for each in OpenApi(type="openapi", path=location).chosen(description) if not each.problem]
     if not usable:
         raise InputError(f"{location} has no operation that can be a tool.")

@@ -82,25 +82,30 @@ def write_tasks(
 
         if requests:
             labeller = Labeller(tools, file)
-            if left := labeller.take_corrections(read_requests(requests)):
+            if left := labeller.take_corrections(read_requests(requests), observer):
                 loop.wait_for(labeller.label(left, count, open_writer(), observer))
             return file.summary(list(executors), labeller.doubtful if labeller.doubtful.exists() else None)
         lists = read_lists(values, tools) if values else {}
         safe = {name for name, each in executors.items() if each.only_reads}
         if unknown := [name for name, each in executors.items() if name not in safe and each.mode == "live"]:
-            why = "Give one that only reads `side_effects: false`, and its results will supply values and chains"
+            why = "One that only reads can supply values and chains: give it an entry of its own, with `side_effects: false`"
             observer.note("Not run", f"{', '.join(unknown)}. {why}")
         count = count or min(max(_TASKS_A_TOOL * len(tools), _FEWEST), _MOST)
+        errors: dict[str, str] = {}
         if len(file.rows) < count:
-            loop.wait_for(Drafter(executors, safe, lists, open_writer(), file, env.tasks.seed).fill(count, observer))
+            drafter = Drafter(executors, safe, lists, open_writer(), file, env.tasks.seed)
+            loop.wait_for(drafter.fill(count, observer))
+            errors = drafter.errors
     written = file.summary(list(executors))
-    if not written.tasks:
+    uncovered = [name for name in executors if not written.coverage[name]]
+    failed = "".join(f"\n  `{name}` failed with: {errors[name]}" for name in uncovered if name in errors)
+    if len(uncovered) == len(executors):
         reasons = "; ".join(f"{number}: {reason}" for reason, number in written.dropped.items())
-        raise WorkError(f"Every draft was dropped ({reasons}). Give --values, or a larger --writer.")
+        raise WorkError(f"Every call was dropped ({reasons}).{failed or ' Give --values, or a larger --writer.'}")
     if written.tasks < count:
         observer.warn(
             f"Only {written.tasks:,} of {count:,} tasks could be written. Give more --values, or a larger --writer."
         )
-    if uncovered := [name for name in executors if not written.coverage[name]]:
-        observer.warn(f"No task calls {', '.join(uncovered)}, so the model won't learn to.")
+    if uncovered:
+        observer.warn(f"No task calls {', '.join(uncovered)}, so the model won't learn to.{failed}")
     return written

@@ -10,23 +10,21 @@ from typing import Any
 
 from toolrl.episode import WRITTEN_BY, Task, ToolCall
 from toolrl.errors import WorkError
-from toolrl.rewards.matching import same_json
 from toolrl.runs.observer import Observer
 from toolrl.runtime.faults import is_outage
 from toolrl.runtime.seeds import seed_of
 from toolrl.runtime.workers.jobs import as_text
+from toolrl.synthesis.recovery import LOST_VALUE, Dropped, Recovery, leaves, states
 from toolrl.synthesis.task_file import CHAIN, NO_CALL, TaskFile
-from toolrl.synthesis.values import MISSING, Lists, Values, fitted, found_in, key_of, words_of
-from toolrl.synthesis.writer import AT_ONCE, NO_TOOL, STYLES, TOPICS, Writer, about
+from toolrl.synthesis.values import MISSING, Lists, Values, fitted, found_in, is_a_choice, key_of, words_of
+from toolrl.synthesis.writer import AT_ONCE, STYLES, TOPICS, Writer, about
 from toolrl.tools.executor import Executor
 
 _SHARES = {NO_CALL: 0.06, CHAIN: 0.15}
 _TRIAL_CALLS, _LISTS_OF_IDEAS = 4, 4
 _MISSES_TO_GIVE_UP = 48
-
-
-class Dropped(Exception):
-    """Why a draft is no task."""
+_TAKE_CODE = ("sql", "python")
+_WORD = re.compile(r"[A-Z]?[^\W_A-Z]+|[A-Z]+")
 
 
 @dataclass(frozen=True)
@@ -39,23 +37,6 @@ class Link:
     argument: str
 
 
-def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | list):
-        for key, member in value.items() if isinstance(value, dict) else ((name, each) for each in value):
-            yield from leaves(member, key)
-    else:
-        yield name, value
-
-
-def states(request: str, value: Any) -> bool:
-    """Whether it holds the value whole, in any case. A number that is part of a longer one doesn't count."""
-    if isinstance(value, bool) or value is None:
-        return False
-    text = as_text(int(value) if isinstance(value, float) and value.is_integer() else value)
-    pattern = r"[\s_]+".join(map(re.escape, re.split(r"[\s_]+", text.strip())))
-    return re.search(rf"(?<!\w)(?<!\d[.,]){pattern}(?!\w|[.,]\d)", request, re.IGNORECASE) is not None
-
-
 class Drafter:
     """Fills a task file. `safe` names the tools that may be run."""
 
@@ -64,10 +45,13 @@ class Drafter:
     ) -> None:
         self._executors, self._safe, self._writer, self._file, self._seed = executors, safe, writer, file, seed
         self._tools = {name: executor.tool for name, executor in executors.items()}
-        self._values, self._links = Values(lists, file.progress.setdefault("ideas", {})), list[Link]()
+        self._values, self._links = Values(lists, {}), list[Link]()
+        self._recovery = Recovery(self._tools, writer)
+        self.errors: dict[str, str] = {}  # Each tool's first.
 
     async def fill(self, count: int, observer: Observer) -> None:
         file, by = self._file, {WRITTEN_BY: await self._writer.name()}
+        self._values.ideas = file.progress.setdefault("ideas", {}).setdefault(by[WRITTEN_BY], {})
         await self._explore()
         misses, kinds = (
             Counter[str](),
@@ -111,7 +95,7 @@ class Drafter:
                 drawn = [self._values.arguments(tool, rng) for _ in range(_TRIAL_CALLS)]
                 for arguments in drawn if tool.parameters.get("required") else [dict[str, Any](), *drawn]:
                     if arguments is not None and not any((e.name, e.arguments) == (name, arguments) for e in results):
-                        results.append(call := await self._run(ToolCall(name, arguments)))
+                        results.append(call := await self._run(ToolCall(name, arguments), whole=True))
                         self._values.remember(tool, call.result or "")
         links = (link for call in results if call.succeeded and call.arguments for link in self._links_from(call))
         self._links = list(dict.fromkeys(links))
@@ -134,15 +118,19 @@ class Drafter:
                 # A bare `id` is that of the thing which the second tool is named for.
                 keys = [f"{word}_id" for word in words_of(name)] if key == "id" else [key]
                 for key in (key for key in keys if len(found.get(key, ())) == 1 and found[key][0] not in given):
-                    if not schema.get("enum") and fitted(tool, schema, found[key][0]) is not MISSING:
+                    if not is_a_choice(tool, argument) and fitted(tool, schema, found[key][0]) is not MISSING:
                         yield Link(call.name, key, name, argument)
 
-    async def _run(self, call: ToolCall) -> ToolCall:
-        executor = self._executors[call.name]
+    async def _run(self, call: ToolCall, whole: bool = False) -> ToolCall:
+        """A `whole` result is not cut, so that a long list can still be read as JSON."""
+        executor = self._executors[call.name].uncut() if whole else self._executors[call.name]
         if call.name in self._safe or executor.mode == "record":
             error = await executor.execute(call, Task(0, []))
             if error and is_outage(error) and executor.tool.remote:
-                raise WorkError(f"The tool `{call.name}` is unavailable: {call.error}. Run it again to go on.")
+                remedy = f"Run it again to go on, or leave that tool out with `modes: {{{call.name}: deny}}`."
+                raise WorkError(f"The tool `{call.name}` is unavailable: {call.error}. {remedy}")
+        if call.error:
+            self.errors.setdefault(call.name, call.error[:200])
         return call
 
     async def _call(self, name: str, rng: random.Random, given: dict[str, Any] | None = None) -> ToolCall:
@@ -153,45 +141,41 @@ class Drafter:
     async def _checked(self, call: ToolCall) -> ToolCall:
         if (await self._run(call)).error:
             raise Dropped("its call fails")
-        if self._file.runs_its_calls and not call.result:
+        if self._file.runs_its_calls and not (call.ran and call.result):
             raise Dropped(f"`{call.name}` was not run, so its answer is unknown")
         return call
 
     async def _draft(self, kind: str, attempt: int) -> tuple[str, list[ToolCall]]:
         rng, seed = random.Random(seed_of(self._seed, attempt)), seed_of(self._seed, attempt, "words")
         if kind == NO_CALL:
-            request, calls, stated = (
-                await self._writer.other_request(rng.choice(TOPICS), seed),
-                list[ToolCall](),
-                dict[str, Any](),
-            )
-        else:
-            action, calls, stated = await (self._chain(rng) if kind == CHAIN else self._single(kind, rng))
-            details = [
-                (" ".join(re.findall(r"[A-Z]?[^\W_A-Z]+|[A-Z]+", name)).lower(), as_text(v))
-                for name, v in leaves(stated)
-            ]
-            rng.shuffle(details)
-            request = await self._writer.request(action, details, rng.choice(STYLES), seed)
-        if not request:
-            raise Dropped("the writer gave no request, or spoke as the assistant")
-        if len(calls) == 1 and (said := self._without_omitted(request, calls[0])) != calls[0].arguments:
+            request = _required(await self._writer.other_request(rng.choice(TOPICS), seed))
+            await self._recovery.require_tool(request, [])
+            return request, []
+        if kind != CHAIN and self._executors[kind].kind in _TAKE_CODE:
+            return await self._draft_code(kind, rng, seed)
+        action, calls, stated = await (self._chain(rng) if kind == CHAIN else self._single(kind, rng))
+        details = [(" ".join(_WORD.findall(name)).lower(), as_text(value)) for name, value in leaves(stated)]
+        rng.shuffle(details)
+        request, drawn = _required(await self._writer.request(action, details, rng.choice(STYLES), seed)), calls[0]
+        if kind != CHAIN and (said := self._recovery.without_omitted(request, drawn)) != drawn.arguments:
             calls, stated = [await self._checked(ToolCall(kind, said))], {kind: said}
-        await self._require_recoverable(request, calls, stated)
+        omitted = [(drawn.name, name) for name in drawn.arguments if name not in calls[0].arguments]
+        await self._recovery.require(request, calls, stated, omitted)
         return request, calls
 
-    def _without_omitted(self, request: str, call: ToolCall) -> dict[str, Any]:
-        """A writer often leaves an optional name out altogether. The request is then right for the call without it."""
-        required = self._tools[call.name].parameters.get("required", ())
-        kept = {
-            name: value
-            for name, value in call.arguments.items()
-            if name in required
-            or not self._is_a_name(call.name, name, value)
-            or states(request, value)
-            or any(word[:5] in request.lower() for word in re.findall(r"\w{4,}", value.lower()))
-        }
-        return kept or call.arguments
+    async def _draft_code(self, name: str, rng: random.Random, seed: int) -> tuple[str, list[ToolCall]]:
+        """No request holds a query word for word. It is recovered if the writer's own gets the same result."""
+        call = await self._call(name, rng)
+        code = " ".join(as_text(value) for _, value in leaves(call.arguments))
+        request = _required(await self._writer.question_for(self._tools[name], code, seed))
+        again = [each for each in await self._writer.calls_for(request) or () if each.name == name]
+        if states(request, code) or len(again) != 1:
+            raise Dropped(LOST_VALUE)
+        if again[0].arguments != call.arguments and not (
+            call.ran and (await self._run(again[0])).result == call.result
+        ):
+            raise Dropped(LOST_VALUE)
+        return request, [call]
 
     async def _single(self, name: str, rng: random.Random) -> tuple[str, list[ToolCall], dict[str, Any]]:
         call = await self._call(name, rng)
@@ -209,28 +193,8 @@ class Drafter:
         action = f"{about(second)} Say which one by its {' and '.join(first.arguments).replace('_', ' ')}."
         return action, [first, then], {first.name: first.arguments, then.name: own}
 
-    async def _require_recoverable(self, request: str, calls: list[ToolCall], stated: dict[str, Any]) -> None:
-        """A value is in the request, or the writer gets it back from there. So must it get the tool."""
-        unsaid = [
-            (name, argument, value)
-            for name, arguments in stated.items()
-            for argument, value in arguments.items()
-            if not all(states(request, each) for _, each in leaves(value))
-        ]
-        if calls[1:] and any(
-            states(request, v) for k, v in calls[1].arguments.items() if k not in stated[calls[1].name]
-        ):
-            raise Dropped("its request gives away what the first call is to find")
-        # A name that is not there can't be guessed, so only a choice, a number or a longer expression is asked back.
-        if any(self._is_a_name(name, argument, value) for name, argument, value in unsaid):
-            raise Dropped("a value can't be recovered from its request")
-        if unsaid:
-            again = {call.name: call.arguments for call in await self._writer.calls_for(request) or ()}
-            if not all(same_json(again.get(name, {}).get(argument), value) for name, argument, value in unsaid):
-                raise Dropped("a value can't be recovered from its request")
-        elif await self._writer.tool_for(request) not in ([call.name for call in calls] or [NO_TOOL]):
-            raise Dropped("its tool can't be recovered from its request" if calls else "a tool seems to fit it")
 
-    def _is_a_name(self, tool: str, argument: str, value: Any) -> bool:
-        is_choice = "enum" in as_text(self._tools[tool].parameters.get("properties", {}).get(argument))
-        return isinstance(value, str) and not is_choice and re.fullmatch(r"[^\W\d][\w '&.-]*", value) is not None
+def _required(request: str | None) -> str:
+    if not request:
+        raise Dropped("the writer gave no request, or spoke as the assistant")
+    return request

@@ -6,14 +6,16 @@ import io
 import json
 import re
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from toolrl.episode import BY_A_PERSON, LABELLED_BY, ToolCall
 from toolrl.errors import InputError
 from toolrl.runs.observer import Observer
 from toolrl.runtime.files import write_atomically
 from toolrl.runtime.seeds import seed_of
-from toolrl.synthesis.task_file import TaskFile
+from toolrl.synthesis.task_file import TaskFile, spelling
 from toolrl.synthesis.writer import AT_ONCE, NO_TOOL, Writer
 from toolrl.tasks.function_calls import read_expected_calls
 from toolrl.tasks.readers.files import read_rows
@@ -21,9 +23,11 @@ from toolrl.tasks.readers.text import read_text
 from toolrl.tasks.records import PROMPT_NAMES, Record, loose, plain_words
 from toolrl.tools.base import Tool
 from toolrl.tools.executor import argument_problems, unknown_tool
+from toolrl.yaml_document import Document
 
 _SAMPLES, _TEMPERATURE = 3, 0.7
 _COLUMNS, _ACCEPT = ("request", "correction", "guess", "other_guesses"), "ok"
+_NAMES = ("request", "requests", *PROMPT_NAMES, "sentence", "utterance")
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
@@ -34,7 +38,7 @@ def _as_cell(text: str) -> str:
 
 def _request_in(row: Record) -> str:
     columns = {loose(column): column for column in row.values}
-    names = [columns[name] for name in ("request", *PROMPT_NAMES, "sentence", "utterance") if name in columns]
+    names = [columns[name] for name in _NAMES if name in columns]
     if not names and len(columns) > 1:
         raise row.error(f"can't tell which column holds the requests. Call it `request`: {', '.join(row.values)}")
     text = row.values[(names or [*row.values])[0]]
@@ -44,14 +48,29 @@ def _request_in(row: Record) -> str:
     return text[1:] if "correction" in columns and text.startswith("'") and _FORMULA.match(text) else text
 
 
+def _rows_of(path: Path) -> list[Record]:
+    suffix = path.suffix.lower()
+    if suffix in (".parquet", ".xlsx", ".gz"):
+        return list(read_rows(str(path), []))
+    text = read_text(path)
+    lines: Any = text.splitlines()
+    if suffix in (".yaml", ".yml") or (suffix == ".json" and re.match(r'\s*\[\s*"', text)):
+        if not isinstance(lines := Document.parse(text, str(path)).value, list):
+            raise InputError(f"{path} must hold a list of requests.")
+    elif suffix in (".csv", ".tsv") and lines and not re.search("[,;\t|]", lines[0]):  # one column, named or not
+        lines = ["" if loose(lines[0].strip('"')) in _NAMES else lines[0], *lines[1:]]
+        lines = [",".join(cells) for cells in csv.reader(line + "\n" for line in lines)]
+    elif suffix in (".csv", ".tsv", ".json", ".jsonl", ".ndjson"):
+        return list(read_rows(str(path), []))
+    return [
+        Record(each if isinstance(each, dict) else {"request": each}, f"{path.name}, line {n}")
+        for n, each in enumerate(lines, 1)
+    ]
+
+
 def read_requests(path: Path) -> list[tuple[str, Record]]:
-    """A table, or a text file with one on each line."""
-    if path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".gz"):
-        rows = list(read_rows(str(path), []))
-    else:
-        lines = enumerate(read_text(path, in_lines=True).splitlines(), 1)
-        rows = [Record({"request": line}, f"{path.name}, line {number}") for number, line in lines]
-    if not (requests := [(text, row) for row in rows if (text := _request_in(row))]):
+    """A table, a list, or a text file with one on each line."""
+    if not (requests := [(text, row) for row in _rows_of(path) if (text := _request_in(row))]):
         raise InputError(f"{path} holds no requests.")
     return requests
 
@@ -71,24 +90,33 @@ class Labeller:
                 return f"`{call.name}` has {problem}"
         return None
 
-    def take_corrections(self, requests: list[tuple[str, Record]]) -> list[str]:
-        """Adds those that a person has filled in. Returns those that still need the teacher."""
+    def take_corrections(self, requests: list[tuple[str, Record]], observer: Observer) -> list[str]:
+        """Adds those that a person has filled in, in the place of any label. Returns those that need the teacher."""
         corrected = []
         for request, row in requests:
             said = row.values.get("correction")
-            said = row.values.get("guess") if str(said).strip().lower() == _ACCEPT else said
+            if str(said).strip().lower() == _ACCEPT and not (said := row.values.get("guess")):
+                raise row.error(f"there is no guess to accept. Write the call, or `{NO_TOOL}`.")
             if said is not None and str(said).strip():
                 listed = [] if str(said).strip().lower() == NO_TOOL else read_expected_calls(said, row)
                 if problem := self._problem(calls := [each.as_call() for each in listed]):
                     raise row.error(problem)
                 corrected.append((request, calls))
         for request, calls in corrected:
+            self._file.forget(request)
             self._file.add(request, calls, {LABELLED_BY: BY_A_PERSON})
         self._file.save()
-        waiting = {plain_words(text) for text, _ in read_requests(self.doubtful)} if self.doubtful.exists() else set()
-        skipped = waiting | self._file.held_out
-        distinct = {plain_words(text): text for text, _ in reversed(requests)}
-        return [text for key, text in reversed(distinct.items()) if key not in skipped and not self._file.has(text)]
+        if corrected:
+            self._save_doubtful([], {spelling(request) for request, _ in corrected})
+        distinct = {spelling(text): text for text, _ in reversed(requests)}
+        own = [text for text in reversed(distinct.values()) if plain_words(text) not in self._file.held_out]
+        if len(own) < len(requests):
+            observer.note("Passed over", f"{len(requests) - len(own):,} requests that are repeated, or held out")
+        waiting = {spelling(text) for text, _ in self._waiting()}
+        return [text for text in own if spelling(text) not in waiting and not self._file.has(text)]
+
+    def _waiting(self) -> list[tuple[str, Record]]:
+        return read_requests(self.doubtful) if self.doubtful.exists() else []
 
     async def label(self, requests: list[str], count: int | None, writer: Writer, observer: Observer) -> None:
         file, by = self._file, {LABELLED_BY: await writer.name()}
@@ -105,20 +133,24 @@ class Labeller:
                 votes = Counter(map(_spelled, valid))
                 if [*votes.values()] != [_SAMPLES]:
                     guesses = [guess for guess, _ in votes.most_common()] or [""]
-                    doubtful.append([_as_cell(request), "", guesses[0], " ; ".join(guesses[1:])])
+                    cells = _as_cell(request), "", guesses[0], " ; ".join(guesses[1:])
+                    doubtful.append(dict(zip(_COLUMNS, cells, strict=True)))
                     file.dropped["the teacher's samples disagree" if valid else "the teacher's calls are broken"] += 1
                 elif count is None or len(file.rows) < count:
                     file.add(request, valid[0], by)
                 observer.advance()
-            self._add_doubtful(doubtful)
+            self._save_doubtful(doubtful)
             file.save()
 
-    def _add_doubtful(self, rows: list[list[str]]) -> None:
-        """After what is there, which a person may have begun to correct."""
-        if rows:
-            csv.writer(added := io.StringIO()).writerows(rows if self.doubtful.exists() else [_COLUMNS, *rows])
-            old = read_text(self.doubtful).rstrip("\r\n") + "\r\n" if self.doubtful.exists() else ""
-            write_atomically(self.doubtful, "\ufeff" + old + added.getvalue())  # the mark tells Excel the encoding
+    def _save_doubtful(self, added: list[dict[str, str]], settled: Collection[str] = ()) -> None:
+        """The others stay as a person has left them, whatever a spreadsheet has done to the separators."""
+        waiting = [(text, row.values) for text, row in self._waiting() if spelling(text) not in settled]
+        if not (rows := [values | {"request": _as_cell(text)} for text, values in waiting] + added):
+            return self.doubtful.unlink(missing_ok=True)
+        table = csv.DictWriter(written := io.StringIO(), list(dict.fromkeys([*_COLUMNS, *rows[0]])))
+        table.writeheader()
+        table.writerows(rows)
+        write_atomically(self.doubtful, "\ufeff" + written.getvalue())  # the mark tells Excel the encoding
 
 
 def _spelled(calls: list[ToolCall]) -> str:

@@ -1,4 +1,4 @@
-"""The file that tasks are written to. It only grows, and is whole after any stop."""
+"""The file that tasks are written to. It is whole after any stop, and only a correction replaces a task."""
 
 import json
 import re
@@ -59,7 +59,7 @@ class TaskFile:
             text = read_text(self.path, "utf-8") if self.path.exists() else ""
             self.rows = [json.loads(line) for line in text.split("\n") if line.strip()]
             is_ours = not self.rows or any(WRITTEN_BY in row or LABELLED_BY in row for row in self.rows)
-            self._said = {plain_words(row[self.prompt_column]) for row in self.rows}
+            self._said = {spelling(row[self.prompt_column]) for row in self.rows}
             self._words = [(_words(row[self.prompt_column]), row[self.calls_column]) for row in self.rows]
             self.coverage([])
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -79,7 +79,7 @@ class TaskFile:
         return isinstance(self.spec.reference, str)
 
     def has(self, request: str) -> bool:
-        return plain_words(request) in self._said
+        return spelling(request) in self._said
 
     def add(self, request: str, calls: list[ToolCall], about: dict[str, Any], is_chain: bool = False) -> str | None:
         """Returns why it is dropped, if it is. Requests that differ in a value are no duplicates."""
@@ -98,9 +98,14 @@ class TaskFile:
             else {}
         )
         self.rows.append({self.prompt_column: request, self.calls_column: listed, **answer, **about})
-        self._said.add(plain_words(request))
+        self._said.add(spelling(request))
         self._words.append((words, listed))
         return None
+
+    def forget(self, request: str) -> None:
+        if self.has(request):
+            self.rows = [row for row in self.rows if spelling(row[self.prompt_column]) != spelling(request)]
+            self._said.remove(spelling(request))
 
     def coverage(self, tools: list[str]) -> Counter[str]:
         counts = Counter(dict.fromkeys(tools, 0))
@@ -123,6 +128,11 @@ class TaskFile:
         return Written(
             self.path, len(self.rows), dict(self.coverage(tools)), dict(self.dropped.most_common()), doubtful
         )
+
+
+def spelling(request: str) -> str:
+    """The same for requests that differ only in case, spacing or their last mark."""
+    return " ".join(request.casefold().split()).rstrip(".!? ")
 
 
 def _line(row: dict[str, Any]) -> str:

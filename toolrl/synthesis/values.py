@@ -30,28 +30,56 @@ def read_lists(path: Path, tools: list[Tool]) -> Lists:
     """A YAML or JSON mapping of arguments to lists, or of tools to such mappings."""
     text = read_text(path)
     try:
-        given = json.loads(text) if path.suffix == ".json" else Document.parse(text, str(path)).value
+        document = Document(str(path), json.loads(text)) if path.suffix == ".json" else Document.parse(text, str(path))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(given, dict):
+    if not isinstance(document.value, dict):
         raise InputError(f"{path} must map each argument to a list of values, as in `city: [Oslo, Lima]`.")
+    given: dict[tuple[str, ...], Any] = {}
+    for key, value in document.value.items():
+        given |= {(key, name): each for name, each in value.items()} if isinstance(value, dict) else {(key,): value}
+    takers: dict[str, list[tuple[Tool, Any]]] = defaultdict(list)
+    for tool, (name, schema) in ((tool, each) for tool in tools for each in _properties_in(tool.parameters)):
+        for key in (name, f"{tool.name}.{name}"):
+            takers[key] += [(tool, schema), (tool, {"anyOf": [*_items_of(schema)] or [False]})]
     lists: Lists = {}
-    for key, value in given.items():
-        lists |= {f"{key}.{name}": each for name, each in value.items()} if isinstance(value, dict) else {key: value}
-    known = [key for tool in tools for name in _names_in(tool.parameters) for key in (name, f"{tool.name}.{name}")]
-    for key, values in lists.items():
-        if key not in known:
-            raise InputError(f"{path}: no tool has the argument `{key}`. {suggest(key, dict.fromkeys(known))}"[:600])
+    for place, values in given.items():
+        if (key := ".".join(place)) not in takers:
+            raise InputError(f"{path}: no tool has the argument `{key}`. {suggest(key, takers)}"[:600])
         if not (isinstance(values, list) and values):
             raise InputError(f"{path}: `{key}` must be a list of values.")
+        # Where text is wanted, `3.10` and `+47` are the text as typed.
+        lists[key] = [
+            document.typed.get((*place, n), value) if all(_wants_text(*each, value) for each in takers[key]) else value
+            for n, value in enumerate(values)
+        ]
+        if all(fitted(*taker, value) is MISSING for value in lists[key] for taker in takers[key]):
+            raise InputError(
+                f"{path}: none of the values of `{key}` fits its schema, {json.dumps(takers[key][0][1])[:200]}."
+            )
     return lists
 
 
-def _names_in(schema: Any) -> Iterator[str]:
+def _wants_text(tool: Tool, schema: Any, value: Any) -> bool:
+    return isinstance(value, int | float) and fitted(tool, schema, value) is not value
+
+
+def _items_of(schema: Any) -> Iterator[Any]:
+    for each in [schema, *schema.get("anyOf", ())] if isinstance(schema, dict) else ():
+        yield from [each["items"]] if isinstance(each, dict) and "items" in each else ()
+
+
+def is_a_choice(tool: Tool, argument: str) -> bool:
+    text = json.dumps(tool.parameters.get("properties", {}).get(argument))
+    defined = [tool.parameters.get("$defs", {}).get(name) for name in re.findall(r'#/\$defs/([^"]+)', text)]
+    return '"enum"' in text + json.dumps(defined)
+
+
+def _properties_in(schema: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(schema, dict):
-        yield from schema["properties"] if isinstance(schema.get("properties"), dict) else ()
+        yield from schema["properties"].items() if isinstance(schema.get("properties"), dict) else ()
     for member in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
-        yield from _names_in(member)
+        yield from _properties_in(member)
 
 
 def words_of(name: str) -> list[str]:
@@ -132,15 +160,15 @@ class _Draw:
         properties, required = schema.get("properties") or {}, schema.get("required") or []
         optional = [name for name in properties if name not in required and name not in given]
         self.rng.shuffle(optional)
-        # Where the user has listed some of them, those are the ones that matter.
-        optional = [name for name in optional if self._listed(name)] or optional
+        if self.rng.random() < 0.7:  # those that the user has listed matter most
+            optional.sort(key=lambda name: not self._listed(name))
         count = max(self.rng.choice(_OPTIONAL_COUNTS) if depth < 2 else 0, not (required or given))
         drawn = {name: self.value(name, properties.get(name, {}), depth + 1) for name in required if name not in given}
         if any(each is MISSING for each in drawn.values()):
             return MISSING
         for name in optional[: min(count, len(optional) // 2 + 1)]:
             value = self.value(name, properties[name], depth + 1)
-            if value not in (MISSING, {}) and not (
+            if value is not MISSING and not (
                 isinstance(properties[name], dict) and value == properties[name].get("default")
             ):
                 drawn[name] = value
@@ -186,10 +214,20 @@ class _Draw:
         if depth > _DEEPEST:
             return MISSING
         if kind == "object":
-            return (self.members(schema, depth, {}) or MISSING) if schema.get("properties") else {}
+            if schema.get("properties"):
+                return self.members(schema, depth, {}) or MISSING
+            values = schema.get("additionalProperties")
+            pair = (
+                self.value(f"{name}_name", {}, depth + 1),
+                self.value(name, values if isinstance(values, dict) else {}, depth + 1),
+            )
+            return MISSING if any(each is MISSING for each in pair) else {str(pair[0]): pair[1]}
         if kind == "array":
             count = min(max(rng.randint(1, 3), schema.get("minItems", 0)), schema.get("maxItems", 8), 8)
-            items = [self.value(name, schema.get("items", {}), depth + 1) for _ in range(count)]
+            items = [
+                self.value(name, each, depth + 1)
+                for each in schema.get("prefixItems") or [schema.get("items", {})] * count
+            ]
             return MISSING if any(each is MISSING for each in items) else items
         if kind in ("integer", "number"):
             return _number(schema, kind, rng)
@@ -198,7 +236,7 @@ class _Draw:
         if (text := _formatted(schema.get("format"), rng)) is not None:
             return text
         place = f"{self.tool.name}.{name}"
-        if place not in self.values.ideas:
+        if not self.values.ideas.get(place):
             self.values.lacking[place] = self.tool, name, schema
         ideas = [*self.values.ideas.get(place, ()), *(schema.get("examples") or ())]
         return rng.choice(ideas) if ideas else MISSING
@@ -210,7 +248,7 @@ def _number(schema: dict[str, Any], kind: str, rng: random.Random) -> float:
     high = schema.get("maximum", schema.get("exclusiveMaximum", math.inf))
     low, high = max(low, min(0, high - 1)), min(high, max(low, 0) + rng.choice((10, 10, 100, 1000)))
     if step := schema.get("multipleOf"):
-        return step * math.ceil(rng.uniform(low, high) / step)
+        return round(step * math.ceil(rng.uniform(low, high) / step), 10)
     if kind == "integer" or (high - low > 2 and rng.random() < 0.6):
         return rng.randint(math.ceil(low), max(math.ceil(low), math.floor(high)))
     return round(rng.uniform(low, high), 2)

@@ -19,6 +19,7 @@ from toolrl.tools.base import Tool
 DEFAULT_WRITER = "ibm-granite/granite-4.0-350m"
 NO_TOOL = "none"
 AT_ONCE = 64
+_LONGEST_DESCRIPTION = 2000
 _KEY_VARIABLE = "TOOLRL_WRITER_KEY"
 _WORDING = (
     "You write what a user says to an assistant. Given an action and its details, reply with one natural request for "
@@ -141,13 +142,20 @@ class Writer:
         question = f"Write one short question that a person might ask about {topic}. Reply with the question alone."
         return await self._sentence([_user(question)], 40, 1.0, seed)
 
+    async def question_for(self, tool: Tool, code: str, seed: int) -> str | None:
+        question = (
+            f"A tool is described as: {tool.description[:_LONGEST_DESCRIPTION]}\nIt is given this:\n{code}\n\n"
+            "Write the question, in plain words and with no code, that this answers. Reply with the question alone."
+        )
+        return await self._sentence([_user(question)], 64, 0.7, seed)
+
     async def ideas(self, tool: Tool, name: str, schema: dict[str, Any], seed: int) -> list[str]:
         question = (
-            f"A function is described as: {about(tool)}\nGive 6 varied, realistic values for its argument `{name}`. "
-            f"{str(schema.get('description', ''))[:300]}"
+            f"A tool is described as: {tool.description[:_LONGEST_DESCRIPTION] or tool.name}\n"
+            f"Give 6 varied, realistic values for its argument `{name}`. {str(schema.get('description', ''))[:300]}"
         )
         shape = {"type": "array", "items": {"type": "string"}, "minItems": 6, "maxItems": 6}
-        found = await self._json(question, shape, 160, 0.9, seed)
+        found = await self._json(question, shape, 256, 0.9, seed)
         return (
             [each.strip() for each in found if isinstance(each, str) and each.strip()]
             if isinstance(found, list)

@@ -71,10 +71,27 @@ class Executor:
         return self.mode == "live" and (self.tool.side_effects if stated is None else stated)
 
     @property
+    def kind(self) -> str | None:
+        return getattr(self._policy, "type", None)
+
+    @property
     def only_reads(self) -> bool:
-        """Whether that is known. Nothing says so of a user's function, or of a package's tool, but the recipe."""
-        is_known = self._policy.side_effects is False or getattr(self._policy, "type", None) in _SAY_IF_THEY_WRITE
+        """Whether that is known. Nothing says so of a user's function, or of a package's tool, but the recipe.
+
+        Its word counts for a server's write only if the entry names that tool, as it may have meant another.
+        """
+        if self._policy.side_effects is False and self.tool.side_effects:
+            named = getattr(self._policy, "allow", None) or getattr(self._policy, "operations", None) or ()
+            return (
+                self.mode == "live"
+                and (self.kind == "http" or len(named) == 1)
+                and not getattr(self._policy, "tags", 0)
+            )
+        is_known = self._policy.side_effects is False or self.kind in _SAY_IF_THEY_WRITE
         return self.mode == "live" and is_known and not self.has_side_effects
+
+    def uncut(self) -> "Executor":
+        return Executor(self.tool, self._policy.model_copy(update={"max_result_chars": 10**6}), self._secrets)
 
     @property
     def lacks_a_mode(self) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
+import jsonschema
 import referencing
 from referencing.exceptions import NoSuchResource, Unresolvable
 
@@ -25,6 +26,7 @@ _KEPT = {
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minLength", "maxLength", "minItems", "maxItems"),
     *("uniqueItems", "minProperties", "maxProperties", "dependentRequired"),
 }
+_FREE = {"description", "default", "examples", "const", "format", "required"}
 
 
 class Unusable(Exception):
@@ -131,7 +133,9 @@ class Schemas:
             if hidden and isinstance(schema.get("required"), list):
                 schema["required"] = [name for name in schema["required"] if name not in hidden]
         # In the file's order, which a set's would not be in every process.
-        return _from_3_0(dict(sorted(schema.items(), key=lambda pair: _place(pair[0], given))), given)
+        schema = _from_3_0(dict(sorted(schema.items(), key=lambda pair: _place(pair[0], given))), given)
+        _require_valid(json.dumps({key: schema[key] for key in sorted(schema.keys() & _KEPT - _FREE)}))
+        return schema
 
     def _define(self, ref: str, target: Node) -> str:
         if id(target.value) not in self._names:
@@ -159,6 +163,15 @@ class Schemas:
 
 
 _NESTING = {*_SCHEMA_LISTS, *_SCHEMA_MAPS, *_SUBSCHEMAS}
+
+
+@functools.cache
+def _require_valid(keywords: str) -> None:
+    """One schema's own keywords at a time, as most repeat, and checking a large file whole takes many seconds."""
+    try:
+        jsonschema.Draft202012Validator.check_schema(json.loads(keywords))
+    except jsonschema.SchemaError as error:
+        raise Unusable(f"one of its schemas has a bad `{error.absolute_path[0]}`, {str(error.instance)[:60]}") from None
 
 
 def _place(key: str, given: dict[str, Any]) -> int:

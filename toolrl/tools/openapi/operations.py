@@ -40,9 +40,9 @@ class Place:
     explode: bool = True
 
     def expand(self, value: Any) -> str:
+        if self.style == "deepObject":
+            return urlencode(list(_in_brackets(self.name, value)), quote_via=quote)
         value = json.dumps(value) if self.style == "json" else _texts(value)
-        if self.style == "deepObject" and isinstance(value, dict):
-            return urlencode({f"{self.name}[{key}]": each for key, each in value.items()}, quote_via=quote)
         name = quote(self.name, safe="")
         if self.style in _SEPARATORS and isinstance(value, list) and not self.explode:
             return f"{name}={_SEPARATORS[self.style].join(quote(each, safe='') for each in value)}"
@@ -50,6 +50,14 @@ class Place:
         # The variable has a name of its own, as RFC 6570 allows fewer letters in one than OpenAPI does.
         text = uritemplate.expand(f"{{{operator}zQ7{'*' * self.explode}}}", {"zQ7": value}).removeprefix("?")
         return re.sub(r"(^|[&;])zQ7(?=[=;]|$)", lambda found: found[1] + name, text) if operator in ("?", ";") else text
+
+
+def _in_brackets(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict | list):
+        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _in_brackets(f"{name}[{key}]", member)
+    elif value is not None:
+        yield name, spelled(value)
 
 
 def _texts(value: Any) -> Any:
@@ -81,6 +89,7 @@ class Operation:
     parameters: dict[str, Any] = field(default_factory=dict)
     places: dict[str, Place] = field(default_factory=dict)
     media_type: str | None = None
+    encodings: dict[str, Any] = field(default_factory=dict)
     needs_body: bool = False
 
     @property
@@ -122,9 +131,18 @@ class Operation:
             )
         return request
 
+    def _field(self, name: str, value: Any) -> str:
+        """Of a form. Brackets are the only way to keep a nested value's name."""
+        stated = self.encodings.get(name) or {}
+        is_nested = isinstance(value, dict) or (
+            isinstance(value, list) and any(isinstance(each, dict | list) for each in value)
+        )
+        style = stated.get("style") or ("deepObject" if is_nested else "form")
+        return Place("query", name, style, bool(stated.get("explode", True))).expand(value)
+
     def _encoded(self, body: Any) -> str:
         if self.media_type == _FORM and isinstance(body, dict):
-            return urlencode({key: _texts(each) for key, each in body.items() if each is not None}, doseq=True)
+            return "&".join(filter(None, (self._field(name, each) for name, each in body.items() if each is not None)))
         return json.dumps(body) if "json" in (self.media_type or "") else spelled(body)
 
 
@@ -188,11 +206,14 @@ def _add_arguments(operation: Operation, item: Node, details: Node, fixed: Colle
             raise Unusable(f"its body is {' or '.join(content)}, which a model can't write")
         operation.media_type = "application/json" if "*" in usable[0] else usable[0]
         schema_node = Node((content[usable[0]] or {}).get("schema") or {}, body.resolver)
+        operation.encodings = {**((content[usable[0]] or {}).get("encoding") or {})}
         is_required = body.value.get("required") is True
         if (members := schemas.members(schema_node)) and members[0]:
             operation.needs_body = is_required
             for name, schema in members[0].items():
                 add(Place("member", name), schema, name in members[1])
+        elif members and schema_node.followed().value.get("additionalProperties") is False:  # it can only be empty
+            operation.needs_body = is_required
         else:
             add(Place("body", "body"), schemas.convert(schema_node), is_required)
     operation.parameters = {"type": "object", "properties": properties, "required": required}

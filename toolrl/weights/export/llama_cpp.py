@@ -26,6 +26,7 @@ from toolrl.evaluation.metrics import Estimate
 from toolrl.evaluation.subjects import open_sampler, provenance_of
 from toolrl.modeling.source import weight_files
 from toolrl.recipe.schema import Recipe
+from toolrl.rollout.branches import unrepeatable_tools
 from toolrl.rollout.context import open_context
 from toolrl.rollout.policies import RolloutRequest
 from toolrl.rollout.runner import RolloutRunner
@@ -136,6 +137,7 @@ class Parity:
     checkpoint: Measured
     file: Measured
     difference: Estimate
+    model_made: str | None  # Says so if a model wrote the tasks.
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -154,6 +156,10 @@ def _latency(runner: RolloutRunner) -> float:
 def measure_parity(server: httpx.Client, file: Path, found: Checkpoint, recipe: Recipe, observer: Observer) -> Parity:
     """The checkpoint is not evaluated again if its run did so with the same weights, tasks and settings."""
     with open_context(recipe, found.model) as context:
+        if writing := [name for env in context.envs for name in unrepeatable_tools(env)]:
+            raise InputError(
+                f"That would run tools with side effects: {', '.join(writing)}. Serve it, and use `toolrl eval URL`."
+            )
         about, url = provenance_of(context), f"{str(server.base_url).rstrip('/')}/v1"
         endpoint = Endpoint(url=url, api_key=f"${{{_KEY_VARIABLE}}}", timeout=900.0, retries=0, concurrency=_SLOTS)
         served = RolloutRunner(ServedSampler(recipe, context.envs[0], endpoint), context.envs)
@@ -179,4 +185,5 @@ def measure_parity(server: httpx.Client, file: Path, found: Checkpoint, recipe: 
         Measured(own.metrics["accuracy"], sum(each.stat().st_size for each in files), seconds),
         Measured(of_file.metrics["accuracy"], file.stat().st_size, file_seconds),
         compare_results(of_file, own).difference,
+        own.model_made,
     )
