@@ -3,6 +3,7 @@
 A game takes about two seconds to generate and compile, so they are kept in the user's cache folder.
 """
 
+import contextlib
 import importlib.util
 import json
 import re
@@ -36,13 +37,14 @@ def _generate(folder: Path, seed: int, length: int) -> None:
     except textworld.generator.QuestGenerationError:
         pass
     (partial / "quest.json").write_text(json.dumps(quest))
-    partial.rename(folder)
+    with contextlib.suppress(OSError):  # another process has made the same game meanwhile
+        partial.rename(folder)
 
 
 def tasks(count: int, seed: int, length: int = 6, solved: int = 24) -> Iterator[dict[str, Any]]:
     """The first `solved` come with their walkthrough."""
     if importlib.util.find_spec("textworld") is None:
-        raise ImportError('these tasks need TextWorld. Run: pip install "toolrl[textworld]"')
+        raise ImportError('these tasks need TextWorld. In your clone of toolrl, run: pip install ".[textworld]"')
     number, made = seed * 100_000, 0
     while made < count:
         folder, number = _GAMES / f"{length}-{number}", number + 1

@@ -108,7 +108,8 @@ class ModelBackend:
         found = GenerationRequest(
             next(self._numbers), prompt, min(cap, limit - len(prompt)), self._context.chat.stop_ids, temperature, seed
         )
-        return replace(found, temperature=0.0) if not sampling["top_p"] else replace(found, top_p=sampling["top_p"])
+        is_greedy = not sampling["top_p"] or temperature < 1e-4  # dividing by less would overflow
+        return replace(found, temperature=0.0) if is_greedy else replace(found, top_p=sampling["top_p"])
 
     async def _reply(self, request: ChatRequest, say: Callable[[str], object]) -> Reply:
         chat, transcript = self._context.chat, self._transcript(request)
@@ -178,6 +179,6 @@ def serve_model(
 
         app: ASGIApp = make_app(backend_for, Path(checkpoint).name or "toolrl")
         if not key and ":" not in host:  # or a web page could reach it, by pointing its own name at this machine
-            app = TrustedHostMiddleware(app, ["localhost", host])
+            app = TrustedHostMiddleware(app, ["localhost", "127.0.0.1", host])
         stack.callback(lambda: http.wait_for(opened.aclose()))
         yield http.wait_for(opened.enter_async_context(listening(app, host, port)))

@@ -73,3 +73,14 @@ def test_live_side_effects_cannot_branch(sums):
     assert not errors(mode="record") and "live side effects: calculator" in errors()[0]
     with pytest.raises(toolrl.InputError, match="side effects"):
         toolrl.train(sums.folder / "config.yaml", sums.folder / "run")
+
+
+def test_a_branch_that_breaks_a_rule_earns_its_shared_turns_nothing_and_a_crash_costs_them_nothing():
+    cheat, honest, crashed = episode([0, 0], 0), episode([0, 0], 0), episode([0, 0], 0)
+    group = Group([cheat, honest, crashed, episode([0, 0], 1, (0, 1)), episode([0, 0], 1, (2, 1))])
+    for each in group.episodes:
+        each.rules = {"rule": each is not group.episodes[3]}
+    crashed.stop_reason = toolrl.StopReason.ENV_CRASHED
+    assign_advantages(group, Train())
+    assert cheat.turns[0].advantage == honest.turns[0].advantage < 0 < crashed.turns[0].advantage
+    assert crashed.turns[1].advantage < 0 and group.episodes[3].turns[1].advantage < 0

@@ -120,11 +120,15 @@ def load_estimator(name: str) -> Estimator:
         raise InputError(f"The estimator {name} can't be loaded: {describe(error)}") from error
 
 
-def _scored(episode: Episode, start: int = 0, branches: Sequence[Episode] = ()) -> Scored:
-    """From the turn `start` on. Its rewards are the means of its own and its `branches`', which are less noisy."""
+def _tier(episode: Episode) -> tuple[bool, ...]:
+    return episode.stop_reason != StopReason.ENV_CRASHED, *episode.rules.values()
+
+
+def _scored(episode: Episode, start: int, tree: list[Episode]) -> Scored:
+    """From the turn `start` on. Its rewards are the means of the `tree`, its continuations, which are less noisy."""
     told = [episode.opening[-1:], *(turn.observations for turn in episode.turns)][: len(episode.turns)]
     observations = [json.dumps([(message["role"], message["content"]) for message in each]) for each in told]
-    tree, rewards = [episode, *branches], [0.0] * len(episode.turns)
+    rewards = [0.0] * len(episode.turns)
     for number, turn in itertools.chain(*(enumerate(each.turns) for each in tree)):
         rewards[min(number, len(rewards) - 1)] += turn.reward / len(tree)
     return Scored(rewards[start:], statistics.fmean(each.outcome_reward for each in tree), observations[start:])
@@ -186,11 +190,14 @@ def _compare(episodes: list[Episode], settings: Train, start: int, branches: dic
     advantage of 0.
     """
     by_rules: dict[tuple[bool, ...], list[Episode]] = defaultdict(list)
-    for episode in episodes:
-        if episode.unscored is None:
-            by_rules[episode.stop_reason != StopReason.ENV_CRASHED, *episode.rules.values()].append(episode)
+    trees: dict[int, list[Episode]] = {}
+    for episode in (each for each in episodes if each.unscored is None):
+        # Shared turns are judged by their best-behaved continuations. The siblings' comparison blames the others.
+        own = [episode, *branches.get(id(episode), ())]
+        by_rules[best := max(map(_tier, own))].append(episode)
+        trees[id(episode)] = [each for each in own if _tier(each) == best]
     tiers = [by_rules[kept] for kept in sorted(by_rules)]
-    advantages = [_estimated([_scored(e, start, branches.get(id(e), ())) for e in tier], settings) for tier in tiers]
+    advantages = [_estimated([_scored(e, start, trees[id(e)]) for e in tier], settings) for tier in tiers]
     advantages = rank_by_constraints(advantages) if len(tiers) > 1 else advantages
     for episode, values in zip(itertools.chain(*tiers), itertools.chain(*advantages), strict=True):
         for turn, value in zip(episode.turns[start:], values, strict=True):

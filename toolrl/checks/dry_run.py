@@ -18,7 +18,7 @@ from toolrl.recipe.load import texts_in
 from toolrl.recipe.schema import Recipe, Train
 from toolrl.recipe.trl_settings import OPTIMIZER_KEYS, RL_KEYS, unused_settings
 from toolrl.rollout.agent_probe import probe_agent
-from toolrl.rollout.branches import unrepeatable_tools
+from toolrl.rollout.branches import why_no_branches
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.guidance import example_problem
 from toolrl.tasks.readers.text import detected
@@ -160,17 +160,12 @@ def _agent_findings(context: RolloutContext, env: Environment) -> _Found:
 
 def _branch_findings(context: RolloutContext, env: Environment) -> list[Finding]:
     """An error only where no environment can, as the setting would then do nothing."""
-
-    def obstacle(env: Environment) -> str | None:
-        if tools := unrepeatable_tools(env):
-            return (
-                f"A branch replays an episode's calls, and these have live side effects: {', '.join(tools)}. "
-                "Give them `mode: record`, or `side_effects: false` if a repeat is harmless"
-            )
-        return "Its episodes have one turn" if env.spec.max_turns == 1 or env.spec.tasks.calls else None
-
-    level: Level = "error" if all(map(obstacle, context.envs)) else "warning"
-    return [Finding("no_branching", level, f"`train.branch` can't be used. {why}.")] if (why := obstacle(env)) else []
+    level: Level = "error" if all(map(why_no_branches, context.envs)) else "warning"
+    return (
+        [Finding("no_branching", level, f"`train.branch` can't be used. {why}.")]
+        if (why := why_no_branches(env))
+        else []
+    )
 
 
 def _cost_findings(train: Train, env: Environment) -> _Found:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from toolrl.distributed.process_group import ProcessGroup
 from toolrl.envs.spec import TeacherModel
+from toolrl.errors import InputError
 from toolrl.experiments.validation import Accuracies, accuracies
 from toolrl.launch import launch
 from toolrl.recipe.schema import Recipe
@@ -22,6 +23,8 @@ _STEPS_TO_DISTIL = 0.25  # of the specialists' steps together
 
 def student_recipe(recipe: Recipe, teachers: dict[str, str], start: Path, steps: int) -> Recipe:
     """`teachers` are by environment. One that has none keeps its rewards alone."""
+    if recipe.model.lora and recipe.generation.engine == "server":
+        raise InputError("A server gets only the adapter, and lacks the merge that it belongs on. Use another engine.")
     envs = [
         env.model_copy(update={"teacher": TeacherModel(name=teachers[env.name])} if env.name in teachers else {})
         for env in recipe.environments
@@ -35,16 +38,18 @@ def student_recipe(recipe: Recipe, teachers: dict[str, str], start: Path, steps:
     }
     changes = {
         "model": recipe.model.model_copy(update={"name": str(start.absolute()), "revision": None}),
-        "train": recipe.train.model_copy(update=train | {"seed": (recipe.train.seed + 1000) % 2**32}),
+        "train": recipe.train.model_copy(
+            update=train | {"seed": (recipe.train.seed + 1000) % 2**32, "keep_checkpoints": 1}
+        ),
         "eval": recipe.eval.model_copy(update={"every": None, "set_aside": bool(recipe.validation_tasks)}),
     }
     return recipe.model_copy(update=changes | {"env": None, "envs": envs, "warm_start": None})
 
 
 def steps_taken(models: Sequence[str]) -> int:
-    """A warm start's update counts as a step."""
+    """Or their worth: a warm start's update samples nothing, and costs about an eighth of one."""
     runs = (each.run for each in map(find_checkpoint, models) if each.run)
-    return sum(line["kind"] in ("train", "warm_start") for run in runs for line in run.metrics())
+    return math.ceil(sum(len(run.metrics("train")) + len(run.metrics("warm_start")) / 8 for run in runs))
 
 
 def distil(student: Recipe, work: Path, out: Path, recipe: Recipe, observer: Observer) -> tuple[Merge, Accuracies]:

@@ -1,7 +1,6 @@
 """`toolrl merge`: a merge of the weights, with any episodes that it takes to choose a scale or to distil."""
 
 import re
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -47,6 +46,8 @@ def merge_models(
             observer.warn(warning)
         return made
     played, teachers = _played(own, models, given, overrides, trust, method.name == "distill")
+    if method.name == "distill" and (idle := [model for model in models if model not in teachers.values()]):
+        raise InputError(f"{idle[0]} has no environment of its own to teach. Merge models of one skill by `average`.")
     specialists: Accuracies = {}
     for env, model in teachers.items():
         own_figures = own_accuracies([model])
@@ -55,8 +56,15 @@ def merge_models(
     work = out.with_name(f"{out.name}-distill")
     start = work / "start" if method.name == "distill" else out
     if start.exists() and start != out:
-        if read_json(start / MERGE_FILE).get("models") != dict(zip(parents, models, strict=True)):
-            raise InputError(f"{work} holds the distillation of other models. Remove it, or choose another --out.")
+        begun = read_json(start / MERGE_FILE)
+        now: dict[str, object] = {"models": dict(zip(parents, models, strict=True)), "base": base and base.name}
+        now |= {"weights": [parent.weight for parent in parents.values()]} | (
+            {} if scale == "auto" else {"scale": scale}
+        )
+        if other := next((key for key in now if begun.get(key) != now[key]), None):
+            raise InputError(
+                f"{work} holds a distillation that differs in its {other}. Remove it, or choose another --out."
+            )
     else:
         if scale == "auto":
             total = sum(abs(parent.weight) for parent in parents.values()) or 1.0
@@ -66,7 +74,6 @@ def merge_models(
     if method.name == "distill":
         student = student_recipe(played, teachers, start, steps_taken(models) or 4 * (played.train.steps or 40))
         made, found = distil(_with_stated(student, played, overrides), work, out, saved or played, observer)
-        shutil.rmtree(work / "run" / "checkpoints")
         observer.note("The distillation's run", str(work / "run"))
     warn_of_lost_skills(found, specialists, observer)
     return made
@@ -75,9 +82,12 @@ def merge_models(
 def _with_stated(student: Recipe, played: Recipe, overrides: Sequence[str]) -> Recipe:
     """`--set train.steps` is the user's word on how long to distil."""
     keys = {key for each in overrides if each.startswith("train") for key in re.findall(r"\w+", each)}
-    stated = {key: getattr(played.train, key) for key in keys & {"steps", "minutes", "seed", "probes"}}
+    stated = {
+        key: getattr(played.train, key) for key in keys & {"steps", "minutes", "seed", "probes", "from_reference"}
+    }
     stated = {"steps": None} | stated if stated.get("minutes") else stated
-    return student.model_copy(update={"train": student.train.model_copy(update=stated)})
+    validating = {"eval": played.eval} if any(each.startswith("eval.every") for each in overrides) else {}
+    return student.model_copy(update={"train": student.train.model_copy(update=stated)} | validating)
 
 
 def _played(

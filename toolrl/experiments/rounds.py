@@ -13,14 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from toolrl.distributed.process_group import ProcessGroup
+from toolrl.envs.environment import open_environments
 from toolrl.envs.spec import EnvSpec
-from toolrl.errors import InputError
+from toolrl.errors import InputError, ToolrlError
 from toolrl.evaluation.metrics import Estimate
 from toolrl.experiments.distill import distil, steps_taken, student_recipe
 from toolrl.experiments.validation import choose_scale, mean_accuracy, own_accuracies, validated, warn_of_lost_skills
 from toolrl.launch import launch
 from toolrl.recipe.load import RECIPE_FILE, dump_recipe, load_recipe
 from toolrl.recipe.schema import Recipe, WarmStart
+from toolrl.rollout.branches import why_no_branches
 from toolrl.runs.folder import RunFolder
 from toolrl.runs.observer import Observer
 from toolrl.runs.resume import recipe_changes, with_saved_settings
@@ -149,6 +151,9 @@ class Rounds:
             start = dict(zip(("name", "revision"), self._newest(), strict=True))
         train = recipe.train.model_copy(update={"seed": (recipe.train.seed + number - 1) % 2**32})  # other tasks
         train = train if env.tasks.is_solved else train.model_copy(update={"from_reference": None})
+        if train.branch and not _can_branch(env):
+            self._observer.warn(f"`{env.name}` can't branch, so its specialist trains without that.")
+            train = train.model_copy(update={"branch": 0})
         changes = {"model": recipe.model.model_copy(update=start), "train": train, "envs": [env]}
         warm = recipe.warm_start
         warms_up = number == 1 and not self._shares_start and warm and (warm.teacher or env.tasks.is_solved)
@@ -232,21 +237,38 @@ class Rounds:
 
     def _publish(self, processes: int) -> None:
         """Validates each merge that has not been, and points `final` at the newest and `best` at the best."""
-        scores = {}
-        for merge in self._merges():
-            if not (path := merge / _VALIDATION_FILE).exists():
-                found = validated(merge, self._alone(processes), self._observer)
-                write_atomically(path, json.dumps({name: vars(each) for name, each in found.items()}) + "\n")
-                figures = ", ".join(f"{name} {each.mean:.0%}" for name, each in found.items())
-                self._observer.note(f"Merge {merge.name}, on validation", figures)
-                specialists = own_accuracies([*read_json(merge / MERGE_FILE)["models"].values()])
-                warn_of_lost_skills(found, specialists, self._observer)
-            scores[merge] = mean_accuracy({name: Estimate(**each) for name, each in read_json(path).items()})
-        for name, merge in (("final", [*scores][-1]), ("best", max(reversed(scores), key=scores.__getitem__))):
-            link = self._folder / f"{PARTIAL}{name}"
-            link.unlink(missing_ok=True)
-            link.symlink_to(merge.relative_to(self._folder))
-            link.replace(self._folder / name)
+        self._link("final", self._merges()[-1])
+        try:
+            for merge in (each for each in self._merges() if not (each / _VALIDATION_FILE).exists()):
+                self._validate(merge, processes)
+        except ToolrlError as error:  # a worker need only be able to run its own environment
+            self._observer.warn(f"A merge can't be validated here, so `best` may not be the best. {error}")
+        saved = {merge: read_json(merge / _VALIDATION_FILE) for merge in reversed(self._merges())}
+        scores = {
+            m: mean_accuracy({k: Estimate(**v) for k, v in own.items()}) if own else -1 for m, own in saved.items()
+        }
+        self._link("best", max(scores, key=scores.__getitem__))
+
+    def _validate(self, merge: Path, processes: int) -> None:
+        found = validated(merge, self._alone(processes), self._observer)
+        write_atomically(
+            merge / _VALIDATION_FILE, json.dumps({name: vars(each) for name, each in found.items()}) + "\n"
+        )
+        figures = ", ".join(f"{name} {each.mean:.0%}" for name, each in found.items())
+        self._observer.note(f"Merge {merge.name}, on validation", figures)
+        runs = [str(self._folder / name) for name in read_json(merge / MERGE_FILE)["models"]]
+        warn_of_lost_skills(found, own_accuracies(runs), self._observer)
+
+    def _link(self, name: str, merge: Path) -> None:
+        link = self._folder / f"{PARTIAL}{name}"
+        link.unlink(missing_ok=True)
+        link.symlink_to(merge.relative_to(self._folder))
+        link.replace(self._folder / name)
+
+
+def _can_branch(spec: EnvSpec) -> bool:
+    with open_environments([spec]) as (env,):
+        return why_no_branches(env) is None
 
 
 def _has_ended(run: RunFolder) -> bool:

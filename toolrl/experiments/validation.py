@@ -1,6 +1,7 @@
 """Judges merges on validation tasks: to choose a scale, to find the best, and to notice a lost skill."""
 
 import math
+import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -40,7 +41,7 @@ def validated(model: Path, recipe: Recipe, observer: Observer) -> Accuracies:
 def own_accuracies(models: Sequence[str]) -> Accuracies:
     """What each specialist's run last measured, so that no episode is played again."""
     found: Accuracies = {}
-    for each in map(find_checkpoint, models):
+    for each in map(find_checkpoint, filter(os.path.isdir, models)):
         if each.run and each.recipe and (lines := [n for n in each.run.metrics("eval") if n["step"] == each.step]):
             found |= accuracies(Evaluation.from_json(lines[-1]), load_recipe(each.recipe, check_files=False))
     return found

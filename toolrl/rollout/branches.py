@@ -21,6 +21,16 @@ def unrepeatable_tools(env: Environment) -> list[str]:
     return list(filter(env.has_side_effects, names or ["its agent"] * bool(env.agent)))
 
 
+def why_no_branches(env: Environment) -> str | None:
+    if tools := unrepeatable_tools(env):
+        return (
+            f"A branch replays an episode's calls, and these have live side effects: {', '.join(tools)}. "
+            "Give them `mode: record`, or `side_effects: false` if a repeat is harmless"
+        )
+    has_one_turn = env.spec.max_turns == 1 or (env.spec.tasks.calls and not any(task.logged for task in env.tasks))
+    return "Its episodes have one turn" if has_one_turn else None
+
+
 def branch_requests(request: RolloutRequest, group: list[Episode], count: int) -> list[RolloutRequest]:
     """`count` for each of the policy's own episodes. A turn is the likelier, the less sure the model was of it."""
     requests: list[RolloutRequest] = []

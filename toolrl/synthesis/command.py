@@ -88,7 +88,7 @@ def write_tasks(
         lists = read_lists(values, tools) if values else {}
         safe = {name for name, each in executors.items() if each.only_reads}
         if unknown := [name for name, each in executors.items() if name not in safe and each.mode == "live"]:
-            why = "One that only reads can supply values and chains: give it an entry of its own, with `side_effects: false`"
+            why = "To draw on one that only reads, give it an entry of its own, with `side_effects: false`"
             observer.note("Not run", f"{', '.join(unknown)}. {why}")
         count = count or min(max(_TASKS_A_TOOL * len(tools), _FEWEST), _MOST)
         errors: dict[str, str] = {}

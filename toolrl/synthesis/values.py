@@ -39,9 +39,10 @@ def read_lists(path: Path, tools: list[Tool]) -> Lists:
     for key, value in document.value.items():
         given |= {(key, name): each for name, each in value.items()} if isinstance(value, dict) else {(key,): value}
     takers: dict[str, list[tuple[Tool, Any]]] = defaultdict(list)
-    for tool, (name, schema) in ((tool, each) for tool in tools for each in _properties_in(tool.parameters)):
-        for key in (name, f"{tool.name}.{name}"):
-            takers[key] += [(tool, schema), (tool, {"anyOf": [*_items_of(schema)] or [False]})]
+    for tool in tools:
+        for name, schema in _properties_in(tool.parameters):
+            for key in (name, f"{tool.name}.{name}"):
+                takers[key] += [(tool, schema), (tool, {"anyOf": [*_items_of(schema)] or [False]})]
     lists: Lists = {}
     for place, values in given.items():
         if (key := ".".join(place)) not in takers:

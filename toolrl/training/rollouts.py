@@ -105,11 +105,11 @@ class SyncRollouts(Rollouts):
         while count > 0:  # again only with `resample_flat`, for other tasks in the place of flat groups
             sampled += self.sample_groups(count, step, len(groups))
             groups = [group for group in sampled if _is_whole(group)]
-            missing = wanted - sum(not group.flat for group in groups)
+            missing = wanted - sum(map(self._teaches, groups))
             count = min(missing, wanted + self._settings.resample_flat - len(groups))
         self._observe([episode for group in sampled for episode in group.episodes])
         if len(groups) > wanted:
-            groups.sort(key=lambda group: group.flat)
+            groups.sort(key=lambda group: not self._teaches(group))
             groups[wanted:] = [replace(group, replaced=True) for group in groups[wanted:]]
         groups += [group for group in sampled if not _is_whole(group)]
         waited = time.perf_counter() - started
@@ -117,6 +117,9 @@ class SyncRollouts(Rollouts):
         self._seconds["tools"] = waited - self._seconds["generate"]
         self._of_teachers = self.teachers.score(groups) if self.teachers else {}
         return groups
+
+    def _teaches(self, group: Group) -> bool:
+        return not group.flat or bool(self._runner.recipe.environment(group.episodes[0].env).teacher)
 
     def sample_groups(self, count: int, step: int, drawn: int = 0) -> list[Group]:
         """A scored group for each of the next tasks, with any probes and help. `drawn` is this step's count so far."""

@@ -3,7 +3,6 @@
 import json
 import math
 import random
-from collections import defaultdict
 from dataclasses import replace
 
 from toolrl.envs.replay import logged_episode, names_its_calls
@@ -20,6 +19,7 @@ from toolrl.runs.observer import Observer
 from toolrl.runtime.seeds import seed_of
 from toolrl.tasks.load import load_tasks
 from toolrl.tasks.records import LeftOut, plain_words
+from toolrl.tasks.split import identity
 from toolrl.training.batch import TrainingSample, episode_samples
 
 _TEACHER_ROWS = "teacher_rows.json"
@@ -50,14 +50,12 @@ def _unseen_elsewhere(
     context: RolloutContext, episodes: list[Episode], left_out: LeftOut, in_own_too: bool = False
 ) -> list[Episode]:
     """One environment may train on a task that another holds out."""
-    holders: dict[str, set[str]] = defaultdict(set)
-    for env in context.envs:
-        for task in (*env.eval_tasks, *env.validation_tasks):
-            holders[plain_words(task.prompt)].add(env.name)
+    unseen = {env.name: [*env.eval_tasks, *env.validation_tasks] for env in context.envs}
+    keys = {env.name: identity([*env.train_tasks, *unseen[env.name]]) for env in context.envs}
+    held = {name: set(map(keys[name], tasks)) for name, tasks in unseen.items()}
     kept = []
     for episode in episodes:
-        prompt = plain_words(episode.task.prompt)
-        if prompt and holders[prompt] - (set() if in_own_too else {episode.env}):
+        if any(keys[name](episode.task) in held[name] for name in held if in_own_too or name != episode.env):
             left_out.add("it asks a held-out or validation task", episode.task.origin)
         else:
             kept.append(episode)

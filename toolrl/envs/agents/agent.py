@@ -218,7 +218,8 @@ class CommandAgent(Agent):
     async def _prepare(self) -> None:
         program, *self._words = self.spec.command or [""]
         program = (self.spec.python or sys.executable) if program == "python" else program
-        if not (found := shutil.which(Path(self.spec.cwd, program)) if os.sep in program else shutil.which(program)):
+        place = Path(self.spec.cwd, program) if os.sep in program else program
+        if not (found := shutil.which(place, path=self._variables.get("PATH"))):
             raise InputError(f"The agent's command starts with `{program}`, and there is no such program.")
         self._program, self._places = str(found), asyncio.Semaphore(self.spec.workers)
 

@@ -8,7 +8,10 @@ from toolrl.episode import ChatRequest, Message, ToolCall, Turn, call_id
 from toolrl.tools.executor import argument_problems, unknown_tool
 
 # How the OpenAI Agents SDK, LangGraph, smolagents and Pydantic AI tell a model that its call has failed.
-_FAILED = re.compile(r"\A(?:An error occurred while|(?:Call id: .*\n)?Error\b)|Fix the errors and try again\.\s*\Z")
+_FAILED = re.compile(
+    r"\A(?:An error occurred while|(?:Call id: .*\n)?Error(?::| (?:executing|invoking|while|in)\b))"
+    r"|Fix the errors and try again\.\s*\Z"
+)
 
 
 def _problem(call: ToolCall, request: ChatRequest) -> str | None:

@@ -157,9 +157,12 @@ class AgentSession(Session):
         episode = self.episode
         if reason == StopReason.CONTEXT_FULL and not episode.turns:
             episode.leave_unscored("the agent's first request is longer than the model's context")
+        ended_by_itself = self._run is not None and self._run.result.done()
         if result := await self._wind_up(reason):
             episode.env_score, episode.state = result.score, result.state
-        elif episode.unscored is None and episode.failure is None:
+        # One that catches being stopped may return some words and no score. That is still the model's doing.
+        was_stopped = not result or (result.score is None and not ended_by_itself)
+        if was_stopped and episode.unscored is None and episode.failure is None:
             episode.failure = f"the agent was stopped: {reason.value}"
         results.settle(episode.turns, ended_well=episode.failure is None)
         episode.pending = None
