@@ -139,7 +139,7 @@ class Response:
 
     def _text(self, text: str, index: int, opens: bool) -> Iterator[Event]:
         if opens:
-            item = self._message("", "in_progress") | {"content": []}
+            item: Item = self._message("", "in_progress") | {"content": []}
             yield {"type": "response.output_item.added", "output_index": index, "item": item}
             yield self._of_the_text("content_part.added", index, part=_text_part(""))
         if text:

@@ -26,7 +26,7 @@ _WORDING = (
     "it, and nothing else. Use every detail, word for word. Add no other details."
 )
 # A small model follows examples far better than instructions. These are of no tool that a user is likely to have.
-_WORDED = (
+_WORDED: tuple[tuple[str, dict[str, str], str, str], ...] = (
     ("Water a plant.", {"plant": "fern", "litres": "2"}, "a command", "Give the fern 2 litres of water."),
     (
         "Look up a ferry, bus or train timetable.",
