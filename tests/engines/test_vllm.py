@@ -47,6 +47,8 @@ def follows_the_trainer(folder, lora):
         assert gap(samples) < 0.05 and samples[0].policy_version == version
         if not lora:
             assert_plain_pass_agrees(model, asked, samples, 0.7)
+    assert {*generate(engine, asked[:1], allowed=[11, 12])[0].ids} <= {11, 12}
+    assert generate(engine, asked[:1], top_p=1e-6)[0].ids == generate(engine, asked[:1], temperature=0.0)[0].ids
     (stopped,) = generate(engine, asked[:1], temperature=0.7, stops=(samples[0].ids[2],))
     assert (stopped.finished, stopped.ids) == (True, samples[0].ids[:3])
     (other,) = generate(engine, asked[:1], max_tokens=1, temperature=0.7, banned=samples[0].ids[0])
