@@ -14,6 +14,7 @@ from toolrl.episode import Episode
 from toolrl.errors import InputError
 from toolrl.modeling.shape import Shape
 from toolrl.rollout.context import RolloutContext
+from toolrl.training.batch import episode_samples
 
 if TYPE_CHECKING:  # it imports torch
     from toolrl.modeling.hardware import Hardware
@@ -36,6 +37,7 @@ class _Tokens:
     own: float  # The rest of the prompt.
     written: float
     results: float
+    rows: float  # More than one where the history is rewritten.
 
 
 def _solved(env: Environment) -> list[Episode]:
@@ -54,13 +56,14 @@ def _tokens(context: RolloutContext, env: Environment) -> _Tokens:
     written = [sum(len(turn.output_ids) for turn in turns) for turns in episodes] or [cap]
     whole = [len(turns[-1].prompt_ids) + len(turns[-1].output_ids) - len(turns[0].prompt_ids) for turns in episodes]
     mean, results = statistics.fmean(written), statistics.fmean(whole or written) - statistics.fmean(written)
-    return _Tokens(shared, statistics.fmean(map(len, prompts)) - shared, mean, max(results, 0.0))
+    rows = statistics.fmean([len(episode_samples(Episode(env.tasks[0], turns=turns))) for turns in episodes] or [1])
+    return _Tokens(shared, statistics.fmean(map(len, prompts)) - shared, mean, max(results, 0.0), rows)
 
 
 def estimate_seconds(context: RolloutContext, hardware: "Hardware") -> dict[str, float]:
     """By phase, without the tools' own time or a teacher's."""
     recipe, shape = context.recipe, Shape.of(context.source.config)
-    train, peak, cap = recipe.train, hardware.peak_flops(), recipe.generation.max_new_tokens
+    train, peak, cap = recipe.train, hardware.usable_flops(), recipe.generation.max_new_tokens
     forward = 2 * shape.parameters / peak  # for a token
     update = _FLOPS_A_WEIGHT * trained_parameters(recipe, shape) / peak
     backward = forward * (2 if recipe.model.lora else 3) / _TRAINING
@@ -84,8 +87,8 @@ def estimate_seconds(context: RolloutContext, hardware: "Hardware") -> dict[str,
             rows = sum(bool(task.reference) or names_its_calls(task) for task in env.train_tasks)
             rows += min(warm.teacher.tasks, len(env.train_tasks)) * warm.teacher.samples if warm.teacher else 0
             rows += _EXAMPLE_ROWS // len(context.envs) * recipe.imitates_examples
-            row = backward * (tokens.own + tokens.written + tokens.results)
-            row += (update + backward * tokens.shared) / warm.batch_size
+            row = backward * (tokens.rows * (tokens.own + tokens.results) + tokens.written)
+            row += tokens.rows * (update + backward * tokens.shared) / warm.batch_size
             seconds["warm start"] += (rows or len(env.train_tasks)) * row * (epochs or math.inf)
         groups = weight * train.tasks_per_step
         episodes, trained = groups * train.group_size, groups * train.group_size * (tokens.written + tokens.results)

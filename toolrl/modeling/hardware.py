@@ -74,6 +74,12 @@ class Hardware:
             times.append(time.perf_counter() - started)
         return 2 * size**3 / min(times)
 
+    def usable_flops(self) -> float:
+        """AMX multiplies ten times as fast as float32 does, but the rest of a pass gains nothing by it."""
+        if self.is_cuda or self.dtype == torch.float32:
+            return self.peak_flops()
+        return min(self.peak_flops(), 2.5 * Hardware(self.device, torch.float32).peak_flops())
+
     def __str__(self) -> str:
         return f"{self.device.type} in {self.dtype_name}"
 
