@@ -64,6 +64,10 @@ def write_random(folder: str, size: str, recipe: str) -> dict[str, Any]:
 def random_model(folder: Path, size: str, recipe: str) -> list[str]:
     """The overrides for one. It never calls a tool, so a reward of noise gives every episode an advantage."""
     model = run_trial("models:write_random", folder=str(folder / "model"), size=size, recipe=recipe)["model"]
+    return [f"model.name={json.dumps(model)}", noise_reward(folder)]
+
+
+def noise_reward(folder: Path) -> str:
+    """The override for a reward under which no group is flat."""
     (folder / "reward.py").write_text("import random\ndef noise():\n    return random.random()\n")
-    rewards = {"outcome": [f"{folder}/reward.py:noise"]}
-    return [f"model.name={json.dumps(model)}", f"env.rewards={json.dumps(rewards)}"]
+    return f"env.rewards={json.dumps({'outcome': [f'{folder}/reward.py:noise']})}"
