@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import statistics
 import tempfile
 import time
@@ -16,6 +17,7 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.chat_template_utils import qwen3_template
 
 from benchmarks.trial import summarise
+from toolrl.chat.format import ChatFormat
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, Message, Task, ToolCall, Turn
 from toolrl.recipe.load import load_recipe
@@ -40,6 +42,16 @@ def _as_function(env: Environment, name: str) -> Callable[..., str]:
 
     tool.__name__ = name
     return tool
+
+
+def _parser(chat: ChatFormat) -> dict[str, Any]:
+    """Qwen's, between this model's own marks of a turn. Otherwise TRL would see none of granite's calls."""
+    asked = [{"role": "user", "content": "?"}]
+    start = chat.render(asked, []).removeprefix(chat.render(asked, [], prompt=False))
+    content = qwen3_template["fields"]["content"] | {
+        "close_pattern": re.escape(chat.decode([chat.end_of_turn])) + r"\s*"
+    }
+    return qwen3_template | {"start_anchor": start, "fields": qwen3_template["fields"] | {"content": content}}
 
 
 def _scored(env: Environment, task: Task, completion: list[Message]) -> Episode:
@@ -98,7 +110,7 @@ def time_steps(
         expected = context.prompt_ids(env, tasks[0])
         # TRL would write its own schema from the docstring, and the two sides' prompts would differ.
         fixed = f"{{%- set tools = {json.dumps(env.schemas(tasks[0]))} if tools else none -%}}"
-        tokenizer.chat_template, tokenizer.response_template = fixed + context.chat.template, qwen3_template
+        tokenizer.chat_template, tokenizer.response_template = fixed + context.chat.template, _parser(context.chat)
         tokenizer.padding_side = "left"
         found = tokenizer.apply_chat_template(env.opening(tasks[0]), tools=tools, add_generation_prompt=True)
         if found["input_ids"] != expected:
