@@ -37,13 +37,13 @@ def client_of(url, key="any"):
 
 @pytest.fixture(scope="module")
 def taught(caller):
-    with serve_model(caller) as url:
+    with serve_model(caller, overrides=["model.dtype=float32"]) as url:
         yield client_of(url)
 
 
 @pytest.fixture(scope="module")
 def random(plain_model):
-    with serve_model(plain_model) as url:
+    with serve_model(plain_model, overrides=["model.dtype=float32"]) as url:
         yield client_of(url)
 
 
@@ -184,7 +184,7 @@ def test_a_body_that_is_no_request_is_refused(random, body):
 def test_requests_are_batched_and_a_dropped_stream_stops_its_work(plain_model, monkeypatch):
     sizes, compute = [], LocalEngine._compute
     monkeypatch.setattr(LocalEngine, "_compute", lambda self, found: (sizes.append(len(found)), compute(self, found)))
-    with serve_model(plain_model) as url, ThreadPoolExecutor(8) as threads:
+    with serve_model(plain_model, overrides=["model.dtype=float32"]) as url, ThreadPoolExecutor(8) as threads:
 
         def text(n, cap=40):
             asked = [{"role": "user", "content": f"Hi {n}"}]
