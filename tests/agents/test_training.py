@@ -27,6 +27,7 @@ def test_it_trains_the_same_weights_as_the_native_environment(sums):
     assert max((native[name] - agent[name]).abs().max() for name in native) < moved / 100
 
 
+@pytest.mark.slow
 def test_a_run_resumes_evaluates_chats_and_is_served(sums):
     with_agent(sums, workers=4).train(train={"steps": 1})
     result = sums.train(resume=True, train={"steps": 2})

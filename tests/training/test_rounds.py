@@ -88,6 +88,7 @@ def test_rounds_that_cannot_work_are_refused_before_any_training(sums, two_skill
     assert not (sums.folder / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_shared_start_holds_nobodys_held_out_task_and_momentum_repeats_a_rounds_change(sums, two_skills):
     call = {"name": "calculator", "arguments": {"expression": "2+2"}}
     examples = [{"prompt": f"Question {n}", "calls": [call], "answer": "4"} for n in range(12)]
