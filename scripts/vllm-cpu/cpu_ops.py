@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
+# With AMX, vLLM would ask for further kernels in bfloat16.
+torch.cpu._is_amx_tile_supported = lambda: False
+
 
 def operation(function: Callable[..., Any]) -> Callable[..., Any]:
     setattr(torch.ops._C, function.__name__, function)
