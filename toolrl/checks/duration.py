@@ -15,11 +15,12 @@ from toolrl.errors import InputError
 from toolrl.modeling.shape import Shape
 from toolrl.rollout.context import RolloutContext
 from toolrl.training.batch import episode_samples
+from toolrl.training.sft_data import EXAMPLES_AN_EPOCH
 
 if TYPE_CHECKING:  # it imports torch
     from toolrl.modeling.hardware import Hardware
 
-_MEASURED, _EXAMPLE_ROWS = 24, 64
+_MEASURED = 24
 _START_SECONDS = 10.0
 # The share of the peak that each phase reaches on a CPU, and of RL's sampled tokens that are trained.
 _SAMPLING, _READING, _TRAINING, _NOT_FLAT = 0.35, 0.7, 0.58, 0.45
@@ -86,7 +87,7 @@ def estimate_seconds(context: RolloutContext, hardware: "Hardware") -> dict[str,
         if warm := recipe.warm_start:
             rows = sum(bool(task.reference) or names_its_calls(task) for task in env.train_tasks)
             rows += min(warm.teacher.tasks, len(env.train_tasks)) * warm.teacher.samples if warm.teacher else 0
-            rows += _EXAMPLE_ROWS // len(context.envs) * recipe.imitates_examples
+            rows += EXAMPLES_AN_EPOCH // len(context.envs) * recipe.imitates_examples
             row = backward * (tokens.rows * (tokens.own + tokens.results) + tokens.written)
             row += tokens.rows * (update + backward * tokens.shared) / warm.batch_size
             seconds["warm start"] += (rows or len(env.train_tasks)) * row * (epochs or math.inf)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from rich.console import Group
 
-from toolrl.cli.options import AsJson, Overrides, RecipeOption, Trust, Verbose, json_output
+from toolrl.cli.options import AsJson, KeyVariable, Overrides, RecipeOption, ServedModel, Trust, Verbose, json_output
 from toolrl.display.text import labelled, make_console
 from toolrl.errors import InputError, WorkError
 
@@ -43,8 +43,8 @@ def evaluate(
     reliance: Annotated[bool, typer.Option("--reliance", help="Also with no tools, and with wrong results.")] = False,
     minimums: Annotated[list[str] | None, typer.Option("--min", metavar="METRIC=X", help="Exit 1 below this.")] = None,
     maximums: Annotated[list[str] | None, typer.Option("--max", metavar="METRIC=X", help="Exit 1 above this.")] = None,
-    model: Annotated[str | None, typer.Option(help="For a URL: the model, if the server has several.")] = None,
-    api_key_env: Annotated[str | None, typer.Option(help="For a URL: the variable that holds its key.")] = None,
+    model: ServedModel = None,
+    api_key_env: KeyVariable = None,
     against_model: Annotated[str | None, typer.Option(help="As --model, where both are URLs.")] = None,
     against_api_key_env: Annotated[str | None, typer.Option(help="As --api-key-env, where both are URLs.")] = None,
     episodes: Annotated[Path | None, typer.Option(help="Save the episodes in this JSON Lines file.")] = None,

@@ -33,6 +33,8 @@ Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key, as in train.steps=10.")
 ]
 Trust = Annotated[bool, typer.Option("--trust", help="Let someone else's run use its Python, commands and variables.")]
+ServedModel = Annotated[str | None, typer.Option(help="For a URL: the model, if the server has several.")]
+KeyVariable = Annotated[str | None, typer.Option(help="For a URL: the variable that holds its key.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 

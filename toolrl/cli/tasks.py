@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from toolrl.cli.options import AsJson, Overrides, RecipeArgument, Trust, Verbose, json_output
+from toolrl.cli.options import AsJson, KeyVariable, Overrides, RecipeArgument, ServedModel, Trust, Verbose, json_output
 from toolrl.display.text import labelled, make_console
 from toolrl.errors import InputError
 
@@ -21,8 +21,8 @@ def tasks(
     values: Annotated[Path | None, typer.Option(help="Lists of values by argument, in YAML or JSON.")] = None,
     requests: Annotated[Path | None, typer.Option(help="Requests to label, or the corrected doubtful ones.")] = None,
     env: Annotated[str | None, typer.Option(help="The environment, if the recipe has several.")] = None,
-    model: Annotated[str | None, typer.Option(help="For a URL: the model, if the server has several.")] = None,
-    api_key_env: Annotated[str | None, typer.Option(help="For a URL: the variable that holds its key.")] = None,
+    model: ServedModel = None,
+    api_key_env: KeyVariable = None,
     trust: Trust = False,
     overrides: Overrides = None,
     verbose: Verbose = False,

@@ -216,7 +216,8 @@ class Rounds:
         if kind != "distill":
             return None
         models = read_json(out / MERGE_FILE)["models"]
-        newest = {Path(name).name: str(finals[name]) for name in finals if name in {*self._folded(), *models}}
+        merged = {*self._folded(), *models}
+        newest = {Path(name).name: str(finals[name]) for name in finals if name in merged}
         return student_recipe(self._recipe, newest, out, steps_taken([*models.values()]))
 
     def _momentum_for(self, fresh: list[str]) -> Parent | None:

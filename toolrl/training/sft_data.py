@@ -23,7 +23,7 @@ from toolrl.tasks.split import identity
 from toolrl.training.batch import TrainingSample, episode_samples
 
 _TEACHER_ROWS = "teacher_rows.json"
-_EXAMPLES_AN_EPOCH = 64  # they are repeated to that, as one update on a handful teaches nothing
+EXAMPLES_AN_EPOCH = 64  # they are repeated to that, as one update on a handful teaches nothing
 
 
 def logged_episodes(context: RolloutContext, settings: WarmStart, left_out: LeftOut) -> list[Episode]:
@@ -117,7 +117,7 @@ def sft_episodes(context: RolloutContext, settings: WarmStart, run: RunFolder, o
     if context.recipe.imitates_examples:
         examples = [replace(each, env=env.name) for env in context.envs for each in env.examples]
         examples = _unseen_elsewhere(context, [each for each in examples if not example_problem(each)], left_out, True)
-        written += examples * math.ceil(_EXAMPLES_AN_EPOCH / max(1, len(examples)))
+        written += examples * math.ceil(EXAMPLES_AN_EPOCH / max(1, len(examples)))
     rows = [vars(row) for row in tokenized_rows(context, written, left_out)]
     if settings.teacher is not None:
         if not saved.exists():
