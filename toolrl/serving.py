@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import hmac
-import ipaddress
 import itertools
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -33,15 +32,9 @@ from toolrl.runs.folder import find_checkpoint
 from toolrl.runs.observer import Observer
 from toolrl.runs.trust import require_trust
 from toolrl.runtime.event_loop import EventLoopThread
+from toolrl.runtime.http import is_loopback
 
 _DEFAULT_MAX_TOKENS, _TOKENS_A_PIECE, _CONVERSATIONS_KEPT = 1024, 8, 256
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _text_so_far(draft: Draft) -> str:

@@ -37,6 +37,21 @@ def test_an_old_card_samples_in_float16_and_no_card_plans_attention_with_cudnn(m
     assert not torch.backends.cuda.cudnn_sdp_enabled() and Hardware.detect(device="cpu").device.type == "cpu"
 
 
+@pytest.mark.parametrize(
+    ("flags", "dtype"),
+    [
+        ("avx512_bf16 amx_bf16", "bfloat16"),
+        ("avx512_bf16 sse4a", "bfloat16"),
+        ("avx512_bf16", "float32"),
+        ("sse4a", "float32"),
+        ("neon bf16", "float32"),
+    ],
+)
+def test_a_cpu_computes_in_bfloat16_only_where_that_is_faster(monkeypatch, flags, dtype):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(flags.split(), True))
+    assert Hardware.detect(device="cpu").dtype_name == dtype
+
+
 def test_a_driver_that_is_too_old_is_named(monkeypatch):
     def init():
         raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040). Please update it.")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from toolrl.errors import InputError
 from toolrl.recipe.catalogue import recipe_schema
-from toolrl.recipe.load import dump_recipe, load_recipe
+from toolrl.recipe.load import dump_recipe, load_recipe, overridden_keys
 from toolrl.recipe.shipped import shipped_recipes
 from toolrl.yaml_document import Document, to_yaml
 
@@ -47,6 +47,12 @@ def test_values_mean_what_was_typed(tmp_path):
 def test_an_error_gives_the_place_and_the_remedy(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path, START + text)
+
+
+def test_the_keys_that_overrides_set_are_those_of_the_section_itself():
+    overrides = ["train={steps: 3, trl: {seed: 1}}", " train.minutes=2", "train.guidance.probes=1", "eval.seed=1"]
+    assert overridden_keys(overrides, "train") == {"steps", "trl", "minutes", "guidance"}
+    assert overridden_keys(overrides, "env") == set()
 
 
 def test_overrides(tmp_path):

@@ -60,7 +60,6 @@ def export(
 
 
 _RECIPE = typer.Argument(help=RECIPE_HELP, autocompletion=complete_recipe, show_default=False)
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 def _serve_model(model: str, host: str, port: int, key: str, overrides: list[str], trust: bool) -> None:
@@ -99,6 +98,7 @@ def serve(
     from toolrl.modeling.hardware import Hardware, gpu_count
     from toolrl.modeling.source import ModelSource
     from toolrl.recipe.load import load_recipe
+    from toolrl.runtime.http import is_loopback
 
     loaded, console = load_recipe(recipe, overrides or (), check_files=False), make_console(stderr=True)
     key = Secrets().fill(f"${{{api_key_env}}}" if api_key_env else loaded.generation.server.api_key or "")
@@ -107,7 +107,7 @@ def serve(
     placed, options = server_placement(loaded, gpu_count() if hardware.is_cuda else 0, os.environ)
     command, variables = server_command(loaded, source, hardware, options, host, port), SERVER_VARIABLES | placed
     command += ["--middleware", "toolrl.engines.server_guard.RequireKey"] if key else []
-    if host not in _LOOPBACK and not key:
+    if not (is_loopback(host) or key):
         warning = f"Anyone who can reach {host}:{port} can load weights and call into its workers. Set --api-key-env."
         console.print(labelled("Warning", warning, "bold yellow"))
     if show:

@@ -1,6 +1,5 @@
 """`toolrl merge`: a merge of the weights, with any episodes that it takes to choose a scale or to distil."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from toolrl.errors import InputError
 from toolrl.evaluation.subjects import choose_recipe
 from toolrl.experiments.distill import distil, steps_taken, student_recipe
 from toolrl.experiments.validation import Accuracies, choose_scale, own_accuracies, warn_of_lost_skills
-from toolrl.recipe.load import load_recipe
+from toolrl.recipe.load import load_recipe, overridden_keys
 from toolrl.recipe.schema import Recipe
 from toolrl.runs.folder import find_checkpoint
 from toolrl.runs.observer import Observer
@@ -69,7 +68,7 @@ def merge_models(
         if scale == "auto":
             total = sum(abs(parent.weight) for parent in parents.values()) or 1.0
             usual = {"average": 1.0, "ties": len(parents) / total / 2}.get(by_weights.name, 1 / total)
-            scale, found = choose_scale(write, usual, usual * max(3, len(parents)), played, out, observer)
+            scale, found = choose_scale(write, usual, len(parents), played, out, observer)
         made = write(scale, start)
     if method.name == "distill":
         student = student_recipe(played, teachers, start, steps_taken(models) or 4 * (played.train.steps or 40))
@@ -81,12 +80,10 @@ def merge_models(
 
 def _with_stated(student: Recipe, played: Recipe, overrides: Sequence[str]) -> Recipe:
     """`--set train.steps` is the user's word on how long to distil."""
-    keys = {key for each in overrides if each.startswith("train") for key in re.findall(r"\w+", each)}
-    stated = {
-        key: getattr(played.train, key) for key in keys & {"steps", "minutes", "seed", "probes", "from_reference"}
-    }
+    keys = overridden_keys(overrides, "train") & {"steps", "minutes", "seed", "probes", "from_reference"}
+    stated = {key: getattr(played.train, key) for key in keys}
     stated = {"steps": None} | stated if stated.get("minutes") else stated
-    validating = {"eval": played.eval} if any(each.startswith("eval.every") for each in overrides) else {}
+    validating = {"eval": played.eval} if "every" in overridden_keys(overrides, "eval") else {}
     return student.model_copy(update={"train": student.train.model_copy(update=stated)} | validating)
 
 

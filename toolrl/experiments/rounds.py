@@ -18,7 +18,14 @@ from toolrl.envs.spec import EnvSpec
 from toolrl.errors import InputError, ToolrlError
 from toolrl.evaluation.metrics import Estimate
 from toolrl.experiments.distill import distil, steps_taken, student_recipe
-from toolrl.experiments.validation import choose_scale, mean_accuracy, own_accuracies, validated, warn_of_lost_skills
+from toolrl.experiments.validation import (
+    Accuracies,
+    choose_scale,
+    mean_accuracy,
+    own_accuracies,
+    validated,
+    warn_of_lost_skills,
+)
 from toolrl.launch import launch
 from toolrl.recipe.load import RECIPE_FILE, dump_recipe, load_recipe
 from toolrl.recipe.schema import Recipe, WarmStart
@@ -207,11 +214,12 @@ class Rounds:
         if not out.exists():  # a distillation that was stopped has its start
             scale, usual = self._scale, {"average": 1, "distill": 1, "ties": 0.5}.get(kind, 1 / len(self._envs))
             if scale == "auto":
-                most = usual * max(3, len(self._envs))
-                scale, _ = choose_scale(write, usual, most, self._alone(processes), out, self._observer)
+                scale, found = choose_scale(write, usual, len(self._envs), self._alone(processes), out, self._observer)
             made = replace(write(scale, out), method=kind)
             self._observer.note("Merged", f"{', '.join(fresh)} into {out}, at scale {scale:g}")
-            if made.warning and not merges and kind != "distill" and self._scale != "auto":
+            if kind != "distill" and self._scale == "auto":
+                self._record_validation(out, found)
+            elif kind != "distill" and made.warning and not merges:
                 self._observer.warn(made.warning)
         if kind != "distill":
             return None
@@ -241,7 +249,7 @@ class Rounds:
         self._link("final", self._merges()[-1])
         try:
             for merge in (each for each in self._merges() if not (each / _VALIDATION_FILE).exists()):
-                self._validate(merge, processes)
+                self._record_validation(merge, validated(merge, self._alone(processes), self._observer))
         except ToolrlError as error:  # a worker need only be able to run its own environment
             self._observer.warn(f"A merge can't be validated here, so `best` may not be the best. {error}")
         saved = {merge: read_json(merge / _VALIDATION_FILE) for merge in reversed(self._merges())}
@@ -250,8 +258,7 @@ class Rounds:
         }
         self._link("best", max(scores, key=scores.__getitem__))
 
-    def _validate(self, merge: Path, processes: int) -> None:
-        found = validated(merge, self._alone(processes), self._observer)
+    def _record_validation(self, merge: Path, found: Accuracies) -> None:
         write_atomically(
             merge / _VALIDATION_FILE, json.dumps({name: vars(each) for name, each in found.items()}) + "\n"
         )

@@ -55,13 +55,13 @@ def warn_of_lost_skills(merged: Accuracies, specialists: Accuracies, observer: O
 
 
 def choose_scale(
-    write: Callable[[float, Path], object], usual: float, most: float, recipe: Recipe, beside: Path, observer: Observer
+    write: Callable[[float, Path], object], usual: float, models: int, recipe: Recipe, beside: Path, observer: Observer
 ) -> tuple[float, Accuracies]:
-    """The best on validation, from `usual`, which gives the updates' mean, to `most`, which gives their sum."""
+    """The best on validation, from `usual`, which gives the updates' mean, to at least their sum."""
     steps = (n / (_SCALES_TRIED - 1) for n in range(_SCALES_TRIED))
     found: dict[float, Accuracies] = {}
     beside.parent.mkdir(parents=True, exist_ok=True)
-    for scale in dict.fromkeys(float(f"{usual * (most / usual) ** step:.3g}") for step in steps):
+    for scale in dict.fromkeys(float(f"{usual * max(3, models) ** step:.3g}") for step in steps):
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=beside.parent) as folder:
             write(scale, Path(folder, "merge"))
             found[scale] = validated(Path(folder, "merge"), recipe, observer)

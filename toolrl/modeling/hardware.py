@@ -119,7 +119,9 @@ def _has_fast_bfloat16(kind: str) -> bool:
     """Without instructions for it, bfloat16 is emulated and slower than float32."""
     if kind == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return kind == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    has = torch.cpu.get_capabilities().get
+    # Without AMX, Intel's bfloat16 products have half the speed of its float32 ones. Only AMD's CPUs have SSE4a.
+    return kind == "cpu" and bool(has("amx_bf16") or (has("avx512_bf16") and has("sse4a")))
 
 
 def _container_limit() -> int:

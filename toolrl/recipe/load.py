@@ -173,6 +173,15 @@ def apply_override(document: Document, override: str) -> tuple[Place, Any]:
     return tuple(place), new.value
 
 
+def overridden_keys(overrides: Sequence[str], section: str) -> set[str]:
+    """Those of a section that these overrides set, one at a time or in a mapping."""
+    document = Document.parse("{}", "--set")
+    for override in overrides:
+        if override.partition("=")[0].strip().split(".")[0] == section:
+            apply_override(document, override)
+    return set(document.value.get(section) or ())
+
+
 def texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value

@@ -132,7 +132,7 @@ class ModelSpec(Section):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`auto` takes an NVIDIA GPU if there is one, and else the CPU. Apple's `mps` is used only if you name it."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """What the model computes in. `auto` takes bfloat16 where the hardware has it. Trained weights stay float32."""
+    """What the model computes in. `auto` takes bfloat16 where that is faster. Trained weights stay float32."""
     tool_format: Literal["auto", "native", "toolrl"] = "auto"
     """`auto` takes the model's own call format where its template really carries tools."""
     trust_remote_code: bool = False

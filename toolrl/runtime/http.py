@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import email.utils
+import ipaddress
 import math
 import time
 from dataclasses import dataclass
@@ -120,3 +121,10 @@ async def _text(response: httpx.Response) -> str:
         if len(body) >= _LARGEST_BODY:
             break
     return body[:_LARGEST_BODY].decode(response.encoding or "utf-8", errors="replace")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

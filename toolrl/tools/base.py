@@ -60,6 +60,11 @@ class CallPolicy(Section):
     def mode_of(self, tool: str) -> Mode | None:
         return self.modes.get(tool, self.mode)
 
+    @property
+    def is_of_one_tool(self) -> bool:
+        """Whether the entry picks out a single tool. If not, what it says may have been meant for another."""
+        return False
+
 
 class ToolSpec(CallPolicy):
     """An entry of `env.tools`."""

@@ -78,15 +78,10 @@ class Executor:
     def only_reads(self) -> bool:
         """Whether that is known. Nothing says so of a user's function, or of a package's tool, but the recipe.
 
-        Its word counts for a server's write only if the entry names that tool, as it may have meant another.
+        Its word counts for a server's write only if the entry is of that tool alone.
         """
         if self._policy.side_effects is False and self.tool.side_effects:
-            named = getattr(self._policy, "allow", None) or getattr(self._policy, "operations", None) or ()
-            return (
-                self.mode == "live"
-                and (self.kind == "http" or len(named) == 1)
-                and not getattr(self._policy, "tags", 0)
-            )
+            return self.mode == "live" and self._policy.is_of_one_tool
         is_known = self._policy.side_effects is False or self.kind in _SAY_IF_THEY_WRITE
         return self.mode == "live" and is_known and not self.has_side_effects
 

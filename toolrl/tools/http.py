@@ -83,6 +83,10 @@ class Http(ToolSpec):
     def _goes_in_body(self, name: str) -> bool:
         return (self.arguments[name].place or ("body" if self.method[0] == "P" else "query")) == "body"
 
+    @property
+    def is_of_one_tool(self) -> bool:
+        return True
+
     async def open(self, resources: Resources) -> list[Tool]:
         # Secrets are filled in now, so that a `${VARIABLE}` which the model writes stays text.
         parts = _PLACEHOLDER.split(self.url.partition("#")[0])

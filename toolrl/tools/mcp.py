@@ -66,6 +66,10 @@ class Mcp(ToolSpec):
         words = shlex.split(self.command) if isinstance(self.command, str) else self.command or []
         return [sys.executable, *words[1:]] if words[:1] == ["python"] else words
 
+    @property
+    def is_of_one_tool(self) -> bool:
+        return len(self.allow or ()) == 1
+
     async def open(self, resources: Resources) -> list[Tool]:
         require("mcp", "tools")
         from toolrl.tools.mcp_connection import Connection, Server

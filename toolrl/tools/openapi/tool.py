@@ -84,6 +84,10 @@ class OpenApi(ToolSpec):
         wanted |= {name for name, own in tags.items() if {*own} & {*(self.tags or ())}}
         return [each for each in found if each.name in wanted or not wanted]
 
+    @property
+    def is_of_one_tool(self) -> bool:
+        return len(self.operations or ()) == 1 and not self.tags
+
     async def open(self, resources: Resources) -> list[Tool]:
         description, fill = read_description(self.path), resources.secrets.fill_values
         schemes, auth, headers = security_schemes(description), fill(self.auth), fill(self.headers)
