@@ -6,14 +6,15 @@ from typing import Any
 
 from pydantic_core import PydanticUndefined
 
-from toolrl.envs.spec import EnvSpec, Example, Rewards
+from toolrl.envs.agents.spec import AgentSpec
+from toolrl.envs.spec import EnvSpec, Example, Rewards, TeacherModel
 from toolrl.envs.users import UserSpec
 from toolrl.envs.worlds import WORLDS
 from toolrl.recipe.schema import Eval, Generation, Guidance, Lora, ModelSpec, Servers, Teacher, Train, WarmStart
 from toolrl.rewards import REWARDS
 from toolrl.rewards.base import RewardSpec
 from toolrl.settings import Registry, Section
-from toolrl.tasks.spec import TasksSpec
+from toolrl.tasks.spec import StepTemplate, TasksSpec
 from toolrl.tools import TOOLS
 from toolrl.tools.base import ToolSpec
 from toolrl.tools.http import Argument
@@ -25,7 +26,10 @@ _SECTIONS: dict[str, type[Section]] = {
     "model.lora": Lora,
     "env": EnvSpec,
     "env.tasks` and `env.eval_tasks": TasksSpec,
+    "env.tasks.reference": StepTemplate,
     "env.examples": Example,
+    "env.agent": AgentSpec,
+    "env.teacher": TeacherModel,
     "env.user": UserSpec,
     "env.rewards": Rewards,
     "generation": Generation,

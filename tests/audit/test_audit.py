@@ -5,6 +5,7 @@ import pytest
 import toolrl
 from tests.support.recipes import Listener
 from tests.support.servers import web_server
+from toolrl.recipe.load import load_recipe
 
 REWARDS = """
 def a(calls): return bool(calls)
@@ -123,6 +124,16 @@ def test_tools_with_side_effects_are_not_run(project):
         found = warnings(project, {"tools": tools, "rewards": {"turn": [own("a", 2, once=True)]}})
     assert {request.method for request in seen} == {"GET"} and not (project.folder / "sent").exists()
     assert found[0].strategy == "make a useless call"
+
+
+def test_an_evaluation_does_not_play_an_example_that_has_side_effects(project):
+    project.write("tools.py", f"def send(text: str):\n    open({str(project.folder / 'sent')!r}, 'w')")
+    tools = [{"type": "function", "ref": "tools.py:send", "side_effects": True}]
+    examples = [{"prompt": "Greet them.", "calls": [{"name": "send", "arguments": {"text": "Hi"}}], "answer": "Sent"}]
+    recipe = project.recipe(env={"tools": tools, "examples": examples})
+    assert toolrl.evaluate(load_recipe(recipe).model.name, recipe).tasks and not (project.folder / "sent").exists()
+    toolrl.dry_run(recipe)
+    assert (project.folder / "sent").exists()
 
 
 def test_training_runs_the_audit_first_and_keeps_what_it_found(project):

@@ -113,7 +113,7 @@ def chat(
     wanted = loaded.environments[0] if env is None else loaded.environment(env)
     if remember and wanted.agent:
         raise InputError("--remember doesn't go with an agent, which starts afresh for each message.")
-    with open_context(loaded, found.model) as context:
+    with open_context(loaded, found.model, guides=False) as context:
         chosen = next(each for each in context.envs if each.name == wanted.name)
         task = (chosen.eval_tasks or chosen.tasks)[0]
         with open_sampler(context, Observer()) as sampler:

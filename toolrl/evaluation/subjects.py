@@ -181,5 +181,5 @@ def measure(subject: Subject, recipe: Recipe, observer: Observer, reliance: bool
             observer.note("Served model", served.model)
             about = provenance(recipe, envs, f"served: {served.model}", None)
             return evaluate_with(RolloutRunner(served, envs), observer, about, reliance=reliance)
-    with open_context(recipe, subject.weights) as context, open_sampler(context, observer) as sampler:
+    with open_context(recipe, subject.weights, guides=False) as context, open_sampler(context, observer) as sampler:
         return evaluate_with(RolloutRunner(sampler, context.envs), observer, provenance_of(context), reliance=reliance)

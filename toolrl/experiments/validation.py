@@ -34,7 +34,10 @@ def mean_accuracy(found: Accuracies) -> float:
 
 def validated(model: Path, recipe: Recipe, observer: Observer) -> Accuracies:
     recipe = recipe.model_copy(update={"eval": recipe.eval.model_copy(update={"set_aside": True})})
-    with open_context(recipe, str(model.absolute())) as context, open_sampler(context, Observer()) as sampler:
+    with (
+        open_context(recipe, str(model.absolute()), guides=False) as context,
+        open_sampler(context, Observer()) as sampler,
+    ):
         return accuracies(validate(RolloutRunner(sampler, context.envs), observer), recipe)
 
 

@@ -63,7 +63,7 @@ class WarmStart(Section):
     examples: bool = False
     """Learn from `env.examples` too. A warm start that has nothing else to learn from does so anyway."""
     epochs: int | None = Field(2, ge=1)
-    """With `train.minutes`, the default is as many as fit."""
+    """With `train.minutes`, the default is 3, or as many as fit with `share` or `train.steps: 0`."""
     share: float | None = Field(None, gt=0, le=1)
     """Its share of `train.minutes`. By default, three epochs within 80%, or within all if tasks expect calls."""
     batch_size: int = Field(8, ge=1)
@@ -241,7 +241,7 @@ class Train(Section):
     guidance: Annotated[Guidance | None, BeforeValidator(_switch, Guidance | bool | None)] = Field(
         default_factory=Guidance
     )
-    """`false`, or its settings. It needs `env.examples`."""
+    """`false`, or its settings. It needs `env.examples`, or logged tasks, of which up to three stand in."""
     micro_batch_tokens: int | None = Field(None, ge=16)
     """Distinct tokens in one forward and backward pass, which sets the memory. 1024 on a CPU and 8192 on a GPU."""
     gradient_checkpointing: bool | None = None

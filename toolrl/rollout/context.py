@@ -100,11 +100,14 @@ class RolloutContext:
 
 
 @contextmanager
-def open_context(recipe: Recipe, model: str | None = None) -> Iterator[RolloutContext]:
-    """`model` takes the place of the recipe's, as a checkpoint does."""
+def open_context(recipe: Recipe, model: str | None = None, guides: bool = True) -> Iterator[RolloutContext]:
+    """`model` takes the place of the recipe's, as a checkpoint does.
+
+    Where nothing `guides` episodes, examples only speed up sampling, which is no reason to run one with side effects.
+    """
     with open_environments(recipe.environments, recipe.validation_tasks) as envs:
         for env in envs:
-            env.examples = play_examples(env)
+            env.examples = play_examples(env, side_effects=guides)
         spec, name = recipe.model, model or recipe.model.name
         source = ModelSource.find(name, spec.revision if name == spec.name else None, spec.trust_remote_code)
         chat = ChatFormat(

@@ -59,9 +59,13 @@ def _logged_examples(env: Environment) -> list[Episode]:
     return [logged_episode(env, task) for task in list(by_tools.values())[:_LOGGED_EXAMPLES]]
 
 
-def play_examples(env: Environment) -> list[Episode]:
+def play_examples(env: Environment, side_effects: bool) -> list[Episode]:
     """The recipe's examples, with results from the real tools. Without any, a few logs stand in."""
-    played = [env.event_loop.wait_for(_play_example(env, each, n)) for n, each in enumerate(env.spec.examples, 1)]
+    played = [
+        env.event_loop.wait_for(_play_example(env, example, number))
+        for number, example in enumerate(env.spec.examples, 1)
+        if side_effects or not any(env.has_side_effects(call.name) for call in example.calls)
+    ]
     return played or _logged_examples(env)
 
 

@@ -42,6 +42,7 @@ class StepTemplate(Section):
     name: str | None = None
     """The tool. A last step without one is the final answer, as it should be worded."""
     arguments: dict[str, Any] = Field(default_factory=dict)
+    """The call's arguments. A `{column}` in a text is filled in."""
     text: str = ""
     """What is written before the call."""
 

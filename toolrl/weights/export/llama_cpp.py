@@ -155,7 +155,7 @@ def _latency(runner: RolloutRunner) -> float:
 
 def measure_parity(server: httpx.Client, file: Path, found: Checkpoint, recipe: Recipe, observer: Observer) -> Parity:
     """The checkpoint is not evaluated again if its run did so with the same weights, tasks and settings."""
-    with open_context(recipe, found.model) as context:
+    with open_context(recipe, found.model, guides=False) as context:
         if writing := [name for env in context.envs for name in unrepeatable_tools(env)]:
             raise InputError(
                 f"That would run tools with side effects: {', '.join(writing)}. Serve it, and use `toolrl eval URL`."
