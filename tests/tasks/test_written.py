@@ -199,6 +199,8 @@ def test_a_chain_is_played_a_call_a_turn_from_its_recorded_results(tools_alone):
     [
         ("r.csv", 'play jazz\n"stop, now"'),
         ("r.csv", "Request\nplay jazz\nstop, now"),
+        ("r.csv", "Calls, in June\n\nrequest\nplay jazz\nstop, now"),
+        ("r.csv", '# Exported\nid,request\n1,play jazz\n2,"stop, now"'),
         ("r.json", '["play jazz", "stop, now"]'),
         ("r.yaml", "- play jazz\n- stop, now"),
         ("r.ndjson", '{"text": "play jazz"}\n{"text": "stop, now"}'),

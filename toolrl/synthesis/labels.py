@@ -28,6 +28,7 @@ from toolrl.yaml_document import Document
 _SAMPLES, _TEMPERATURE = 3, 0.7
 _COLUMNS, _ACCEPT = ("request", "correction", "guess", "other_guesses"), "ok"
 _NAMES = ("request", "requests", *PROMPT_NAMES, "sentence", "utterance")
+_SEPARATOR, _MOST_TITLE_LINES = re.compile("[,;\t|]"), 10
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
@@ -48,20 +49,30 @@ def _request_in(row: Record) -> str:
     return text[1:] if "correction" in columns and text.startswith("'") and _FORMULA.match(text) else text
 
 
+def _title_lines(lines: list[str]) -> int:
+    """How many stand above the header. A lone `text` further down, with no gap or comment before it, is a request."""
+    for number, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        cells, above = _SEPARATOR.split(line), lines[number - 1].strip() if number else ""
+        if any(loose(cell.strip('"')) in _NAMES for cell in cells) and (cells[1:] or above[:1] in ("", "#")):
+            return number
+    return 0
+
+
 def _rows_of(path: Path) -> list[Record]:
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".xlsx", ".gz"):
-        return list(read_rows(str(path), []))
+        return list(read_rows(str(path), _NAMES))
     text = read_text(path)
     lines: Any = text.splitlines()
     if suffix in (".yaml", ".yml") or (suffix == ".json" and re.match(r'\s*\[\s*"', text)):
         if not isinstance(lines := Document.parse(text, str(path)).value, list):
             raise InputError(f"{path} must hold a list of requests.")
-    elif suffix in (".csv", ".tsv") and lines and not re.search("[,;\t|]", lines[0]):  # one column, named or not
-        lines = ["" if loose(lines[0].strip('"')) in _NAMES else lines[0], *lines[1:]]
+    elif suffix in (".csv", ".tsv") and lines and not _SEPARATOR.search(lines[top := _title_lines(lines)]):
+        if loose(lines[top].strip('"')) in _NAMES:  # one column needs no name
+            lines[: top + 1] = [""] * (top + 1)
         lines = [",".join(cells) for cells in csv.reader(line + "\n" for line in lines)]
     elif suffix in (".csv", ".tsv", ".json", ".jsonl", ".ndjson"):
-        return list(read_rows(str(path), []))
+        return list(read_rows(str(path), _NAMES))
     return [
         Record(each if isinstance(each, dict) else {"request": each}, f"{path.name}, line {n}")
         for n, each in enumerate(lines, 1)
