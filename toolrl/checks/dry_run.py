@@ -284,7 +284,7 @@ def check_recipe(context: RolloutContext) -> DryRun:
 
         rl_config(recipe, hardware, None)
         if recipe.warm_start:
-            warm_start_config(recipe, recipe.warm_start, hardware, None, 1)
+            warm_start_config(recipe, recipe.warm_start, hardware, None, updates=1, auto_rate=1.0)
     for env in context.envs:
         if problem := probe_agent(env):
             return DryRun([Finding("agent_failed", "error", f"On each of the first tasks, {problem}")])

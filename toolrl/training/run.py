@@ -49,7 +49,7 @@ from toolrl.training.rollouts import AsyncRollouts, ReferenceRollouts, SyncRollo
 from toolrl.training.sampler_check import SamplerCheck
 from toolrl.training.sft_data import sft_episodes
 from toolrl.training.teachers import Teachers
-from toolrl.training.trl_config import rl_config, warm_start_config
+from toolrl.training.trl_config import auto_warm_start_rate, rl_config, warm_start_config
 
 _FOR_REFERENCES = 0.3  # of what is left of a budget
 
@@ -203,7 +203,8 @@ class Run:
         rollouts = ReferenceRollouts(episodes, settings.batch_size * self._ranks.size, recipe.train.seed, state)
         (share, epochs), monitor = recipe.warm_start_limits, Monitor(folder, observer, self._budget)
         updates = epochs * rollouts.steps_per_epoch if epochs else NO_LIMIT
-        config = warm_start_config(recipe, settings, self._hardware, folder.path, updates, self._model)
+        rate = auto_warm_start_rate(self._model, bool(recipe.model.lora), self._context.chat.is_native)
+        config = warm_start_config(recipe, settings, self._hardware, folder.path, updates, rate)
         learner = self._learner(config, checkpoint)
         learner.learning_rate_key, learner.measures_kl = "warm_start.learning_rate", False
         if done:

@@ -17,12 +17,22 @@ from toolrl.recipe.trl_settings import OPTIMIZER_KEYS, RL_KEYS, working_settings
 _TRACKERS = {"tensorboard", "wandb", "trackio"}
 _RATE, _LORA_RATE = 1.5e-3, 1e-2  # the warm start's, as shares of a typical weight
 _WARM_UP = 12
+_IF_IT_CALLS = 1 / 3  # A model that was trained to call tools has less to learn, and more to lose.
 
 
 def weight_size(model: Any) -> float:
     """The median matrix's root mean square. Adam moves a weight by about the rate, however large that weight is."""
     matrices = [weight.detach() for name, weight in model.named_parameters() if weight.ndim > 1 and "lora_" not in name]
     return statistics.median(float(each[:64].float().square().mean().sqrt()) for each in matrices)
+
+
+def auto_warm_start_rate(model: Any, lora: bool, calls_natively: bool) -> float:
+    size = weight_size(model) * (_IF_IT_CALLS if calls_natively else 1)
+    return min(_fixed_rate(lora), _LORA_RATE * size) if lora else _RATE * size
+
+
+def _fixed_rate(lora: bool) -> float:
+    return 5e-4 if lora else 1e-4
 
 
 def _require_known(settings: dict[str, Any], kind: Any, place: str) -> None:
@@ -73,14 +83,10 @@ def rl_config(recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPOCo
 
 
 def warm_start_config(
-    recipe: Recipe, settings: WarmStart, hardware: Hardware, folder: Path | None, updates: int, model: Any = None
+    recipe: Recipe, settings: WarmStart, hardware: Hardware, folder: Path | None, updates: int, auto_rate: float
 ) -> GRPOConfig:
-    """Without the `model`, the settings are only checked."""
-    rate = 5e-4 if recipe.model.lora else 1e-4
-    if settings.learning_rate != "auto":
-        rate = settings.learning_rate or rate
-    elif model is not None:
-        rate = min(rate, _LORA_RATE * weight_size(model)) if recipe.model.lora else _RATE * weight_size(model)
+    stated = settings.learning_rate
+    rate = auto_rate if stated == "auto" else stated or _fixed_rate(bool(recipe.model.lora))
     ours = {"max_steps": updates, "learning_rate": rate, "lr_scheduler_type": "linear"}
     if settings.learning_rate == "auto":  # Adam's first steps move every weight by the whole rate
         ours["warmup_steps"] = min(_WARM_UP, updates // 4)
