@@ -23,6 +23,19 @@ def logged(project):
     return project
 
 
+def test_the_automatic_rate_follows_the_weights_and_is_lower_for_a_model_that_calls(logged):
+    def highest_rate(name, scale, template):
+        model = tiny.model(initializer_range=0.02 * scale)
+        base = tiny.save(logged.folder / f"{name}-base", model, tiny.tokenizer(template))
+        logged.train(name, model={"name": str(base)}, warm_start={"learning_rate": "auto"}, train={"steps": 0})
+        return max(line["learning_rate"] for line in logged.metrics(name, kind="warm_start"))
+
+    plain = highest_rate("plain", 1, tiny.CHATML)
+    assert plain == pytest.approx(0.0015 * 0.02, rel=0.05)
+    assert highest_rate("larger", 4, tiny.CHATML) == pytest.approx(4 * plain)
+    assert highest_rate("native", 1, tiny.bundled_template("qwen2_5")) == pytest.approx(plain / 3)
+
+
 def test_loss_is_on_the_assistants_tokens_and_no_held_out_task_is_learned(logged):
     recipe = toolrl.load_recipe(logged.recipe(warm_start={"logs": logged.base["env"]["tasks"]}))
     with open_context(recipe) as context:
