@@ -18,5 +18,5 @@ env:
 generation: {max_new_tokens: 128}
 
 warm_start: true
-train: {minutes: 30}
+train: {minutes: 90}
 eval: {tasks: 700}

@@ -23,7 +23,7 @@ ADVICE = {
     "tool_error": "The model reads the errors of `{tool}`, so make them say what to send.",
     "no_answer": "Add `no_answer`, or raise `env.max_turns`.",
     "result_ignored": "A result held the answer. Check that `env.check` takes the form in which the model gives it.",
-    "wrong_answer": "The calls work, but are the wrong ones. Give the tasks a `reference`, or use a larger model.",
+    "wrong_answer": "The calls work, but are the wrong ones. Imitate more `reference`s, or use a larger model.",
 }
 _LONGEST_SHOWN = 300
 _UNEXPECTED = re.compile(r"Additional properties are not allowed \('([^']*)'")
