@@ -1,19 +1,18 @@
-"""Turns a GSM8K solution into a reference: each `<<48/2=24>>` in it is a call, and the words before it are its text."""
+"""Turns a GSM8K solution into a reference: each `<<48/2=24>>` in it is a call, and every word around them is kept."""
 
 import re
 from typing import Any
 
-_STEP = re.compile(r"([^\n]*?)<<([^=<>]+)=([^<>]+)>>")
-_SUM_AT_THE_END = re.compile(r"[-\d\s$.,+*/x×()%=]*$")  # the call says it again
+_SUM = re.compile(r"<<([^=<>]+)=[^<>]+>>")
+_LONE_NUMBER = re.compile(r"<<[+-]?[\d.]+=[^<>]+>>")  # nothing to work out
 
 
 def with_reference(row: dict[str, str]) -> dict[str, Any]:
-    """A solution whose last sum isn't its answer keeps its task, without a reference."""
+    """A solution with no sum keeps its task, without a reference."""
     solution, _, answer = row["answer"].partition("#### ")
-    steps = _STEP.findall(solution)
+    *steps, ending = _SUM.split(_LONE_NUMBER.sub("", solution))
     calls = [
-        {"text": _SUM_AT_THE_END.sub("", text), "name": "calculator", "arguments": {"expression": expression}}
-        for text, expression, _ in steps
+        {"text": text.strip(), "name": "calculator", "arguments": {"expression": expression}}
+        for text, expression in zip(steps[::2], steps[1::2], strict=True)
     ]
-    is_solved = bool(steps) and steps[-1][2] == answer.replace(",", "")
-    return row | {"reference": calls if is_solved else None}
+    return row | {"reference": [*calls, {"text": f"{ending}The answer is {answer}."}] if calls else None}
