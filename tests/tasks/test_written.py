@@ -201,6 +201,7 @@ def test_a_chain_is_played_a_call_a_turn_from_its_recorded_results(tools_alone):
         ("r.csv", "Request\nplay jazz\nstop, now"),
         ("r.csv", "Calls, in June\n\nrequest\nplay jazz\nstop, now"),
         ("r.csv", '# Exported\nid,request\n1,play jazz\n2,"stop, now"'),
+        ("r.csv", 'Calls\nrequest,id\nplay jazz,1\n"stop, now"'),
         ("r.json", '["play jazz", "stop, now"]'),
         ("r.yaml", "- play jazz\n- stop, now"),
         ("r.ndjson", '{"text": "play jazz"}\n{"text": "stop, now"}'),
@@ -208,6 +209,12 @@ def test_a_chain_is_played_a_call_a_turn_from_its_recorded_results(tools_alone):
 )
 def test_requests_are_read_from_any_plain_list(project, name, text):
     assert [request for request, _ in read_requests(project.write(name, text))] == ["play jazz", "stop, now"]
+
+
+@pytest.mark.parametrize("odd", ["hi, question", "text", "a;request;b"])
+def test_a_request_that_looks_like_a_header_loses_none(project, odd):
+    requests = ["play jazz", odd, "stop, now", "louder"]
+    assert [request for request, _ in read_requests(project.write("r.csv", "\n".join(requests)))] == requests
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import re
+import statistics
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
@@ -50,11 +51,13 @@ def _request_in(row: Record) -> str:
 
 
 def _title_lines(lines: list[str]) -> int:
-    """How many stand above the header. A lone `text` further down, with no gap or comment before it, is a request."""
+    """How many stand above the header. A list needs none, so a column's name alone doesn't make a line one."""
     for number, line in enumerate(lines[:_MOST_TITLE_LINES]):
         cells, above = _SEPARATOR.split(line), lines[number - 1].strip() if number else ""
-        if any(loose(cell.strip('"')) in _NAMES for cell in cells) and (cells[1:] or above[:1] in ("", "#")):
-            return number
+        if any(loose(cell.strip('"')) in _NAMES for cell in cells):
+            widths = [len(_SEPARATOR.split(row)) for row in lines[number + 1 :] if row.strip()]
+            if statistics.median_low(widths or [0]) >= len(cells) if cells[1:] else above[:1] in ("", "#"):
+                return number
     return 0
 
 
