@@ -71,7 +71,9 @@ def check_expected_calls(env: Environment) -> list[Finding]:
 def check_warm_start(context: RolloutContext, settings: WarmStart) -> list[Finding]:
     left_out, is_logged = LeftOut(), settings.logs or any(env.spec.tasks.conversations for env in context.envs)
     counts = {
-        "references": sum(bool(task.reference) for env in context.envs for task in env.train_tasks),
+        "references (less any that are wrong)": sum(
+            bool(task.reference) for env in context.envs for task in env.train_tasks
+        ),
         "logged exchanges" if is_logged else "expected calls": len(logged_episodes(context, settings, left_out)),
         "examples": sum(len(env.examples) for env in context.envs) * context.recipe.imitates_examples,
     }
