@@ -8,6 +8,7 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from toolrl.errors import InputError
 from toolrl.runs.observer import Observer
 from toolrl.runtime.files import write_atomically
 from toolrl.runtime.seeds import seed_of
+from toolrl.synthesis.agreement import agreed_calls
 from toolrl.synthesis.task_file import TaskFile, spelling
 from toolrl.synthesis.writer import AT_ONCE, NO_TOOL, Writer
 from toolrl.tasks.function_calls import read_expected_calls
@@ -26,7 +28,7 @@ from toolrl.tools.base import Tool
 from toolrl.tools.executor import argument_problems, unknown_tool
 from toolrl.yaml_document import Document
 
-_SAMPLES, _TEMPERATURE = 3, 0.7
+_SAMPLES, _TEMPERATURE = 3, 0.3  # any hotter, and a small teacher invents values in most samples
 _COLUMNS, _ACCEPT = ("request", "correction", "guess", "other_guesses"), "ok"
 _NAMES = ("request", "requests", *PROMPT_NAMES, "sentence", "utterance")
 _SEPARATOR, _MOST_TITLE_LINES = re.compile("[,;\t|]"), 10
@@ -89,6 +91,15 @@ def read_requests(path: Path) -> list[tuple[str, Record]]:
     return requests
 
 
+@dataclass(frozen=True)
+class _Label:
+    """A request's calls, or why they are in doubt."""
+
+    calls: list[ToolCall]
+    guesses: list[str]
+    doubt: str | None = None
+
+
 class Labeller:
     """Adds labelled requests to a task file."""
 
@@ -133,28 +144,40 @@ class Labeller:
         return read_requests(self.doubtful) if self.doubtful.exists() else []
 
     async def label(self, requests: list[str], count: int | None, writer: Writer, observer: Observer) -> None:
-        file, by = self._file, {LABELLED_BY: await writer.name()}
+        file, by, size = self._file, {LABELLED_BY: await writer.name()}, AT_ONCE // _SAMPLES
         observer.begin("Labelling requests", len(requests))
-        for start in range(0, len(requests), AT_ONCE // _SAMPLES):
-            if count is not None and len(file.rows) >= count:
-                break
-            some, doubtful = requests[start : start + AT_ONCE // _SAMPLES], []
-            asked = (writer.calls_for(each, _TEMPERATURE, seed_of(each, n)) for each in some for n in range(_SAMPLES))
-            samples = await asyncio.gather(*asked)
-            for number, request in enumerate(some):
-                own = samples[number * _SAMPLES : (number + 1) * _SAMPLES]
-                valid = [calls for calls in own if calls is not None and not self._problem(calls)]
-                votes = Counter(map(_spelled, valid))
-                if [*votes.values()] != [_SAMPLES]:
-                    guesses = [guess for guess, _ in votes.most_common()] or [""]
-                    cells = _as_cell(request), "", guesses[0], " ; ".join(guesses[1:])
-                    doubtful.append(dict(zip(_COLUMNS, cells, strict=True)))
-                    file.dropped["the teacher's samples disagree" if valid else "the teacher's calls are broken"] += 1
-                elif count is None or len(file.rows) < count:
-                    file.add(request, valid[0], by)
-                observer.advance()
-            self._save_doubtful(doubtful)
-            file.save()
+        asked: dict[str, asyncio.Future[_Label]] = {}
+        try:
+            for start in range(0, len(requests), size):
+                if count is not None and len(file.rows) >= count:
+                    break
+                # The next batch is asked for too, or the teacher would idle through this one's longest reply.
+                for request in (each for each in requests[start : start + 2 * size] if each not in asked):
+                    asked[request] = asyncio.ensure_future(self._label(request, writer))
+                labels, doubtful = [await asked.pop(each) for each in requests[start : start + size]], []
+                for request, label in zip(requests[start:], labels, strict=False):
+                    if label.doubt:
+                        cells = _as_cell(request), "", "".join(label.guesses[:1]), " ; ".join(label.guesses[1:])
+                        doubtful.append(dict(zip(_COLUMNS, cells, strict=True)))
+                        file.dropped[label.doubt] += 1
+                    elif count is None or len(file.rows) < count:
+                        file.add(request, label.calls, by)
+                    observer.advance()
+                self._save_doubtful(doubtful)
+                file.save()
+        finally:
+            for each in asked.values():
+                each.cancel()
+            await asyncio.gather(*asked.values(), return_exceptions=True)
+
+    async def _label(self, request: str, writer: Writer) -> _Label:
+        asked = (writer.calls_for(request, _TEMPERATURE, seed_of(request, n)) for n in range(_SAMPLES))
+        valid = [calls for calls in await asyncio.gather(*asked) if calls is not None and not self._problem(calls)]
+        guesses = [guess for guess, _ in Counter(map(_spelled, valid)).most_common()]
+        calls = agreed_calls(request, valid) if len(valid) == _SAMPLES else None
+        if calls is None or self._problem(calls):
+            return _Label([], guesses, "the teacher's samples disagree" if valid else "the teacher's calls are broken")
+        return _Label(calls, guesses)
 
     def _save_doubtful(self, added: list[dict[str, str]], settled: Collection[str] = ()) -> None:
         """The others stay as a person has left them, whatever a spreadsheet has done to the separators."""
