@@ -14,6 +14,8 @@ import pytest
 import toolrl
 from tests.support.recipes import Listener, call
 from tests.support.servers import completion, free_port, listening, web_server
+from toolrl.episode import ToolCall
+from toolrl.synthesis.drafts import in_haste
 from toolrl.synthesis.labels import read_requests
 from toolrl.synthesis.recovery import Dropped, Recovery, states
 
@@ -105,6 +107,7 @@ def test_it_keeps_what_can_be_recovered_runs_no_unknown_function_and_resumes(too
     rows, asked = rows_of(out), len(writer[1])
     assert (first.tasks, made.tasks, len(rows)) == (12, 40, 40) and out.read_text().startswith(begun)
     assert len({row["prompt"] for row in rows}) == 40 and {row["written_by"] for row in rows} == {"scribe"}
+    assert {row["prompt"][0].isupper() for row in rows} == {True, False}
     arguments = [(row["prompt"], call["arguments"]) for row in rows for call in row["calls"]]
     assert all(states(prompt, value) for prompt, own in arguments for value in own.values())
     assert {own["colour"] for _, own in arguments if "colour" in own} == {"no", "sea green", "3.10"}
@@ -114,6 +117,24 @@ def test_it_keeps_what_can_be_recovered_runs_no_unknown_function_and_resumes(too
     assert toolrl.write_tasks(project.recipe(), count=40, writer=writer[0]) == made and len(writer[1]) == asked
     result = toolrl.evaluate(project.base["model"]["name"], project.recipe(generation={"max_new_tokens": 2}))
     assert "model-written, by scribe" in result.to_json()["model_made"]
+
+
+@pytest.mark.parametrize(
+    ("request_", "value", "typed"),
+    [
+        ("Lend Dune for 7 days.", "Dune", "lend Dune for 7 days"),
+        ("I'd like Dune, is it in?", "Dune", "i'd like Dune, is it in"),
+        ("Dune, please!", "Dune", "Dune, please"),
+        ("Prague has how many?", "SELECT COUNT(*) FROM t WHERE city = 'Prague'", "Prague has how many"),
+        ("NASA's weather...", "x", "NASA's weather..."),
+        ("Play Help!", "Help!", "play Help!"),
+        ("Écris à Acme Inc.", ["Acme Inc."], "écris à Acme Inc."),
+        ("3 coats.", 3, "3 coats"),
+        ("?", "", "?"),
+    ],
+)
+def test_a_request_in_haste_loses_no_letter_or_mark_of_a_value(request_, value, typed):
+    assert in_haste(request_, [ToolCall("any", {"it": value})]) == typed
 
 
 def test_a_recipe_with_references_gets_answers_that_its_real_tools_reach(tools_alone, writer):

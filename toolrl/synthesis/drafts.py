@@ -1,6 +1,7 @@
 """Writes tasks call first (AutoQA, arXiv 2010.04806): draw a call, run it if that is safe, and have it worded."""
 
 import asyncio
+import itertools
 import random
 import re
 from collections import Counter
@@ -62,7 +63,7 @@ class Drafter:
             if kinds == [NO_CALL]:
                 break
             first, planned = file.progress.get("attempts", 0), self._plan(kinds, count)
-            drafts = [asyncio.ensure_future(self._draft(kind, first + n)) for n, kind in enumerate(planned)]
+            drafts = [asyncio.ensure_future(self._task(kind, first + n)) for n, kind in enumerate(planned)]
             for kind, found in zip(planned, await asyncio.gather(*drafts, return_exceptions=True), strict=True):
                 if isinstance(found, BaseException) and not isinstance(found, Dropped):
                     file.save()
@@ -145,6 +146,10 @@ class Drafter:
             raise Dropped(f"`{call.name}` was not run, so its answer is unknown")
         return call
 
+    async def _task(self, kind: str, attempt: int) -> tuple[str, list[ToolCall]]:
+        request, calls = await self._draft(kind, attempt)
+        return in_haste(request, calls) if seed_of(self._seed, attempt, "haste") % 2 else request, calls
+
     async def _draft(self, kind: str, attempt: int) -> tuple[str, list[ToolCall]]:
         rng, seed = random.Random(seed_of(self._seed, attempt)), seed_of(self._seed, attempt, "words")
         if kind == NO_CALL:
@@ -198,3 +203,17 @@ def _required(request: str | None) -> str:
     if not request:
         raise Dropped("the writer gave no request, or spoke as the assistant")
     return request
+
+
+def in_haste(request: str, calls: list[ToolCall]) -> str:
+    """With no capital or end mark, unless a value needs it.
+
+    A writer always puts both. A model that has seen nothing else takes the first words of a request without them for a
+    tool's name.
+    """
+    values = [as_text(value) for call in calls for _, value in leaves(call.arguments)]
+    first = "".join(itertools.takewhile(str.isalpha, request))
+    if first.istitle() and not any(re.search(rf"\b{first}\b", value) for value in values):
+        request = request[0].lower() + request[1:]
+    ends_a_value = any(value.endswith(request[-1]) and states(request, value) for value in values)
+    return request if ends_a_value else re.sub(r"(?<=[^.?!])[.?!]$", "", request)
