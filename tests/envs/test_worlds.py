@@ -53,6 +53,29 @@ def test_an_instance_that_dies_spoils_only_its_episode(project):
     assert fine.correct
 
 
+LATE_IMPORT = """
+import pathlib, tempfile, time
+
+class Heavy:
+    def __init__(self):
+        here = pathlib.Path(__file__).parent
+        with tempfile.NamedTemporaryFile(dir=here, suffix=".busy"):
+            time.sleep(1)
+            self._busy = len(list(here.glob("*.busy")))
+
+    def busy(self) -> int:
+        return self._busy
+"""
+
+
+def test_new_workers_take_turns_to_make_their_first_instance(project, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    project.write("world.py", LATE_IMPORT)
+    env = {"tools": [], "world": "world.py:Heavy", "rewards": {"outcome": ["exact_match"]}}
+    episodes = project.play(*[[call("busy"), "ok"]] * 10, env=env)
+    assert max(int(episode.tool_calls[0].result) for episode in episodes) <= 4
+
+
 def test_a_worlds_method_can_be_recorded_instead_of_run(project):
     project.write("world.py", COUNTER)
     world = {"type": "class", "ref": "world.py:Counter", "modes": {"crash": "record"}}

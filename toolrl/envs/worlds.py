@@ -95,7 +95,7 @@ class PythonClass(WorldSpec):
         @asynccontextmanager
         async def start(task: Task) -> AsyncIterator[Instance]:
             async with pool.lease() as worker:
-                opening = await worker.run("start_episode", self.timeout, ref=self.ref, columns=task.columns)
+                opening = await pool.set_up(worker, "start_episode", self.timeout, columns=task.columns)
                 yield _WorkerInstance(worker, self.timeout, opening)
 
         return World(described["tools"], start, self.workers, described["scores"])

@@ -10,6 +10,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import weakref
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
@@ -117,6 +118,7 @@ class WorkerPool:
         self._places = asyncio.Semaphore(size)
         self._idle: asyncio.LifoQueue[Worker] = asyncio.LifoQueue()
         self._started: set[Worker] = set()
+        self._warm: weakref.WeakSet[Worker] = weakref.WeakSet()
 
     @contextlib.asynccontextmanager
     async def lease(self) -> AsyncIterator[Worker]:
@@ -153,6 +155,12 @@ class WorkerPool:
             self._started.discard(worker)
             raise
         return worker
+
+    async def set_up(self, worker: Worker, job: str, seconds: float, /, **arguments: Any) -> Any:
+        """For a job that may import more the first time. It then takes its turn with the launches."""
+        async with contextlib.nullcontext() if worker in self._warm else self._launches:
+            self._warm.add(worker)
+            return await worker.run(job, seconds, ref=self.ref, **arguments)
 
     async def run(self, job: str, seconds: float, /, **arguments: Any) -> Any:
         async with self.lease() as worker:
