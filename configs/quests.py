@@ -41,7 +41,7 @@ def _generate(folder: Path, seed: int, length: int) -> None:
         partial.rename(folder)
 
 
-def tasks(count: int, seed: int, length: int = 6, solved: int = 24) -> Iterator[dict[str, Any]]:
+def tasks(count: int, seed: int, length: int = 6, solved: int = 64) -> Iterator[dict[str, Any]]:
     """The first `solved` come with their walkthrough."""
     if importlib.util.find_spec("textworld") is None:
         raise ImportError('these tasks need TextWorld. In your clone of toolrl, run: pip install ".[textworld]"')
@@ -63,15 +63,21 @@ def subgoal(calls: list[dict[str, Any]]) -> int:
 
 
 class Quest:
-    """One game, in TextWorld's own interpreter."""
+    """One game, in TextWorld's own interpreter. It ends at the first command that brings the goal no nearer."""
 
     def __init__(self, game: str) -> None:
         import textworld
 
-        wanted = textworld.EnvInfos(policy_commands=True, won=True)
+        wanted = textworld.EnvInfos(policy_commands=True, won=True, inventory=True)
         self._game = textworld.start(str(_GAMES / game / "game.z8"), wanted)
-        self._steps = self._left = len(self._game.reset().policy_commands)
+        start = self._game.reset()
+        self._steps = self._left = len(start.policy_commands)
+        self._inventory: str = start.inventory
         self.won = self.done = False
+
+    def reset(self) -> str:
+        """A quest may need a key that it doesn't name, because the player has it."""
+        return self._inventory.strip()
 
     def play(self, command: str) -> str:
         """Type one command, such as `go north` or `take key`."""
@@ -86,6 +92,7 @@ class Quest:
         if self.won or 0 < left < self._left:
             self._left = left
             return f"{said} (Step {self._steps - left} of {self._steps} is done.)"
+        self.done = True  # a small model seldom recovers, and its wandering would be most of a step's tokens
         return said
 
     def score(self) -> bool:

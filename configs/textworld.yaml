@@ -8,7 +8,7 @@ env:
   eval_tasks: {generator: quests.py:tasks, count: 100, seed: 1}
   world: quests.py:Quest
   tool_prompt: compact
-  max_turns: 8
+  max_turns: 6
   rewards:
     turn:
       - {type: function, ref: quests.py:subgoal, weight: 0.2}
@@ -16,7 +16,7 @@ env:
 
 generation: {max_new_tokens: 48}
 
-# Only a few tasks have a walkthrough, which leaves the rest to RL.
-warm_start: {epochs: 4, batch_size: 4}
-train: {steps: 30, group_size: 6, probes: 1, from_reference: false}
+# Only 64 tasks have a walkthrough, which leaves the rest to RL.
+warm_start: {epochs: 1, batch_size: 4}
+train: {steps: 60, tasks_per_step: 8, group_size: 6, probes: 1, from_reference: false}
 eval: {tasks: 100}
