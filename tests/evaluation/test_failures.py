@@ -47,6 +47,11 @@ def test_an_episode_that_runs_tools_is_named_by_what_they_said(project):
     assert list(map(cause_of, project.play(*(each for each, _ in replies)))) == [cause for _, cause in replies]
 
 
+def test_an_example_shows_a_last_call_once(project):
+    (group,) = group_failures(project.play([call("calculator", expression="4+4")], env={"max_turns": 1}))
+    assert group["example"]["got"] == 'calculator({"expression": "4+4"})'
+
+
 def test_eval_groups_the_failures_and_saves_the_episodes(project, plain_model):
     recipe = project.recipe(generation={"max_new_tokens": 3}, env={"holdout": 0.4})
     done = project.run("eval", plain_model, "--recipe", recipe, "--json", "--episodes", "out/all.jsonl")

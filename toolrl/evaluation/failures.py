@@ -96,7 +96,7 @@ def _example(episode: Episode) -> dict[str, str]:
     def written(calls: list[ToolCall]) -> str:
         return " ".join(f"{call.name}({json.dumps(call.arguments, ensure_ascii=False, default=str)})" for call in calls)
 
-    task, said = episode.task, episode.turns[-1].text if episode.turns else ""
+    task, said = episode.task, episode.turns[-1].text if episode.turns and not episode.turns[-1].calls else ""
     if task.expected_calls is None:
         wanted, got = "" if task.answer is None else str(task.answer), f"{written(episode.tool_calls)} {said}".strip()
     else:
