@@ -93,6 +93,7 @@ def test_a_shared_start_holds_nobodys_held_out_task_and_momentum_repeats_a_round
     call = {"name": "calculator", "arguments": {"expression": "2+2"}}
     examples = [{"prompt": f"Question {n}", "calls": [call], "answer": "4"} for n in range(12)]
     changes = [f"envs.0.examples={json.dumps(examples)}", "train.guidance=false", "eval.validation_tasks=2"]
+    changes.append("train.keep_checkpoints=1")
     recipe = toolrl.load_recipe(two_skills, [*changes, "warm_start={epochs: 1, batch_size: 32, learning_rate: 1e-4}"])
     out, listener = sums.folder / "out", Listener()
     Rounds(recipe, out, Method(), listener, momentum=0.5).work(2, (), None)
@@ -102,6 +103,9 @@ def test_a_shared_start_holds_nobodys_held_out_task_and_momentum_repeats_a_round
     leaking = sum(example["prompt"] in unseen for example in examples)
     assert 0 < leaking < 12 and any(f"Warm start: {leaking} " in each for each in listener.warnings)
     assert {toolrl.load_recipe(out / "round-1" / env).model.name for env in "ab"} == {str(out / "start/final")}
+
+    assert {path.parts[-4] for path in out.glob("round-*/*/checkpoints/*")} == {"round-2"}
+    assert list(toolrl.evaluate(out / "round-1/a").by_task)
 
     start, first = weight(out / "start/final"), weight(out / "merges/1")
     torch.testing.assert_close(first, sum(weight(out / "round-1" / env / "final") for env in "ab") / 2)

@@ -102,6 +102,7 @@ class Rounds:
                     run = self._run(number, env.name)
                     launch(recipe, run.path, run.exists, self._observer)
                     ranks = ProcessGroup.join()  # vLLM ends the process group as it closes
+                    ranks.broadcast(lambda: self._prune(number, env.name))  # noqa: B023
             ranks.broadcast(lambda: self._wait(number, patience))  # noqa: B023
             self._fold(number, ranks)
             ranks = ProcessGroup.join()
@@ -141,6 +142,12 @@ class Rounds:
 
     def _run(self, number: int, env: str) -> RunFolder:
         return RunFolder(self._folder / f"round-{number}" / env)
+
+    def _prune(self, number: int, env: str) -> None:
+        """`keep_checkpoints` counts a specialist's rounds too. An older one keeps its `final/`."""
+        if keep := self._recipe.train.keep_checkpoints:
+            for earlier in range(1, number + 1 - keep):
+                self._run(earlier, env).prune(0)
 
     def _merges(self) -> list[Path]:
         return sorted(self._folder.glob("merges/[0-9]*"), key=lambda path: int(path.name))
@@ -217,16 +224,19 @@ class Rounds:
                 scale, found = choose_scale(write, usual, len(self._envs), self._alone(processes), out, self._observer)
             made = replace(write(scale, out), method=kind)
             self._observer.note("Merged", f"{', '.join(fresh)} into {out}, at scale {scale:g}")
-            if kind != "distill" and self._scale == "auto":
-                self._record_validation(out, found)
-            elif kind != "distill" and made.warning and not merges:
-                self._observer.warn(made.warning)
-        if kind != "distill":
-            return None
-        models = read_json(out / MERGE_FILE)["models"]
+            if kind != "distill":  # whose student is judged instead
+                if self._scale == "auto":
+                    self._record_validation(out, found)
+                elif made.warning and not merges:
+                    self._observer.warn(made.warning)
+        return self._student(out, finals) if kind == "distill" else None
+
+    def _student(self, start: Path, finals: dict[str, Path]) -> Recipe:
+        """Each environment's teacher is its newest specialist that has been merged."""
+        models = read_json(start / MERGE_FILE)["models"]
         merged = {*self._folded(), *models}
         newest = {Path(name).name: str(finals[name]) for name in finals if name in merged}
-        return student_recipe(self._recipe, newest, out, steps_taken([*models.values()]))
+        return student_recipe(self._recipe, newest, start, steps_taken([*models.values()]))
 
     def _momentum_for(self, fresh: list[str]) -> Parent | None:
         """Heavy-ball momentum: a round's first merge adds a share of all that changed since the last round's did."""
