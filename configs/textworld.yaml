@@ -1,5 +1,5 @@
 # Long episodes: TextWorld quests of six dependent commands, with a reward for each subgoal.
-# It needs the `textworld` extra. The first run takes about ten minutes to generate the games.
+# It needs the `textworld` extra. The first run takes three to ten minutes to generate the games.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 env:
