@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 import toolrl
 from tests.support import tiny
 from toolrl.modeling.source import ModelSource
+from toolrl.weights.merge.method import Merge
 
 
 @pytest.fixture(autouse=True)
@@ -187,3 +188,10 @@ def test_the_language_model_of_a_base_that_reads_images_merges(tmp_path):
     for order in (["full", "lora"], ["lora", "full"]):
         toolrl.merge([tmp_path / each for each in order], tmp_path / f"from-{order[0]}", "task_arithmetic", base=base)
         torch.testing.assert_close(loaded(tmp_path / f"from-{order[0]}"), {k: v + 0.5 for k, v in adapted.items()})
+
+
+@pytest.mark.parametrize(("cosine", "said"), [(0.3, "overlap"), (-0.3, "conflict")])
+def test_the_warning_tells_updates_that_overlap_from_those_that_conflict(tmp_path, cosine, said):
+    pairs = [{"models": ["a", "b"], "cosine": cosine}, {"models": ["a", "c"], "cosine": 0.01}]
+    merge = Merge(tmp_path, "average", "base", {name: name for name in "abc"}, [1 / 3] * 3, pairs)
+    assert f"a and b {said}, with a cosine of {cosine:.2f}" in merge.warning

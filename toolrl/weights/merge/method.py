@@ -52,8 +52,11 @@ class Merge:
             return None
         harm = "counts what they share several times, which can leave a model that does nothing"
         harm = "dilutes what is each one's own, which can lose a skill" if self.method == "average" else harm
+        relation = "overlap"
+        if worst["cosine"] < 0:
+            relation, harm = "conflict", "lets them cancel in part, which can lose a skill"
         return (
-            f"The updates of {' and '.join(worst['models'])} overlap, with a cosine of {worst['cosine']:.2f}. "
+            f"The updates of {' and '.join(worst['models'])} {relation}, with a cosine of {worst['cosine']:.2f}. "
             f"`{self.method}` then {harm}. Evaluate the merge, or use --scale auto or --method distill."
         )
 
