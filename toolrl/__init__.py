@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from toolrl.runtime.openai_client import Endpoint
     from toolrl.runtime.resources import Resources
     from toolrl.synthesis.task_file import Written
+    from toolrl.tasks.readers.text import local_copy
     from toolrl.tools.base import Tool, ToolSpec
     from toolrl.weights.export.export import Export
     from toolrl.weights.merge.method import Merge
@@ -29,10 +30,14 @@ __all__ = [
     "InputError", "Instance", "Merge", "Observer", "OutcomeReward", "Recipe", "Resources", "RewardSpec", "Scored",
     "StopReason", "Task", "Tool", "ToolCall", "ToolError", "ToolSpec", "ToolrlError", "TrainResult", "Turn",
     "TurnReward", "WorkError", "World", "WorldSpec", "Written",
-    "compare", "dry_run", "evaluate", "export", "load_recipe", "merge", "play", "sample", "train", "write_tasks",
+    "compare", "dry_run", "evaluate", "export", "load_recipe", "local_copy", "merge", "play", "sample", "train",
+    "write_tasks",
 ]  # fmt: skip
 
-_HOMES = ("errors", "episode", "findings", "tools.base", "rewards.base", "envs.worlds", "algorithms.advantages", "api")
+_HOMES = (
+    *("errors", "episode", "findings", "tools.base", "rewards.base", "envs.worlds", "tasks.readers.text"),
+    *("algorithms.advantages", "api"),
+)
 
 
 def __getattr__(name: str) -> object:

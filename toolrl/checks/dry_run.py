@@ -133,12 +133,7 @@ def _tool_findings(env: Environment) -> _Found:
         return [("no_tools", "warning", "There are no tools. Add some under `env.tools`.")]
     if env.spec.tasks.expects_calls:  # nothing runs
         return []
-    found: _Found = [("live_tools", "info", f"These run live, with whatever the model sends: {live}.")] if live else []
-    if unsure := [name for name, executor in env.executors.items() if executor.lacks_a_mode]:
-        modes = ", ".join(f"{name}: record" for name in unsure)
-        message = f"The MCP server doesn't say whether these are destructive, and they run live: {', '.join(unsure)}."
-        found.append(("undeclared_tools", "warning", f"{message} Settle it with `modes: {{{modes}}}`, or `live`."))
-    return found
+    return [("live_tools", "info", f"These run live, with whatever the model sends: {live}.")] if live else []
 
 
 def _agent_findings(context: RolloutContext, env: Environment) -> _Found:

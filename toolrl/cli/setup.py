@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -34,16 +35,30 @@ def init(
     """Write a commented, working recipe: from a template, or from your tasks and tools."""
     from toolrl.recipe.starter import WRITTEN_LATER, Ingredients, from_ingredients, from_template, write_files
 
+    recorded: list[str] = []
+
+    def permit(name: str) -> dict[str, Any]:
+        if sys.stdin.isatty() and sys.stdout.isatty():
+            if typer.confirm(f"Does `{name}` only read or compute?"):
+                return {"side_effects": False}
+            if typer.confirm(f"May training run `{name}` all the same, thousands of times and with any arguments?"):
+                return {"mode": "live", "side_effects": True}
+        recorded.append(name)
+        return {"mode": "record"}
+
     if not any((tasks, prompt, answer, tool, mcp, database, calls, reference, agent, openapi)):
         files = from_template(template or "quickstart", path)
     elif template:
         raise InputError("Give either --template, or your own tasks and tools.")
     else:
         wanted = Ingredients(tasks, prompt, answer, tool or [], mcp or [], database, calls, reference, agent, openapi)
-        files = {path: from_ingredients(wanted, path.parent)}
+        files = {path: from_ingredients(wanted, path.parent, permit)}
     write_files(files)
     console = make_console()
     console.print(labelled("Wrote", ", ".join(map(str, files))), soft_wrap=True)
+    if recorded:
+        remedy = "For each that only reads or computes, replace `mode: record` with `side_effects: false`."
+        console.print(labelled("Not run", f"{', '.join(recorded)}. {remedy}"))
     if "  # examples:" in files[path]:
         console.print(labelled("To do", "fill in three or four `examples`, which teach a small model its first calls."))
     following = "tasks {}" if WRITTEN_LATER in files[path] else "rollout {} --dry-run"

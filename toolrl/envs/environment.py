@@ -20,7 +20,7 @@ from toolrl.tasks.load import load_tasks, tasks_of_rows
 from toolrl.tasks.records import LeftOut
 from toolrl.tasks.spec import TasksSpec
 from toolrl.tasks.split import set_aside, split_tasks, stable_sample
-from toolrl.tools.base import CallPolicy
+from toolrl.tools.base import CallPolicy, Tool, ToolSpec
 from toolrl.tools.executor import Executor
 
 Ablation = Literal["no_tools", "corrupted_results"]
@@ -79,6 +79,16 @@ class Environment:
         if tool in self.executors:
             return self.executors[tool].has_side_effects
         return bool((stated := self.spec.world or self.spec.agent) and stated.side_effects)
+
+    def may_repeat(self, tool: str) -> bool:
+        return self.executors[tool].may_repeat if tool in self.executors else not self.has_side_effects(tool)
+
+    def unrepeatable_tools(self) -> list[str]:
+        """Those whose calls must not be made a second time."""
+        if self.spec.tasks.expects_calls:  # nothing runs
+            return []
+        names = [tool["function"]["name"] for tool in self.schemas(Task(0, []))]
+        return [name for name in names or ["its agent"] * bool(self.agent) if not self.may_repeat(name)]
 
     def uncached(self) -> "Environment":
         return replace(self, executors={name: executor.uncached() for name, executor in self.executors.items()})
@@ -200,9 +210,29 @@ async def open_tools(spec: EnvSpec, resources: Resources) -> dict[str, Executor]
         elif entry.name or entry.description:
             raise InputError(f"The `{entry.type}` entry brings several tools, so it takes no `name` or `description`.")
         _check_modes(entry, [tool.name for tool in tools])
-        executors += [Executor(tool, entry, resources.secrets, entry.cache) for tool in tools]
+        executors += _executors(entry, tools, resources, spec.tasks.expects_calls)
     _refuse_repeats([executor.tool.name for executor in executors])
     return {executor.tool.name: executor for executor in executors}
+
+
+def _executors(entry: ToolSpec, tools: list[Tool], resources: Resources, expects_calls: bool) -> list[Executor]:
+    """A tool that may write runs only if the recipe asks for that. Where tasks expect calls, it is recorded."""
+
+    def opened(policy: ToolSpec) -> list[Executor]:
+        return [Executor(tool, policy, resources.secrets, policy.cache) for tool in tools]
+
+    names = [each.tool.name for each in opened(entry) if each.has_side_effects and not entry.mode_of(each.tool.name)]
+    if expects_calls:
+        return opened(entry.model_copy(update={"modes": entry.modes | dict.fromkeys(names, "record")}))
+    if names and entry.needs_mode:
+        modes = ", ".join(f"{name}: record" for name in names)
+        raise InputError(
+            f"These may have side effects, and training makes thousands of odd calls: {', '.join(names)}. "
+            f"Give their `{entry.type}` entry one of these lines:\n"
+            f"  modes: {{{modes}}}  # `live` for each that may run, or `deny`\n"
+            "  side_effects: false  # if they all only read or compute"
+        )
+    return opened(entry)
 
 
 def _check_modes(policy: CallPolicy, names: list[str]) -> None:

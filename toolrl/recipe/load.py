@@ -14,6 +14,7 @@ from toolrl.errors import InputError, suggest
 from toolrl.recipe.schema import Eval, Generation, ModelSpec, Recipe, Train
 from toolrl.recipe.shipped import shipped_recipes
 from toolrl.recipe.trl_settings import our_name
+from toolrl.runs.migrate import HEADER, migrate_recipe
 from toolrl.settings import is_url
 from toolrl.tasks.readers.text import read_text
 from toolrl.yaml_document import Document, Place, to_yaml
@@ -59,6 +60,7 @@ def read_recipe(text: str, path: Path, overrides: Sequence[str] = (), check_file
     document = Document.parse(text, str(path))
     if not isinstance(document.value, dict):
         raise InputError(f"{path}:1: a recipe is a mapping with at least `model` and `env`. `toolrl init` writes one.")
+    migrate_recipe(text, document.value)
     overridden: dict[Place, str] = {}
     texts: set[str] = set()
     for override in overrides:
@@ -78,7 +80,7 @@ def read_recipe(text: str, path: Path, overrides: Sequence[str] = (), check_file
 
 def dump_recipe(recipe: Recipe) -> str:
     """The recipe with its defaults and absolute paths. `${VARIABLE}`s stay as written."""
-    return to_yaml(recipe.model_dump(mode="json"))
+    return HEADER + to_yaml(recipe.model_dump(mode="json"))
 
 
 def _restore_text(document: Document, problem: ErrorDetails) -> bool:

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -144,6 +145,8 @@ def _flow(value: Any) -> str:
         return "{" + ", ".join(f"{_flow(key)}: {_flow(member)}" for key, member in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_flow, value)) + "]"
+    if isinstance(value, bool):
+        return json.dumps(value)
     plain = re.fullmatch(r"[A-Za-z_][\w./-]*", value) and value.lower() not in ("true", "false", "null")
     return value if plain else json.dumps(value, ensure_ascii=False)
 
@@ -334,7 +337,11 @@ def _agent_recipe(wanted: Ingredients, agent: str, folder: Path) -> str:
     )
 
 
-def from_ingredients(wanted: Ingredients, folder: Path) -> str:
+def from_ingredients(
+    wanted: Ingredients, folder: Path, permit: Callable[[str], dict[str, Any]] = lambda name: {"mode": "record"}
+) -> str:
+    """`permit` gives the keys that say whether a function may run, for each that came with a whole file."""
+
     def beside(path: str | Path) -> str:
         return os.path.relpath(path, folder)
 
@@ -342,7 +349,11 @@ def from_ingredients(wanted: Ingredients, folder: Path) -> str:
         return _agent_recipe(wanted, wanted.agent, folder)
     tools: list[Any] = [tool for tool in wanted.tools if tool in _NEED_NO_SETTINGS]
     functions = {ref: names for tool in wanted.tools if tool not in tools for ref, names in _functions(tool).items()}
-    tools += [{"type": "function", "ref": beside(ref)} for ref in functions]
+    named_alone = {*wanted.tools}
+    runs_tools = bool(wanted.tasks or wanted.database) and not wanted.calls
+    for ref in functions:
+        entry = {"type": "function", "ref": beside(ref)}
+        tools.append(entry | (permit(ref.rpartition(":")[2]) if runs_tools and ref not in named_alone else {}))
     for each in wanted.mcp:
         server = {"type": "mcp"} | ({"url": each} if is_url(each) else {"command": each})
         tools.append(server | ({} if is_url(each) else {"cwd": beside(".")}) | _modes(server))

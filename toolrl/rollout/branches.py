@@ -8,21 +8,13 @@ import random
 from dataclasses import replace
 
 from toolrl.envs.environment import Environment
-from toolrl.episode import Episode, Task
+from toolrl.episode import Episode
 from toolrl.rollout.policies import Branch, RolloutRequest
 from toolrl.runtime.seeds import seed_of
 
 
-def unrepeatable_tools(env: Environment) -> list[str]:
-    """A world is brought back by replaying its calls, which would repeat these tools' side effects."""
-    if env.spec.tasks.expects_calls:  # nothing runs
-        return []
-    names = [tool["function"]["name"] for tool in env.schemas(Task(0, []))]
-    return list(filter(env.has_side_effects, names or ["its agent"] * bool(env.agent)))
-
-
 def why_no_branches(env: Environment) -> str | None:
-    if tools := unrepeatable_tools(env):
+    if tools := env.unrepeatable_tools():
         return (
             f"A branch replays an episode's calls, and these have live side effects: {', '.join(tools)}. "
             "Give them `mode: record`, or `side_effects: false` if a repeat is harmless"
@@ -34,7 +26,7 @@ def why_no_branches(env: Environment) -> str | None:
 def branch_requests(request: RolloutRequest, group: list[Episode], count: int) -> list[RolloutRequest]:
     """`count` for each of the policy's own episodes. A turn is the likelier, the less sure the model was of it."""
     requests: list[RolloutRequest] = []
-    for position, episode in enumerate(group if count and not unrepeatable_tools(request.env) else ()):
+    for position, episode in enumerate(group if count and not request.env.unrepeatable_tools() else ()):
         doubts = [-math.expm1(sum(filter(None, turn.logprobs))) for turn in episode.turns[1:]]
         if episode.guided or episode.unscored or sum(doubts) <= 0:
             continue

@@ -34,7 +34,7 @@ class OutageWatch:
 
     async def _is_down(self, env: Environment, tool: str, failed: list[ToolCall]) -> bool:
         task, calls = self._worked[env.name, tool]
-        if any(env.has_side_effects(call.name) for call in calls):
+        if not all(env.may_repeat(call.name) for call in calls):
             # It can't be tried, so go by the error: the same one whatever the arguments, and for several of them.
             errors = {re.sub(r"\d+", "", call.error or "") for call in failed}
             return len(errors) == 1 and len({repr(call.arguments) for call in failed}) > _LEAST_CALLS

@@ -87,7 +87,7 @@ def write_tasks(
             return file.summary(list(executors), labeller.doubtful if labeller.doubtful.exists() else None)
         lists = read_lists(values, tools) if values else {}
         safe = {name for name, each in executors.items() if each.only_reads}
-        if unknown := [name for name, each in executors.items() if name not in safe and each.mode == "live"]:
+        if unknown := [name for name, each in executors.items() if name not in safe and each.mode != "deny"]:
             why = "To draw on one that only reads, give it an entry of its own, with `side_effects: false`"
             observer.note("Not run", f"{', '.join(unknown)}. {why}")
         count = count or min(max(_TASKS_A_TOOL * len(tools), _FEWEST), _MOST)

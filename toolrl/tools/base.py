@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -29,8 +29,6 @@ class Tool:
     destructive: bool = False
     side_effects: bool = False
     """As far as can be told. The recipe has the last word."""
-    undeclared: bool = False
-    """Its server doesn't say whether it is destructive."""
     remote: bool = False
     """It calls a service, which the audit's search leaves in peace."""
     default_mode: Mode = "live"
@@ -47,13 +45,13 @@ class CallPolicy(Section):
     timeout: float = Field(10.0, gt=0)
     """Seconds that a call may take."""
     mode: Mode | None = None
-    """`live` (the default) runs calls, `record` checks them and gives `reply`, and `deny` refuses them."""
+    """`live` runs calls, `record` checks them and gives `reply`, and `deny` refuses them."""
     modes: dict[str, Mode] = Field(default_factory=dict)
     """A mode for each tool by name, where one entry brings several."""
     reply: str = "Done."
     """What a recorded call gets back."""
     side_effects: bool | None = None
-    """Keeps the audit from running it. True by default for HTTP writes, and for MCP tools not marked read-only."""
+    """`false` says that it only reads or computes, so toolrl may call it freely. See "Which tools run"."""
     max_result_chars: int = Field(4000, ge=1)
     """Longer results are cut, with a mark."""
 
@@ -76,6 +74,14 @@ class ToolSpec(CallPolicy):
     """The description that the model sees."""
     cache: bool = False
     """Reuse the result of an identical call. Only for tools without side effects."""
+
+    knows_its_writes: ClassVar[bool] = False
+    """Whether its tools' `side_effects` can be relied on. Nothing but the recipe says so of a user's code."""
+
+    @property
+    def needs_mode(self) -> bool:
+        """Whether a tool of this entry that is not safe runs only once the recipe has said that it may."""
+        return False
 
     @abstractmethod
     async def open(self, resources: Resources) -> list[Tool]:

@@ -91,6 +91,8 @@ def calculate(expression: str) -> str:
 class Calculator(ToolSpec):
     """Evaluates arithmetic."""
 
+    knows_its_writes = True
+
     async def open(self, resources: Resources) -> list[Tool]:
         async def run(arguments: dict[str, Any], task: Task) -> str:
             return calculate(arguments["expression"])

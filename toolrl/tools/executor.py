@@ -11,16 +11,15 @@ import referencing
 from async_lru import alru_cache
 
 from toolrl.episode import Task, ToolCall
-from toolrl.errors import InputError, ToolError, describe, suggest
+from toolrl.errors import ToolError, describe, suggest
 from toolrl.runtime.faults import Lost
 from toolrl.runtime.resources import Secrets
 from toolrl.runtime.workers.pool import JobError
-from toolrl.tools.base import CallPolicy, Mode, Tool
+from toolrl.tools.base import CallPolicy, Mode, Tool, ToolSpec
 
 CUT_MARK = " [cut]"
 _ERRORS_SHOWN = 3
 _MOST_CACHED = 10_000
-_SAY_IF_THEY_WRITE = ("calculator", "search", "sql", "python", "http", "openapi", "mcp")
 
 
 @dataclass(frozen=True)
@@ -53,11 +52,6 @@ class Executor:
     """One tool under its recipe's policy."""
 
     def __init__(self, tool: Tool, policy: CallPolicy, secrets: Secrets, cache: bool = False) -> None:
-        if tool.destructive and policy.mode_of(tool.name) is None:
-            raise InputError(
-                f"The server marks `{tool.name}` as destructive, and training makes thousands of odd calls. "
-                f"Leave it out of `allow`, or choose a mode: `modes: {{{tool.name}: record}}` (or live, or deny)."
-            )
         self.tool = tool
         self.mode: Mode = policy.mode_of(tool.name) or tool.default_mode
         self._policy = policy
@@ -66,9 +60,22 @@ class Executor:
         self._cached = alru_cache(_MOST_CACHED)(self._run_call) if cache else None
 
     @property
+    def is_safe(self) -> bool:
+        """Whether it is known only to read or compute."""
+        if (stated := self._policy.side_effects) is not None:
+            return not stated and not self.tool.destructive
+        return isinstance(self._policy, ToolSpec) and self._policy.knows_its_writes and not self.tool.side_effects
+
+    @property
     def has_side_effects(self) -> bool:
-        stated = self._policy.side_effects
-        return self.mode == "live" and (self.tool.side_effects if stated is None else stated)
+        """Whether a call may change something, for all that toolrl knows. It then makes up no calls of its own."""
+        return self.mode == "live" and not self.is_safe
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether toolrl may make again a call that an episode made. A function named alone was asked for."""
+        is_named_alone = isinstance(self._policy, ToolSpec) and self.kind == "function" and not self._policy.needs_mode
+        return not self.has_side_effects or (is_named_alone and not self._policy.side_effects)
 
     @property
     def kind(self) -> str | None:
@@ -76,21 +83,11 @@ class Executor:
 
     @property
     def only_reads(self) -> bool:
-        """Whether that is known. Nothing says so of a user's function, or of a package's tool, but the recipe.
-
-        Its word counts for a server's write only if the entry is of that tool alone.
-        """
-        if self._policy.side_effects is False and self.tool.side_effects:
-            return self.mode == "live" and self._policy.is_of_one_tool
-        is_known = self._policy.side_effects is False or self.kind in _SAY_IF_THEY_WRITE
-        return self.mode == "live" and is_known and not self.has_side_effects
+        """Live and safe. The recipe's word counts for a server's write only if the entry is of that tool alone."""
+        return self.mode == "live" and self.is_safe and (not self.tool.side_effects or self._policy.is_of_one_tool)
 
     def uncut(self) -> "Executor":
         return Executor(self.tool, self._policy.model_copy(update={"max_result_chars": 10**6}), self._secrets)
-
-    @property
-    def lacks_a_mode(self) -> bool:
-        return self.tool.undeclared and self._policy.mode_of(self.tool.name) is None
 
     def uncached(self) -> "Executor":
         return Executor(self.tool, self._policy, self._secrets)

@@ -38,6 +38,10 @@ class Function(ToolSpec):
     workers: int = Field(DEFAULT_WORKERS, ge=1)
     """The most processes that run it at once. The functions of one file share them."""
 
+    @property
+    def needs_mode(self) -> bool:
+        return self.ref.endswith(".py")
+
     async def open(self, resources: Resources) -> list[Tool]:
         refs = [self.ref]
         if self.ref.endswith(".py"):

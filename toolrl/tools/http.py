@@ -83,6 +83,12 @@ class Http(ToolSpec):
     def _goes_in_body(self, name: str) -> bool:
         return (self.arguments[name].place or ("body" if self.method[0] == "P" else "query")) == "body"
 
+    knows_its_writes = True
+
+    @property
+    def needs_mode(self) -> bool:
+        return True
+
     @property
     def is_of_one_tool(self) -> bool:
         return True

@@ -66,6 +66,12 @@ class Mcp(ToolSpec):
         words = shlex.split(self.command) if isinstance(self.command, str) else self.command or []
         return [sys.executable, *words[1:]] if words[:1] == ["python"] else words
 
+    knows_its_writes = True
+
+    @property
+    def needs_mode(self) -> bool:
+        return True
+
     @property
     def is_of_one_tool(self) -> bool:
         return len(self.allow or ()) == 1
@@ -99,12 +105,8 @@ class Mcp(ToolSpec):
             hints = listed[name].annotations
             read_only = bool(hints and hints.read_only_hint)
             described = name, (listed[name].description or "").strip(), without_titles(listed[name].input_schema)
-            destructive = False if read_only else hints.destructive_hint if hints else None
-            marked: dict[str, Any] = {
-                "destructive": bool(destructive),
-                "undeclared": destructive is None,
-                "side_effects": not read_only,
-            }
+            destructive = bool(hints and hints.destructive_hint and not read_only)
+            marked: dict[str, Any] = {"destructive": destructive, "side_effects": not read_only}
             call = functools.partial(run, name, read_only)
             tools.append(Tool(*described, call, keeps_time=True, remote=self.url is not None, **marked))
         return tools

@@ -17,6 +17,8 @@ _WATCHDOG_GRACE = 1.0
 class Python(ToolSpec):
     """Runs the model's Python in a sandbox. Each call starts afresh."""
 
+    knows_its_writes = True
+
     max_memory_mb: int = Field(64, ge=1)
 
     async def open(self, resources: Resources) -> list[Tool]:

@@ -53,6 +53,8 @@ class Corpus(Section):
 class Search(ToolSpec):
     """Searches your passages with BM25."""
 
+    knows_its_writes = True
+
     corpus: Corpus
     k: int = Field(3, ge=1)
     """How many passages a search returns."""

@@ -38,6 +38,8 @@ class Database:
 class Sql(ToolSpec):
     """Runs read-only queries on a SQLite file."""
 
+    knows_its_writes = True
+
     database: FilePath
     """The file, or its URL."""
     tables: list[str] | None = Field(None, min_length=1)

@@ -10,6 +10,8 @@ from toolrl.tools.base import Tool, ToolSpec, one_text
 class Think(ToolSpec):
     """Gives the model a scratchpad. A thought never counts as a call or an answer."""
 
+    knows_its_writes = True
+
     name: None = None
     """It is known by its name, which therefore can't be changed."""
 

@@ -52,7 +52,10 @@ def audit(context: RolloutContext, env: Environment, assign: Advantages) -> list
         message = f"The audit was given up after {_MOST_SECONDS} s, as the tools or rewards are slow."
         findings.append(Finding("audit_limited", "info", message))
     if runner.spared:
-        message = f"The audit did not run these, which may have side effects: {', '.join(runner.spared)}."
+        message = (
+            f"The audit did not run these, which may have side effects: {', '.join(runner.spared)}. "
+            "If one only reads or computes, give its entry `side_effects: false`."
+        )
         findings.append(Finding("audit_limited", "info", message))
     return findings
 

@@ -84,6 +84,8 @@ class OpenApi(ToolSpec):
         wanted |= {name for name, own in tags.items() if {*own} & {*(self.tags or ())}}
         return [each for each in found if each.name in wanted or not wanted]
 
+    knows_its_writes = True
+
     @property
     def is_of_one_tool(self) -> bool:
         return len(self.operations or ()) == 1 and not self.tags

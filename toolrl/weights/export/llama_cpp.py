@@ -26,7 +26,6 @@ from toolrl.evaluation.metrics import Estimate
 from toolrl.evaluation.subjects import open_sampler, provenance_of
 from toolrl.modeling.source import weight_files
 from toolrl.recipe.schema import Recipe
-from toolrl.rollout.branches import unrepeatable_tools
 from toolrl.rollout.context import open_context
 from toolrl.rollout.policies import RolloutRequest
 from toolrl.rollout.runner import RolloutRunner
@@ -156,7 +155,7 @@ def _latency(runner: RolloutRunner) -> float:
 def measure_parity(server: httpx.Client, file: Path, found: Checkpoint, recipe: Recipe, observer: Observer) -> Parity:
     """The checkpoint is not evaluated again if its run did so with the same weights, tasks and settings."""
     with open_context(recipe, found.model, guides=False) as context:
-        if writing := [name for env in context.envs for name in unrepeatable_tools(env)]:
+        if writing := [name for env in context.envs for name in env.unrepeatable_tools()]:
             raise InputError(
                 f"That would run tools with side effects: {', '.join(writing)}. Serve it, and use `toolrl eval URL`."
             )

@@ -1,0 +1,29 @@
+"""Brings what an earlier toolrl stored up to today's form. No other module knows of an older one."""
+
+from typing import Any
+
+HEADER = "# Stored by toolrl, in recipe form 2.\n"
+"""The first line of every recipe that toolrl stores. The first form had none."""
+
+
+def migrate_recipe(text: str, recipe: dict[str, Any]) -> list[str]:
+    """Changes a stored `recipe`, as parsed from `text`, in place. Returns what the user should hear on resuming."""
+    is_stored = "env" in recipe and "envs" in recipe  # only toolrl writes both, one of them as null
+    if not is_stored or text.startswith(HEADER.strip()):
+        return []
+    for env in _mappings([recipe["env"]]) + _mappings(recipe["envs"]):
+        for tool in _mappings(env.get("tools")):
+            _keep_live(tool)
+    return []
+
+
+def _mappings(values: Any) -> list[dict[str, Any]]:
+    return [value for value in values if isinstance(value, dict)] if isinstance(values, list) else []
+
+
+def _keep_live(tool: dict[str, Any]) -> None:
+    """These ran without a mode, which now has to be stated."""
+    is_whole_file = tool.get("type") == "function" and str(tool.get("ref")).endswith(".py")
+    is_write = tool.get("type") == "http" and tool.get("method") not in (None, "GET", "HEAD", "OPTIONS")
+    if tool.get("mode") is None and (is_whole_file or is_write or tool.get("type") == "mcp"):
+        tool["mode"] = "live"
