@@ -20,7 +20,7 @@ TASKS = {
     "search": ("search", []),
 }
 # Both sides do all of an update's work, but the model stays where it is and so does the work of a step.
-HELD_STILL = ["train.learning_rate=1e-9", "train.guidance=false", "train.forks=0"]
+HELD_STILL = ["train.learning_rate=1e-9", "train.guidance=false"]
 HELD_STILL += ["train.tasks_per_step=4", "train.group_size=8"]
 _TEMPERATURES_TRIED = 4
 _MICRO_BATCHES = (2, 4, 8, 16)

@@ -5,7 +5,7 @@ env:
   system: Answer with a number.
   tasks: {generator: arithmetic, count: 2500, options: {wordings: varied}}
   tools: [calculator]
-  # Shown to some episodes during training, never in evaluation. Their results come from the real tool.
+  # Used in training until the model can do without, and never in evaluation. Their results come from the real tool.
   examples:
     - prompt: Add 5120 and 786.
       calls: [{name: calculator, arguments: {expression: 5120+786}}]
@@ -34,6 +34,5 @@ train:
   # Many tasks in small groups: once the call is learned, what is left to learn is the wordings.
   tasks_per_step: 12
   group_size: 3
-  forks: 4
 
 eval: {tasks: 200}

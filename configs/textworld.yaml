@@ -18,5 +18,5 @@ generation: {max_new_tokens: 48}
 
 # Only 64 tasks have a walkthrough, which leaves the rest to RL.
 warm_start: {epochs: 1, batch_size: 4}
-train: {steps: 60, tasks_per_step: 8, group_size: 6, probes: 1, from_reference: false}
+train: {steps: 60, tasks_per_step: 8, group_size: 6}
 eval: {tasks: 100}

@@ -44,4 +44,4 @@ env:
 generation: {max_new_tokens: 96}
 
 train: {minutes: 30}
-eval: {tasks: 2000}
+eval: {tasks: 2000, validation_tasks: 128}

@@ -47,3 +47,26 @@ def test_the_recipe_resumes_it_as_if_it_had_never_stopped(old):
 def test_a_recipe_that_states_another_estimator_is_still_refused(old):
     with pytest.raises(toolrl.InputError, match=r"train\.advantage: was 'mt_grpo'"):
         toolrl.train(toolrl.load_recipe(old / "config.yaml", ["train.advantage=turn_return"]), old / "run", resume=True)
+
+
+DELETED = {"branch": "1", "probes": "3", "forks": "4", "from_reference": "true"}
+
+
+@pytest.mark.parametrize("key", DELETED)
+def test_a_run_that_used_a_deleted_key_opens_resumes_and_exports(old, key):
+    for saved in (old / "run").rglob("recipe.yaml"):
+        saved.write_text(saved.read_text().replace("\ntrain:\n", f"\ntrain:\n  {key}: {DELETED[key]}\n"))
+    assert toolrl.export(old / "run", old / "export").path.is_dir()
+    toolrl.train(
+        toolrl.load_recipe(old / "run", ["train.steps=3"]), old / "run", resume=True, observer=(heard := Listener())
+    )
+    assert f"This run used `train.{key}`, which is gone. It goes on without it." in heard.warnings
+    assert len(Project(old, None).metrics()) == 3
+
+
+@pytest.mark.parametrize("key", DELETED)
+def test_a_recipe_that_names_a_deleted_key_is_refused_with_its_line(old, key):
+    path = old / "config.yaml"
+    path.write_text(path.read_text().replace("train: {", f"train: {{{key}: {DELETED[key]}, "))
+    with pytest.raises(toolrl.InputError, match=rf"config.yaml:15: train.{key}: .*Delete it"):
+        toolrl.load_recipe(path)

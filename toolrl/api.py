@@ -4,12 +4,15 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
+from toolrl.algorithms.advantages import assign_advantages
 from toolrl.checks.dry_run import DryRun, check_recipe
 from toolrl.episode import Episode, Group
 from toolrl.evaluation.compare import Comparison, TrainResult, compare_results
 from toolrl.evaluation.diagnosis import diagnose
 from toolrl.evaluation.evaluate import Evaluation
 from toolrl.evaluation.subjects import RecipeLike, Subject, choose_recipe, measure, open_sampler
+from toolrl.guidance.explore import Explorer
+from toolrl.guidance.imitation import choose_imitated
 from toolrl.launch import launch
 from toolrl.recipe.load import load_recipe
 from toolrl.recipe.schema import Recipe
@@ -23,7 +26,7 @@ from toolrl.settings import is_url
 from toolrl.synthesis import command as synthesis
 from toolrl.synthesis.task_file import Written
 from toolrl.synthesis.writer import DEFAULT_WRITER
-from toolrl.training.rollouts import SyncRollouts, score_groups
+from toolrl.training.rollouts import SyncRollouts, add_group_rewards
 from toolrl.weights.export.export import Export, export_model
 from toolrl.weights.merge.method import Merge, Method, Scale
 
@@ -90,12 +93,14 @@ def sample(
 ) -> list[Group]:
     """Roll out a group for each of the first training tasks, as the first step of training would."""
     loaded = _loaded(recipe)
-    whole_groups = loaded.train.model_copy(update={"probes": 1, "from_reference": False})
-    loaded = loaded.model_copy(update={"train": whole_groups})
     with open_context(loaded, find_checkpoint(checkpoint).model if checkpoint else None) as context:
         with open_sampler(context, observer) as sampler:
-            rollouts = SyncRollouts(context, RolloutRunner(sampler, context.envs), sampler.engine, {}, guided)
-            groups = rollouts.sample_groups(tasks, step=1)
+            runner = RolloutRunner(sampler, context.envs)
+            groups = SyncRollouts(runner, sampler.engine, {}).sample_groups(tasks, step=1)
+            Explorer(context, runner, loaded.train.guidance if guided else None, {}).explore(groups, step=1)
+        for group in groups:
+            assign_advantages(group, loaded.train)
+        choose_imitated(groups, lambda rivals: [0.0] * len(rivals))  # there is no learner, so the first is taken
         observer.diagnosed(diagnose(groups, context))
         return groups
 
@@ -107,7 +112,9 @@ def play(recipe: RecipeLike, script: str | Path, *, observer: Observer = _SILENT
         groups: dict[str, Group] = {}
         for episode in episodes:
             groups.setdefault(episode.key, Group([])).episodes.append(episode)
-        context.envs[0].event_loop.wait_for(score_groups(context.envs, list(groups.values()), context.recipe.train))
+        context.envs[0].event_loop.wait_for(add_group_rewards(context.envs, list(groups.values())))
+        for group in groups.values():
+            assign_advantages(group, context.recipe.train)
         observer.diagnosed(diagnose(list(groups.values()), context))
         return episodes
 

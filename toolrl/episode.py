@@ -50,6 +50,17 @@ class StopReason(StrEnum):
     SCRIPT_ENDED = "script_ended"
 
 
+class Origin(StrEnum):
+    """Who wrote an episode, which decides how it is learned from."""
+
+    POLICY = "policy"
+    """The model alone. It takes the policy gradient, and is the only kind that metrics count."""
+    GUIDED = "guided"
+    """The model with help. It is imitated if it is its task's best, and is otherwise dropped."""
+    DEMONSTRATION = "demonstration"
+    """A reference, a log or an example. The warm start imitates it."""
+
+
 @dataclass(frozen=True, slots=True)
 class ExpectedCall:
     """A call that a function-calling task counts as right."""
@@ -174,6 +185,7 @@ class Turn:
     """What the tools or the user said back."""
     rewards: dict[str, float | None] = field(default_factory=dict)
     advantage: float = 0.0
+    """The weight of its tokens' loss: in the policy gradient, or for a guided turn in imitation."""
     prompt_ids: list[int] = field(default_factory=list)
     output_ids: list[int] = field(default_factory=list)
     logprobs: list[float | None] = field(default_factory=list)
@@ -182,8 +194,8 @@ class Turn:
     """For a guided turn: the prompt without the worked examples, in which it is imitated."""
     thinking_tokens: int = 0
     policy_version: int = 0
-    given: int = 0
-    """How many of its first tokens come from the task's reference."""
+    forced_tokens: int = 0
+    """For a guided turn: how many of its first tokens were given to the model."""
     request: ChatRequest | None = None
     """The agent's request that it answers."""
     distilled: list[float] = field(default_factory=list)
@@ -264,7 +276,9 @@ class Episode:
     turns: list[Turn] = field(default_factory=list)
     stop_reason: StopReason = StopReason.MAX_TURNS
     answer: str | None = None
-    guided: bool = False  # It had help, so it is imitated if it did well, and is left out of the metrics.
+    origin: Origin = Origin.POLICY
+    help: str | None = None
+    """The kind that a guided episode had, such as `search`."""
     state: Any = None
     """The final state of a stateful environment."""
     env_score: float | None = None
@@ -275,15 +289,11 @@ class Episode:
     correct: bool | None = None
     unscored: str | None = None
     """Why a grader or the environment failed. Such an episode is left out of its group's baseline."""
-    forked: bool = False  # Its help was to be kept from repeating a failed episode.
-    from_reference: bool = False  # Its help was to start part of the way through its task's reference.
     outage: bool = False  # It is unscored because a service was away, so playing it again may work.
     pending: ChatRequest | None = None
     """Its agent's request that waits for a turn."""
     failure: str | None = None
     """Why its agent gave no result, where the model is to blame."""
-    branch: tuple[int, int] | None = None
-    """The episode of its group that it repeats, and the first turn that is its own."""
 
     def leave_unscored(self, why: str, outage: bool = False) -> None:
         if self.unscored is None:
@@ -291,9 +301,12 @@ class Episode:
         self.correct = None if outage else self.correct
 
     @property
-    def is_off_policy(self) -> bool:
-        """It can only be imitated. What follows a reference is the policy's own, in the context that is trained."""
-        return self.guided and not self.from_reference
+    def guided(self) -> bool:
+        return self.origin == Origin.GUIDED
+
+    @property
+    def is_success(self) -> bool:
+        return bool(self.correct) and not self.broken_rules and self.unscored is None
 
     @property
     def key(self) -> str:
@@ -337,10 +350,9 @@ class Episode:
             "expected": self.task.answer,
             "correct": self.correct,
             "stop_reason": self.stop_reason.value,
+            "origin": self.origin.value,
             "guided": self.guided,
-            **({"forked": True} if self.forked else {}),
-            **({"from_reference": True} if self.from_reference else {}),
-            **({"branch": {"of": self.branch[0], "turn": self.branch[1]}} if self.branch else {}),
+            **({"help": self.help} if self.help else {}),
             "unscored": self.unscored,
             **({"failure": self.failure} if self.failure else {}),
             "broken_rules": self.broken_rules,
@@ -351,18 +363,24 @@ class Episode:
 
 @dataclass(slots=True)
 class Group:
-    """Episodes of one task, which are each other's baseline."""
+    """The episodes of one task in one step. Those that the model wrote alone are each other's baseline."""
 
     episodes: list[Episode]
     replaced: bool = False
-    """It was flat, or only a probe, and another has taken its place. It counts in the metrics only."""
+    """It was flat, and another has taken its place. It counts in the metrics only."""
+
+    def of(self, origin: Origin) -> list[Episode]:
+        return [episode for episode in self.episodes if episode.origin == origin]
 
     @property
     def is_mixed(self) -> bool:
-        return {episode.correct for episode in self.episodes} >= {True, False}
+        return {episode.correct for episode in self.of(Origin.POLICY)} >= {True, False}
+
+    @property
+    def is_imitated(self) -> bool:
+        return any(turn.advantage for episode in self.of(Origin.GUIDED) for turn in episode.turns)
 
     @property
     def flat(self) -> bool:
         """Whether nothing in the group would move the model."""
-        turns = (turn for episode in self.episodes for turn in episode.turns)
-        return not any(turn.advantage or turn.given or any(turn.distilled) for turn in turns)
+        return not any(turn.advantage or any(turn.distilled) for episode in self.episodes for turn in episode.turns)

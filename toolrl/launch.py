@@ -15,6 +15,7 @@ from toolrl.evaluation.compare import TrainResult
 from toolrl.evaluation.evaluate import Evaluation
 from toolrl.evaluation.subjects import files_digest, tasks_digest
 from toolrl.findings import Finding
+from toolrl.recipe.load import RECIPE_FILE, migration_notes
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.context import RolloutContext, open_context
 from toolrl.runs.folder import INPUTS_FILE, RunFolder
@@ -26,7 +27,10 @@ from toolrl.runtime.debug_log import DEBUG_LOG, debug_log
 
 def _check_folder(run: RunFolder, recipe: Recipe, resume: bool, observer: Observer) -> Recipe:
     if resume and run.exists:
-        return check_resume(run, recipe)
+        recipe = check_resume(run, recipe)
+        for note in migration_notes(stored) if (stored := run.path / RECIPE_FILE).exists() else ():
+            observer.warn(note)
+        return recipe
     run.check_free()
     if resume:  # no error, so that a cluster job can always pass it
         observer.warn(f"There is no run to resume in {run.path}, so this one starts from the beginning.")

@@ -18,6 +18,8 @@ EXAMPLES = {"examples": [{"prompt": "Question 77", "calls": CALLS, "answer": "4"
 def test_it_trains_the_same_weights_as_the_native_environment(sums):
     sections = {"env": EXAMPLES, "train": {"steps": 1, "learning_rate": 1e-2, "trl": {"optim": "sgd"}}}
     sums.base["generation"]["temperature"] = 0.7
+    # Small groups, so that some fail. Only the native environment could search.
+    sections["train"] |= {"tasks_per_step": 6, "group_size": 2, "guidance": {"search": 0}}
     sums.train("native", **sections)
     with_agent(sums, workers=12).train("agent", observer=(listener := Listener()), **sections)
     assert any(each.guided for each in listener.episodes[0])

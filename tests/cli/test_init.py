@@ -15,6 +15,8 @@ LOCAL_COPIES = {
     "gsm8k": {"env.tasks.path": "gsm8k/train.jsonl", "env.eval_tasks.path": "gsm8k/test.jsonl"},
     "svamp": {"env.tasks.path": "svamp/train.csv", "env.eval_tasks.path": "svamp/SVAMP.json"},
     "snips": {"env.tasks.options.folder": "snips", "env.eval_tasks.options.folder": "snips"},
+    "wikisql": {"env.tasks.options.source": "wikisql", "env.eval_tasks.options.source": "wikisql"},
+    "alchemy": {"env.tasks.options.folder": "scone", "env.eval_tasks.options.folder": "scone"},
     "sql": {"env.tasks.database": CHINOOK, "env.tools.0.database": CHINOOK},
     "function-calling": {f"env.tasks.bfcl.{n}": name for n, name in enumerate(BFCL)},
 }
@@ -31,7 +33,7 @@ def warnings(recipe, *overrides):
 def test_every_template_passes_its_dry_run(project, name):
     tiny.downloaded_tokenizer(tiny.SMOL)
     copies = [f"{key}={public_data(path)}" for key, path in LOCAL_COPIES.get(name.removesuffix("-gpu"), {}).items()]
-    copies += ["env.tasks.limit=1000"] * (name in ("gsm8k", "snips"))
+    copies += ["env.tasks.limit=1000"] * (name in ("gsm8k", "snips", "wikisql"))
     copies += ["env.tasks.count=3", "env.eval_tasks.count=1"] * (name == "textworld")
     write_files(from_template(name, project.folder / "new/config.yaml"))
     assert warnings(project.folder / "new/config.yaml", f"model={tiny.SMOL}", *copies) == []

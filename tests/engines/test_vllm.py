@@ -85,3 +85,16 @@ def test_a_model_learns_through_vllm(sums, lora):
     assert result["before"]["metrics"]["accuracy"]["mean"] < 0.65 < 0.8 < result["after"]["metrics"]["accuracy"]["mean"]
     assert max(line.get("logprob_gap", 0) for line in sums.metrics()) < (0.02 if lora else 1e-4)
     assert json.loads(sums.run("eval", "run", "--json").stdout)["metrics"]["accuracy"]["mean"] > 0.8
+
+
+def test_guided_episodes_run_through_vllm(sums):
+    """Forced and banned tokens, and a grammar. Search is off, so that the model has to write each success."""
+    sums.base["env"]["tasks"] = sums.tasks([{"prompt": tiny.question(n), "answer": 4 + n % 2} for n in range(40)])
+    train = {"steps": 2, "tasks_per_step": 8, "group_size": 2, "learning_rate": 1e-9}
+    generation = {"engine": "vllm", "temperature": 0.3}
+    recipe = sums.recipe(generation=generation, train=train | {"guidance": {"search": 0, "max_share": 0.75}})
+    ended = sums.run("train", recipe, "--out", "run")
+    assert ended.returncode == 0, ended.stderr[-3000:]
+    guided = [each for step in (1, 2) for each in sums.episodes(f"step-{step}") if each["guided"]]
+    assert {each["help"] for each in guided} >= {"fork"}
+    assert any(each["correct"] and each["turns"][0]["advantage"] > 0 for each in guided)

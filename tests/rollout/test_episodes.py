@@ -11,7 +11,8 @@ from toolrl.engines.base import Completion, Engine, ScriptedEngine
 from toolrl.errors import InputError
 from toolrl.recipe.load import load_recipe
 from toolrl.rollout.context import open_context
-from toolrl.rollout.policies import EngineSampler, RolloutRequest
+from toolrl.rollout.engine_policy import EngineSampler
+from toolrl.rollout.policies import RolloutRequest
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.rollout.task_sampler import TaskSampler
 from toolrl.training.batch import episode_samples

@@ -12,7 +12,7 @@ from toolrl.episode import ToolCall
 from toolrl.errors import InputError
 
 SERVER = str(Path(__file__).parents[1] / "support/mcp_server.py")
-STDIO = {"type": "mcp", "command": ["python", SERVER], "modes": {"wipe": "record"}}
+STDIO = {"type": "mcp", "command": ["python", SERVER], "mode": "live", "modes": {"wipe": "record"}}
 ADD = call("add", a=3, b=4)
 
 
@@ -41,8 +41,8 @@ def test_only_allowed_tools_exist(project):
 
 
 def test_a_destructive_tool_needs_a_mode_and_the_dry_run_lists_what_is_live(project):
-    with pytest.raises(InputError, match="marks `wipe` as destructive"):
-        project.calls(STDIO | {"modes": {}}, "7")
+    with pytest.raises(InputError, match="wipe: record"):
+        project.calls(STDIO | {"mode": None, "modes": {}, "side_effects": False}, "7")
     report = toolrl.dry_run(project.recipe(env={"tools": [STDIO]}))
     assert next(each.message for each in report.findings if each.code == "live_tools").endswith(
         "add, fail, die, for_inference, key."

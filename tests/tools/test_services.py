@@ -24,11 +24,9 @@ def test_a_secret_is_struck_out_however_it_is_escaped(monkeypatch, echo):
 
 
 def test_an_mcp_tool_that_is_not_declared_harmless_is_named_and_init_gives_it_a_mode(project):
-    server = STDIO | {"modes": {"wipe": "record", "key": "live"}}
-    findings = toolrl.dry_run(project.recipe(env={"tools": [server]}, train={"audit": False})).findings
-    assert "live: fail, die, for_inference." in next(
-        each.message for each in findings if each.code == "undeclared_tools"
-    )
+    server = STDIO | {"mode": None, "modes": {"wipe": "record", "key": "live"}}
+    with pytest.raises(toolrl.InputError, match=r"modes: \{fail: record, die: record, for_inference: record\}"):
+        toolrl.dry_run(project.recipe(env={"tools": [server]}))
     wanted = Ingredients(project.folder / "tasks.jsonl", None, None, [], [" ".join(STDIO["command"])], None)
     assert "modes: {add: live, fail: record, die: record," in from_ingredients(wanted, project.folder)
 

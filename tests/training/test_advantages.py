@@ -2,6 +2,7 @@ import itertools
 import math
 
 import pytest
+from hypothesis import given, strategies
 
 from tests.support.recipes import call
 from toolrl.algorithms import advantages
@@ -123,3 +124,22 @@ def test_a_users_estimator_loads_by_ref(project):
         project.play(["7"], ["8"], train={"advantage": "mine.py:short"})
     with pytest.raises(InputError, match="Did you mean `raw`"):
         project.play(["7"], ["8"], train={"advantage": "mine.py:rawr"})
+
+
+def test_one_retry_among_right_episodes_gets_no_outsized_advantage():
+    """The totals hardly differ, and the rewards from the second turn on differ much."""
+    at_once, retried = Scored([0.45, 0], 1), Scored([-0.05, 0.45, 0], 1)
+    *others, own = advantages.turn_return([at_once] * 7 + [retried], 1.0, True)
+    assert own == pytest.approx([-0.275, 2.473, 0], abs=2e-3)
+    assert others == [pytest.approx([0.039, -0.353], abs=2e-3)] * 7
+
+
+REWARD = strategies.floats(-2, 2).map(lambda value: round(value, 4))
+
+
+@given(
+    strategies.lists(strategies.builds(Scored, strategies.lists(REWARD, max_size=5), REWARD), min_size=2, max_size=9)
+)
+def test_no_advantage_of_the_default_exceeds_the_root_of_the_groups_size(group):
+    found = advantages.turn_return(group, 1.0, True)
+    assert all(abs(value) <= math.sqrt(len(group)) for turns in found for value in turns)

@@ -48,7 +48,7 @@ def timed(sums, monkeypatch):
     monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: Clock.now))
     monkeypatch.setattr(monitor, "validate", validate)
     del sums.base["train"]["steps"]
-    sums.base["train"] |= {"minutes": 0.5, "tasks_per_step": 1, "group_size": 3, "probes": 1}
+    sums.base["train"] |= {"minutes": 0.5, "tasks_per_step": 1, "group_size": 3}
     sums.base |= {"warm_start": {"learning_rate": 1e-4}, "eval": {"tasks": 2}}
     sums.scores = [0.5]
     return with_references(sums, answer=4)
@@ -110,8 +110,6 @@ def test_steps_and_epochs_are_caps_only_where_stated(timed):
     [
         ({"train": {"steps": 0}}, "without `warm_start`"),
         ({"train": {"steps": None}}, "or `minutes`"),
-        ({"train": {"from_reference": True}}, "no `reference`"),
-        ({"train": {"probes": 2, "max_staleness": 1}}, "asynchronous"),
         ({"warm_start": True}, "give them a `reference`"),
     ],
 )

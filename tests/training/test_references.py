@@ -1,18 +1,13 @@
 import json
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 import toolrl
 from tests.support import tiny
 from tests.support.recipes import Listener
 from toolrl.algorithms.losses import LossKind
-from toolrl.episode import Episode, Group, Task, ToolCall, Turn
 from toolrl.rollout.context import open_context
-from toolrl.rollout.probes import MixedRates
 from toolrl.rollout.references import play_references
-from toolrl.runs.resume import read_progress
 from toolrl.tasks.records import LeftOut
 from toolrl.training.batch import episode_samples
 
@@ -122,51 +117,14 @@ def test_no_steps_stops_after_imitating_the_training_references_and_can_go_on(su
     assert len(sums.metrics()) == 1
 
 
-def test_a_failed_task_starts_from_its_reference_which_is_imitated_once(sums):
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_a_failed_task_imitates_its_reference_and_a_solved_one_gets_no_help(sums, staleness):
     heard = Listener()
-    with_references(sums).train(observer=heard, train={"steps": 1, "probes": 1})
-    own, helped = ([each for each in heard.episodes[0] if each.from_reference == side] for side in (False, True))
-    assert len(own) == 12 and not any(each.correct for each in own) and len(helped) == 8
-    first, *rest = helped[:4]
-    given = first.turns[0].output_ids[: first.turns[0].given]
-    assert len(given) > 5 and all(each.turns[0].output_ids[: len(given)] == given for each in rest)
-    (row, *_), (other, *_) = episode_samples(first), episode_samples(rest[0])
-    assert row.kinds[: len(given)] == [LossKind.IMITATION] * len(given) and set(row.weights[: len(given)]) == {1.0}
-    assert set(other.kinds) == {LossKind.POLICY_GRADIENT} and other.trained[0] >= row.trained[0] + len(given)
-    (line,) = sums.metrics()
-    assert line["accuracy"] == 0 and line["reference_groups"] == 2 and line["grad_norm"] > 0
-    assert line.get("logprob_gap", 0) < 1e-3
-    success = sum(bool(each.correct) for each in helped) / 8
-    share = read_progress(sums.folder / "run/checkpoints/step-1")["reference_shares"]["env"]
-    assert share == pytest.approx(0.5 + 0.4 * (0.5 - success))
-    assert not any(each["guided"] for each in sums.episodes("eval-1"))
-
-
-def test_probes_and_help_resume_exactly_and_a_solved_task_gets_no_help(sums):
-    heard = Listener()
-    with_references(sums, answer=4).train("whole", observer=heard, train={"steps": 3})
-    for line, episodes in zip(sums.metrics("whole"), heard.episodes, strict=True):
-        assert line["probes"] == 6 and len([each for each in episodes if not each.guided]) == 4 + 2 * 6
-        solved = {each.task.index for each in episodes if each.correct and not each.guided}
-        assert not solved & {each.task.index for each in episodes if each.from_reference}
-    sums.train(train={"steps": 1})
-    sums.train(resume=True, train={"steps": 3})
-    whole, resumed = (load_file(sums.folder / name / "final/model.safetensors") for name in ("whole", "run"))
-    assert all(torch.equal(whole[name], resumed[name]) for name in whole)
-
-
-def test_references_help_an_asynchronous_run(sums):
-    with_references(sums).train(train={"steps": 2, "max_staleness": 1})
-    assert all(line["reference_groups"] == 2 for line in sums.metrics())
-
-
-def test_probes_go_to_the_unsure_until_the_groups_say_otherwise():
-    def episode(logprob, correct=True):
-        return Episode(Task(0, []), turns=[Turn("", calls=[ToolCall("f", {})], logprobs=[logprob])], correct=correct)
-
-    rates, probes = MixedRates({}), [episode(-1e-4), episode(-2.0), episode(-0.05)]
-    assert sum(rates.choose(probes, 1, 8, seed) == [1] for seed in range(50)) > 40
-    for _ in range(30):
-        rates.observe(Group([episode(-2.0), episode(-2.0)]))
-        rates.observe(Group([episode(-0.05), episode(-2.0, correct=False)]))
-    assert sum(rates.choose(probes, 1, 8, seed) == [2] for seed in range(50)) > 45
+    with_references(sums).train(observer=heard, train={"steps": 2, "max_staleness": staleness})
+    helped = [each for each in heard.episodes[0] if each.guided]
+    assert [(each.help, each.correct) for each in helped] == [("reference", True)] * 2
+    assert {kind for each in helped for row in episode_samples(each) for kind in row.kinds} == {LossKind.IMITATION}
+    line = sums.metrics()[0]
+    assert line["accuracy"] == 0 and line["solved_by/reference"] == 2 and line["grad_norm"] > 0
+    with_references(sums, answer=4).train("solved", train={"steps": 1, "group_size": 12})
+    assert sums.metrics("solved")[0]["guided_share"] == 0

@@ -132,10 +132,10 @@ def test_rounds_can_distil_from_a_scale_that_they_choose(sums, two_skills):
     assert all(env.teacher is None for env in toolrl.load_recipe(out / "final").envs)
 
 
-def test_a_worker_goes_on_where_another_environment_cannot_run_or_its_own_cannot_branch(sums, two_skills):
+def test_a_worker_goes_on_where_another_environment_cannot_run(sums, two_skills):
     sums.write("far.py", "import not_on_this_machine\ndef tool(): ...")
-    changes = [f"envs.1.tools=[{sums.folder}/far.py:tool]", "envs.0.max_turns=1", "train.branch=1"]
+    changes = [f"envs.1.tools=[{sums.folder}/far.py:tool]"]
     out, listener = sums.folder / "out", Listener()
     Rounds(toolrl.load_recipe(two_skills, changes), out, Method(), listener).work(1, ["a"], patience=0)
     assert (out / "best").resolve() == (out / "final").resolve() == out / "merges/1"
-    assert all(any(text in each for each in listener.warnings) for text in ("can't branch", "can't be validated"))
+    assert any("can't be validated" in each for each in listener.warnings)

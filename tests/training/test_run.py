@@ -1,9 +1,7 @@
 """Whole runs of a tiny model, through the real training path."""
 
-import itertools
 import json
 import signal
-import statistics
 
 import pytest
 import torch
@@ -15,10 +13,8 @@ import toolrl
 from tests.support import tiny
 from tests.support.engines import generate
 from tests.support.recipes import Listener
-from toolrl.algorithms.losses import LossKind
 from toolrl.engines.local.engine import LocalEngine
 from toolrl.errors import InputError, WorkError
-from toolrl.training.batch import episode_samples
 
 EXAMPLE = {"prompt": "Question 7", "calls": [{"name": "calculator", "arguments": {"expression": "2+2"}}], "answer": "4"}
 
@@ -76,29 +72,8 @@ def test_lora_never_touches_the_base_weights_in_bfloat16(sums, monkeypatch):
     assert all(torch.equal(base[name], value.bfloat16()) for name, value in original.items())
 
 
-def test_guided_episodes_are_imitated_without_the_examples_and_left_out_of_metrics(sums):
-    listener = Listener()
-    sums.train(observer=listener, env={"examples": [EXAMPLE]}, train={"steps": 1, "tasks_per_step": 4})
-    guided = [episode for episode in listener.episodes[0] if episode.guided]
-    unguided = [episode for episode in listener.episodes[0] if not episode.guided]
-    assert len(guided) == len(unguided) == 12
-    assert guided[0].turns[0].unguided_prompt_ids == unguided[0].turns[0].prompt_ids
-    assert len(guided[0].turns[0].prompt_ids) > len(unguided[0].turns[0].prompt_ids)
-    assert {kind for row in episode_samples(guided[0]) for kind in row.kinds} == {LossKind.IMITATION}
-    assert min(turn.advantage for episode in guided for turn in episode.turns) >= 0
-    assert sums.metrics()[0]["accuracy"] == pytest.approx(statistics.fmean(episode.correct for episode in unguided))
-
-
-def test_guidance_fades_as_unguided_episodes_succeed(sums):
-    sums.train(env={"examples": [EXAMPLE]}, train={"steps": 10})
-    lines = sums.metrics()
-    assert lines[0]["guided_share"] == 0.5
-    for last, line in itertools.pairwise(lines):
-        assert line["guided_share"] == pytest.approx(0.5 * (1 - last["accuracy"]), abs=1 / 12 + 1e-9)
-    assert lines[-1]["guided_share"] < 0.2
-
-
 def test_flat_groups_are_replaced_within_the_budget(sums):
+    sums.base["train"]["guidance"] = False
     sums.train(train={"steps": 3, "group_size": 2, "tasks_per_step": 3, "resample_flat": 4, "learning_rate": 1e-9})
     for line in sums.metrics():
         useful = round(line["groups"] * (1 - line["flat_share"]))

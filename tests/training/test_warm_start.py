@@ -1,5 +1,6 @@
 import json
 import signal
+from collections import Counter
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from tests.support import logs, tiny
 from tests.support.recipes import Listener
 from tests.support.servers import completion, web_server
 from tests.training.test_run import StopAt, weights
+from toolrl.episode import Episode, Task
 from toolrl.rollout.context import open_context
 from toolrl.tasks.records import LeftOut
+from toolrl.training.rollouts import ReferenceRollouts
 from toolrl.training.sft_data import logged_episodes, tokenized_rows
 
 
@@ -131,3 +134,12 @@ def test_an_update_is_the_mean_cross_entropy_and_computes_shared_prefixes_once(l
     expected = {name: weight.detach() - 0.1 * weight.grad for name, weight in model.named_parameters()}
     torch.testing.assert_close(weights(run / "warm_start"), expected, atol=1e-5, rtol=0)
     assert line["loss"] == pytest.approx(loss.item()) and line["tokens_computed"] < line["num_tokens"] / 2
+
+
+def test_environments_share_an_epoch_by_their_weights():
+    episodes = [Episode(Task(n, []), env) for env, count in (("large", 502), ("small", 27)) for n in range(count)]
+    rollouts = ReferenceRollouts(episodes, {"large": 1, "small": 1, "empty": 5}, 8, 0, {})
+    steps = range(1, 2 * rollouts.steps_per_epoch + 1)
+    drawn = [group.episodes[0] for step in steps for group in rollouts.next_groups(step)]
+    assert Counter(each.env for each in drawn) == {"large": 528, "small": 528}
+    assert len({each.key for each in drawn}) == 529

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from toolrl.episode import Episode, Group, StopReason
+from toolrl.episode import Episode, Group, Origin, StopReason
 from toolrl.errors import InputError, WorkError, describe
 from toolrl.recipe.schema import Train
 from toolrl.runtime.workers.jobs import load_ref
@@ -67,9 +67,10 @@ def rloo(group: list[Scored], alpha: float, scale: bool) -> Advantages:
 
 
 def turn_return(group: list[Scored], alpha: float, scale: bool) -> Advantages:
-    """Turn k gets (R(k) - b(k)) / s: its reward-to-go less the group's mean, over the deviation of the totals.
+    """Turn k gets (R(k) - b(k)) / s: its reward-to-go less the group's mean, over the largest deviation of any R(k).
 
-    One scale for all turns keeps a small weight small. An episode that has ended stays in b(k) with its outcome.
+    One scale for all turns keeps a small weight small, and the largest keeps every advantage below the square root of
+    the group's size. An episode that has ended stays in b(k) with its outcome.
     """
     totals, longest = [episode.total for episode in group], max(len(episode.turns) for episode in group)
     if not any(z_scores(totals)):
@@ -80,7 +81,7 @@ def turn_return(group: list[Scored], alpha: float, scale: bool) -> Advantages:
         rewards[-1] += episode.outcome  # the outcome comes with the group's last turn
         returns.append(_returns(rewards, alpha))
     centred = [z_scores(of_turn, scale=False) for of_turn in zip(*returns, strict=True)]  # (turns, episodes)
-    spread = statistics.stdev(totals) + _EPSILON if scale else 1.0
+    spread = max(map(statistics.stdev, centred)) + _EPSILON if scale else 1.0
     return [[centred[k][n] / spread for k in range(len(episode.turns))] for n, episode in enumerate(group)]
 
 
@@ -124,14 +125,10 @@ def _tier(episode: Episode) -> tuple[bool, ...]:
     return episode.stop_reason != StopReason.ENV_CRASHED, *episode.rules.values()
 
 
-def _scored(episode: Episode, start: int, tree: list[Episode]) -> Scored:
-    """From the turn `start` on. Its rewards are the means of the `tree`, its continuations, which are less noisy."""
+def _scored(episode: Episode) -> Scored:
     told = [episode.opening[-1:], *(turn.observations for turn in episode.turns)][: len(episode.turns)]
     observations = [json.dumps([(message["role"], message["content"]) for message in each]) for each in told]
-    rewards = [0.0] * len(episode.turns)
-    for number, turn in itertools.chain(*(enumerate(each.turns) for each in tree)):
-        rewards[min(number, len(rewards) - 1)] += turn.reward / len(tree)
-    return Scored(rewards[start:], statistics.fmean(each.outcome_reward for each in tree), observations[start:])
+    return Scored([turn.reward for turn in episode.turns], episode.outcome_reward, observations)
 
 
 def _estimated(episodes: list[Scored], settings: Train) -> Advantages:
@@ -172,34 +169,18 @@ def rank_by_constraints(tiers: list[Advantages]) -> list[Advantages]:
 
 
 def assign_advantages(group: Group, settings: Train) -> None:
-    """The sampled episodes are each other's baseline. From a branch's turn on, so are those that share its state."""
-    branches: dict[tuple[int, int], list[Episode]] = defaultdict(list)
-    for episode in group.episodes:
-        if episode.branch and episode.unscored is None:
-            branches[episode.branch].append(episode)
-    below = {id(group.episodes[position]): own for (position, _), own in branches.items()}
-    _compare([episode for episode in group.episodes if not episode.branch], settings, 0, below)
-    for (position, turn), own in branches.items():
-        _compare([group.episodes[position], *own], settings, turn, {})
+    """Gives each turn of the model's own episodes its advantage. They are each other's baseline, and no others are.
 
-
-def _compare(episodes: list[Episode], settings: Train, start: int, branches: dict[int, list[Episode]]) -> None:
-    """Runs the estimator, by default `turn_return`, on each tier: the episodes that kept the same rules, if any.
-
-    One that crashed its world is below them all. Unscored episodes, and the only scored one of a group, keep their
-    advantage of 0.
+    The estimator, by default `turn_return`, runs on each tier: the episodes that kept the same rules. One that crashed
+    its world is below them all. Unscored episodes, and the only scored one of a group, keep their advantage of 0.
     """
     by_rules: dict[tuple[bool, ...], list[Episode]] = defaultdict(list)
-    trees: dict[int, list[Episode]] = {}
-    for episode in (each for each in episodes if each.unscored is None):
-        # Shared turns are judged by their best-behaved continuations. The siblings' comparison blames the others.
-        own = [episode, *branches.get(id(episode), ())]
-        by_rules[best := max(map(_tier, own))].append(episode)
-        trees[id(episode)] = [each for each in own if _tier(each) == best]
+    for episode in group.of(Origin.POLICY):
+        if episode.unscored is None:
+            by_rules[_tier(episode)].append(episode)
     tiers = [by_rules[kept] for kept in sorted(by_rules)]
-    advantages = [_estimated([_scored(e, start, trees[id(e)]) for e in tier], settings) for tier in tiers]
+    advantages = [_estimated(list(map(_scored, tier)), settings) for tier in tiers]
     advantages = rank_by_constraints(advantages) if len(tiers) > 1 else advantages
     for episode, values in zip(itertools.chain(*tiers), itertools.chain(*advantages), strict=True):
-        for turn, value in zip(episode.turns[start:], values, strict=True):
-            # A guided episode is imitated where it did well. It was never the policy's to be pushed away from.
-            turn.advantage = max(value, 0.0) if episode.is_off_policy else value
+        for turn, value in zip(episode.turns, values, strict=True):
+            turn.advantage = value

@@ -8,7 +8,7 @@ probability of the token and w its weight:
 
 Distillation is the policy gradient with the teacher's log-probability less the sampler's added to w.
 
-A new kind is a member here, a function in `TOKEN_LOSSES`, and a signal in `training/batch.py` that gives it to tokens.
+A new kind is a member here, a function in `TOKEN_LOSSES`, and a case of `token_losses` in `training/batch.py`.
 """
 
 from collections.abc import Callable

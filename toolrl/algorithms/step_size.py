@@ -12,6 +12,17 @@ TARGET_KL, MAX_KL = 0.02, 0.08
 _WIDEST = 10  # times those, for a model that has nothing to lose
 _TRIES = 4
 _MOST_SHRINKING, _MOST_GROWTH = 0.7, 2.0  # from one step to the next, as one batch's KL is noisy
+_WARM_UP = 4
+_OF_THE_PEAK = 0.5  # the warm start's mean, as its rate falls linearly
+
+
+def imitation_rate(peak_rate: float, imitation: float, steps_done: int) -> float:
+    """The least rate of a step that imitates. A new call is far from the policy, so no trust region applies to it.
+
+    It fades with the share of tasks that need help. Adam's first steps move every weight by the whole rate, so they
+    take less.
+    """
+    return _OF_THE_PEAK * peak_rate * imitation * min(1.0, (steps_done + 1) / _WARM_UP)
 
 
 @dataclass

@@ -14,13 +14,14 @@ from toolrl.episode import Episode
 from toolrl.errors import InputError
 from toolrl.evaluation.evaluate import NONE_HELD_OUT
 from toolrl.findings import Finding, Level
+from toolrl.guidance.explore import evidence_of_examples
+from toolrl.guidance.search.search import why_search_is_off
 from toolrl.recipe.load import texts_in
 from toolrl.recipe.schema import Recipe, Train
 from toolrl.recipe.trl_settings import OPTIMIZER_KEYS, RL_KEYS, unused_settings
 from toolrl.rollout.agent_probe import probe_agent
-from toolrl.rollout.branches import why_no_branches
 from toolrl.rollout.context import RolloutContext
-from toolrl.rollout.guidance import example_problem
+from toolrl.rollout.examples import example_problem
 from toolrl.tasks.readers.text import detected
 from toolrl.training.batch import TrainingSample, episode_samples
 from toolrl.training.micro_batches import computed_tokens
@@ -95,7 +96,6 @@ def check_environments(context: RolloutContext) -> list[Finding]:
         checked += _task_findings(env) + _example_findings(context, env)
         found = [Finding(*each) for each in checked + _cost_findings(context.recipe.train, env)]
         found += check_expected_calls(env) + (check_teacher(context, env.spec.teacher) if env.spec.teacher else [])
-        found += _branch_findings(context, env) if train.branch else []
         found += audit(context, env, functools.partial(assign_advantages, settings=context.recipe.train))
         findings += [replace(f, message=f"{env.name}: {f.message}") if len(context.envs) > 1 else f for f in found]
     return findings
@@ -153,14 +153,10 @@ def _agent_findings(context: RolloutContext, env: Environment) -> _Found:
     return found
 
 
-def _branch_findings(context: RolloutContext, env: Environment) -> list[Finding]:
-    """An error only where no environment can, as the setting would then do nothing."""
-    level: Level = "error" if all(map(why_no_branches, context.envs)) else "warning"
-    return (
-        [Finding("no_branching", level, f"`train.branch` can't be used. {why}.")]
-        if (why := why_no_branches(env))
-        else []
-    )
+def _search_finding(context: RolloutContext, env: Environment, most_tries: int) -> Finding:
+    why = env.event_loop.wait_for(why_search_is_off(env, evidence_of_examples(env), most_tries))
+    message = f"Search is off, as {why}." if why else f"Search is on: up to {most_tries:,} tries for a failed task."
+    return Finding("search", "info", f"{env.name}: {message}" if len(context.envs) > 1 else message)
 
 
 def _cost_findings(train: Train, env: Environment) -> _Found:
@@ -213,7 +209,7 @@ def _example_findings(context: RolloutContext, env: Environment) -> _Found:
     if not env.examples and (context.recipe.warm_start or env.spec.tasks.reference):
         return found
     if not env.examples:
-        return [("no_examples", "info", "There are no `examples`, so a model that never calls a tool won't start to.")]
+        return [("no_examples", "info", "There are no `examples`, so a model that calls no tool may never start to.")]
     task = env.train_tasks[0]
     length = len(context.guided_transcript(env, Episode(task, opening=env.opening(task))).ids)
     if length + context.recipe.generation.max_new_tokens > context.max_context:
@@ -286,6 +282,8 @@ def check_recipe(context: RolloutContext) -> DryRun:
         findings += check_references(context, env)
     findings += check_warm_start(context, recipe.warm_start) if recipe.warm_start else []
     findings += check_environments(context)
+    if guidance := recipe.train.guidance:
+        findings += [_search_finding(context, env, guidance.search) for env in context.envs]
     previews = [_preview(context, env, findings) for env in context.envs]
     memory, fits = check_memory(context, hardware)
     seconds = estimate_seconds(context, hardware)

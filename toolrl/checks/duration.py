@@ -93,9 +93,7 @@ def estimate_seconds(context: RolloutContext, hardware: "Hardware") -> dict[str,
             seconds["warm start"] += (rows or len(env.train_tasks)) * row * (epochs or math.inf)
         groups = weight * train.tasks_per_step
         episodes, trained = groups * train.group_size, groups * train.group_size * (tokens.written + tokens.results)
-        # A branch goes on from about the middle.
-        episodes, trained = (each * (1 + train.branch / 2) for each in (episodes, trained))
-        step = sampling(tokens, groups * recipe.probes, episodes + groups * (recipe.probes - 1), tokens.written)
+        step = sampling(tokens, groups, episodes, tokens.written)
         step += backward * (tokens.shared + _NOT_FLAT * (groups * tokens.own + trained)) + weight * 3 * update
         validations = train.most_steps // recipe.eval.every + 1 if recipe.eval.every else 0
         count = len(env.validation_tasks)

@@ -25,7 +25,7 @@ def rollout(
     script: Annotated[Path | None, typer.Option(help="Play written replies instead of sampling.")] = None,
     checkpoint: Annotated[str | None, typer.Option(help="Sample from this run or model instead.")] = None,
     tasks: Annotated[int, typer.Option(min=1, help="How many tasks to sample a group for.")] = 1,
-    guided: Annotated[bool, typer.Option(help="Guide part of each group, as training's first step does.")] = True,
+    guided: Annotated[bool, typer.Option(help="Help with the tasks that the model fails, as training does.")] = True,
     tokens: Annotated[bool, typer.Option("--tokens", help="With --json: add each turn's token ids.")] = False,
     trust: Trust = False,
     overrides: Overrides = None,

@@ -25,7 +25,10 @@ def verdict(episode: Episode) -> Text:
     word, style = {True: ("correct", "green"), False: ("wrong", "red"), None: ("unscored", "yellow")}[episode.correct]
     broken = safe(f" · breaks {', '.join(episode.broken_rules)}" if episode.broken_rules else "", "red")
     return Text.assemble(
-        (word, style), f" · {episode.stop_reason.value}", " · guided" if episode.guided else "", broken
+        (word, style),
+        f" · {episode.stop_reason.value}",
+        f" · guided by {episode.help}" if episode.guided else "",
+        broken,
     )
 
 

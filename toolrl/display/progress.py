@@ -23,17 +23,17 @@ _SHARES = {
     "accuracy": "correct",
     "call_rate": "calls",
     "flat_share": "flat groups",
-    "guided_share": "guided",
-    "guided_accuracy": "guided correct",
+    "solved_alone_share": "solved alone",
+    "solved_with_help_share": "with help",
 }
 _UNITS = {"Training": "steps", "Warm start": "steps", "Merging": "tensors"}
 _UNITS |= {"Writing tasks": "tasks", "Labelling requests": "requests", "Playing references": "references"}
 _WARM_START_LINES = 20
-_PHASES = ("generate", "tools", "backward", "optimizer", "sync")
+_PHASES = ("generate", "tools", "explore", "backward", "optimizer", "sync")
 
 
 def _time_spent(metrics: dict[str, Any]) -> str:
-    parts = [f"{phase} {seconds:.1f}" for phase in _PHASES if (seconds := metrics[f"seconds/{phase}"]) >= 0.05]
+    parts = [f"{phase} {seconds:.1f}" for phase in _PHASES if (seconds := metrics.get(f"seconds/{phase}", 0)) >= 0.05]
     spent = f"{metrics['seconds/step']:.1f} s" + (f" ({', '.join(parts)})" if parts else "")
     if "staleness" in metrics:
         idle = f"trainer {metrics['seconds/trainer_idle']:.1f} s, sampler {metrics['seconds/sampler_idle']:.1f} s"

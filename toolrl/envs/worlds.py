@@ -1,14 +1,16 @@
 """A world is the stateful part of an environment: each episode gets its own instance of it."""
 
+import asyncio
+import pickle
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from pydantic import Field
 
-from toolrl.episode import Task
+from toolrl.episode import Task, ToolCall
 from toolrl.errors import InputError
 from toolrl.runtime.resources import DEFAULT_WORKERS, Resources, inspect_ref
 from toolrl.runtime.workers.pool import Worker
@@ -41,6 +43,8 @@ class World:
     capacity: int
     """How many episodes it can hold at once."""
     scores: bool = True
+    try_plays: Callable[[Task, list[list[ToolCall]]], Awaitable[list[dict[str, Any] | None]]] | None = None
+    """For search, inside `batched_jobs`: what `Jobs.try_play` gives for each list of calls, or None if it failed."""
 
 
 class WorldSpec(CallPolicy):
@@ -98,4 +102,13 @@ class PythonClass(WorldSpec):
                 opening = await pool.set_up(worker, "start_episode", self.timeout, columns=task.columns)
                 yield _WorkerInstance(worker, self.timeout, opening)
 
-        return World(described["tools"], start, self.workers, described["scores"])
+        async def try_plays(task: Task, plays: list[list[ToolCall]]) -> list[dict[str, Any] | None]:
+            columns = pickle.dumps(task.columns)
+            jobs = (
+                pool.run("try_play", self.timeout, columns=columns, calls=[(c.name, c.arguments) for c in calls])
+                for calls in plays
+            )
+            outcomes = await asyncio.gather(*jobs, return_exceptions=True)
+            return [each if isinstance(each, dict) else None for each in outcomes]
+
+        return World(described["tools"], start, self.workers, described["scores"], try_plays)

@@ -7,6 +7,7 @@ from typing import Any
 
 from toolrl.episode import ANSWER_TOOLS, THINK_TOOL, Group
 from toolrl.findings import Diagnosis, Finding
+from toolrl.guidance.search.tries import why_no_search
 from toolrl.rewards.matching import contains
 from toolrl.rollout.context import RolloutContext
 
@@ -80,7 +81,7 @@ def diagnose(groups: list[Group], context: RolloutContext) -> Diagnosis:
         side: Counter(fate(record) for record in records if record["guided"] == (side == "guided"))
         for side in ("unguided", "guided")
     }
-    # Guided episodes are what an untrained model learns from, so their failures are the ones to mend.
+    # Guided episodes are what a model that fails learns from, so their failures are the ones to mend.
     side = "guided" if sides["guided"] else "unguided"
     total = sides[side].total()
     findings = [
@@ -97,6 +98,23 @@ def diagnose(groups: list[Group], context: RolloutContext) -> Diagnosis:
         findings.append(Finding("flat_groups", "warning" if len(flat) == len(groups) else "info", message))
     fates = {side: {name: counts[name] for name in FATES} for side, counts in sides.items() if counts}
     return Diagnosis(fates, sum(group.flat for group in groups) / len(groups), findings)
+
+
+def why_no_success(episodes: list[Record], context: RolloutContext) -> str:
+    """What to change where no episode is right: in the help that is available, and for the commonest failure."""
+    guidance = context.recipe.train.guidance
+    if guidance is None:
+        return "Turn it on."
+    advice = []
+    for env in context.envs:
+        name = f" of `{env.name}`" if len(context.envs) > 1 else ""
+        if not env.examples:
+            advice.append(f"Add a few worked `examples`{name}.")
+        if guidance.search and (why := why_no_search(env)):
+            advice.append(f"Search{name} is off, as {why}.")
+    ((commonest, count),) = Counter(map(fate, episodes)).most_common(1)
+    advice.append(f"{count} of the last {len(episodes)} episodes: {commonest.replace('_', ' ')}. {FATES[commonest]}")
+    return " ".join([*advice, "To test the check, play a right episode with `toolrl rollout --script`."])
 
 
 def why_flat(episodes: list[Record], context: RolloutContext) -> str:

@@ -16,7 +16,7 @@ from toolrl.modeling.source import weight_files
 from toolrl.recipe.load import load_recipe
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.context import RolloutContext, open_context
-from toolrl.rollout.policies import EngineSampler
+from toolrl.rollout.engine_policy import EngineSampler
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.rollout.served import ServedSampler
 from toolrl.runs.folder import find_checkpoint

@@ -29,13 +29,7 @@ def student_recipe(recipe: Recipe, teachers: dict[str, str], start: Path, steps:
         env.model_copy(update={"teacher": TeacherModel(name=teachers[env.name])} if env.name in teachers else {})
         for env in recipe.environments
     ]
-    # Every episode has a teacher's signal, so no probes are needed to find those that teach.
-    train = {
-        "steps": max(1, math.ceil(_STEPS_TO_DISTIL * steps)),
-        "minutes": None,
-        "probes": 1,
-        "from_reference": False,
-    }
+    train = {"steps": max(1, math.ceil(_STEPS_TO_DISTIL * steps)), "minutes": None}
     changes = {
         "model": recipe.model.model_copy(update={"name": str(start.absolute()), "revision": None}),
         "train": recipe.train.model_copy(

@@ -80,7 +80,7 @@ def merge_models(
 
 def _with_stated(student: Recipe, played: Recipe, overrides: Sequence[str]) -> Recipe:
     """`--set train.steps` is the user's word on how long to distil."""
-    keys = overridden_keys(overrides, "train") & {"steps", "minutes", "seed", "probes", "from_reference"}
+    keys = overridden_keys(overrides, "train") & {"steps", "minutes", "seed"}
     stated = {key: getattr(played.train, key) for key in keys}
     stated = {"steps": None} | stated if stated.get("minutes") else stated
     validating = {"eval": played.eval} if "every" in overridden_keys(overrides, "eval") else {}

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from toolrl.distributed.process_group import ProcessGroup
-from toolrl.envs.environment import open_environments
 from toolrl.envs.spec import EnvSpec
 from toolrl.errors import InputError, ToolrlError
 from toolrl.evaluation.metrics import Estimate
@@ -29,7 +28,6 @@ from toolrl.experiments.validation import (
 from toolrl.launch import launch
 from toolrl.recipe.load import RECIPE_FILE, dump_recipe, load_recipe
 from toolrl.recipe.schema import Recipe, WarmStart
-from toolrl.rollout.branches import why_no_branches
 from toolrl.runs.folder import RunFolder
 from toolrl.runs.observer import Observer
 from toolrl.runs.resume import recipe_changes, with_saved_settings
@@ -164,10 +162,6 @@ class Rounds:
         else:
             start = dict(zip(("name", "revision"), self._newest(), strict=True))
         train = recipe.train.model_copy(update={"seed": (recipe.train.seed + number - 1) % 2**32})  # other tasks
-        train = train if env.tasks.is_solved else train.model_copy(update={"from_reference": None})
-        if train.branch and not _can_branch(env):
-            self._observer.warn(f"`{env.name}` can't branch, so its specialist trains without that.")
-            train = train.model_copy(update={"branch": 0})
         changes = {"model": recipe.model.model_copy(update=start), "train": train, "envs": [env]}
         warm = recipe.warm_start
         warms_up = number == 1 and not self._shares_start and warm and (warm.teacher or env.tasks.is_solved)
@@ -282,11 +276,6 @@ class Rounds:
         link.unlink(missing_ok=True)
         link.symlink_to(merge.relative_to(self._folder))
         link.replace(self._folder / name)
-
-
-def _can_branch(spec: EnvSpec) -> bool:
-    with open_environments([spec]) as (env,):
-        return why_no_branches(env) is None
 
 
 def _has_ended(run: RunFolder) -> bool:

@@ -78,6 +78,12 @@ def read_recipe(text: str, path: Path, overrides: Sequence[str] = (), check_file
                 raise InputError("\n".join(list(lines)[:_PROBLEMS_SHOWN])) from None
 
 
+def migration_notes(stored: Path) -> list[str]:
+    """What has changed for a recipe that an earlier toolrl stored."""
+    text = read_text(stored)
+    return migrate_recipe(text, Document.parse(text, str(stored)).value)
+
+
 def dump_recipe(recipe: Recipe) -> str:
     """The recipe with its defaults and absolute paths. `${VARIABLE}`s stay as written."""
     return HEADER + to_yaml(recipe.model_dump(mode="json"))

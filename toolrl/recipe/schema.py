@@ -87,7 +87,7 @@ ESTIMATORS = ("turn_return", "mt_grpo", "grpo_outcome", "grpo_merged", "rloo", "
 
 Alarm = Literal[
     "reward_without_accuracy", "reward_conflict", "calls_collapse", "calls_run_away", "entropy_collapse",
-    "flat_groups", "sampler_drift", "update_too_large",
+    "flat_groups", "sampler_drift", "update_too_large", "no_success",
 ]  # fmt: skip
 
 
@@ -202,12 +202,14 @@ class Generation(Section):
 
 
 class Guidance(Section):
-    """Some episodes see the worked examples. The model imitates the good ones, without the examples."""
+    """Where no episode solves a task, further ones get help. The model imitates the best, without the help."""
 
     max_share: float = Field(0.5, gt=0, lt=1)
-    """The share of each group that is guided while no unguided episode succeeds."""
+    """The most that guided episodes make up of a task's episodes, on average."""
+    search: int = Field(1000, ge=0)
+    """The most edits of a task's failed calls that a search runs, where tools are safe, local and quick. 0 is off."""
     fade_on: Literal["correct", "answered"] = "correct"
-    """What success is: a correct answer, or any answer after a call that ran. Use `answered` for hard tasks."""
+    """What spares a task the help: a correct episode, or any that answers after a call that ran."""
 
 
 class Train(Section):
@@ -217,8 +219,8 @@ class Train(Section):
     """Of RL. 0 stops after the warm start. With `minutes`, the default is as many as fit."""
     minutes: float | None = Field(None, gt=0)
     """The time for the warm start, RL and validation together. The run ends with its best model on validation."""
-    tasks_per_step: int = Field(4, ge=1)
-    group_size: int = Field(8, ge=2)
+    tasks_per_step: int = Field(8, ge=1)
+    group_size: int = Field(4, ge=2)
     """Episodes sampled for each task."""
     learning_rate: LearningRate = "auto"
     """`auto` keeps each update within a trust region. A number is used as given. `null` is 3e-5, or 3e-4 for LoRA."""
@@ -230,18 +232,10 @@ class Train(Section):
     """Divide by the group's standard deviation."""
     resample_flat: int = Field(0, ge=0)
     """Dynamic sampling: up to this many extra tasks a step take the place of flat groups."""
-    forks: int = Field(0, ge=0)
-    """Where a whole group fails, try this many episodes that must differ from it. A correct one is imitated."""
-    branch: int = Field(0, ge=0)
-    """Further continuations from one turn of each sampled episode. Those that share that state are compared."""
-    from_reference: bool | None = None
-    """Where a whole group fails, start another from part of its reference. On with `tasks.reference` or `minutes`."""
-    probes: int | None = Field(None, ge=1)
-    """Tasks tried with one episode, for each that gets a group. 3 with `tasks.reference` or `minutes`, and else 1."""
     guidance: Annotated[Guidance | None, BeforeValidator(_switch, Guidance | bool | None)] = Field(
         default_factory=Guidance
     )
-    """`false`, or its settings. It needs `env.examples`, or logged tasks, of which up to three stand in."""
+    """`false`, or its settings."""
     micro_batch_tokens: int | None = Field(None, ge=16)
     """Distinct tokens in one forward and backward pass, which sets the memory. 1024 on a CPU and 8192 on a GPU."""
     gradient_checkpointing: bool | None = None
@@ -272,12 +266,18 @@ class Train(Section):
 
     _check_trl = field_validator("trl")(check_trl_settings)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _no_deleted_keys(cls, value: Any) -> Any:
+        for key in ("branch", "probes", "forks", "from_reference"):
+            if isinstance(value, dict) and key in value:
+                refuse(key, "this key is gone, as `train.guidance` now does all exploring. Delete it")
+        return value
+
     @model_validator(mode="after")
     def _has_an_end(self) -> Self:
         if self.steps is None and self.minutes is None:
             refuse("steps", "give a number of steps, or `minutes`")
-        if self.max_staleness and (self.probes or 1) > 1:
-            refuse("probes", "an asynchronous run samples each task by itself, so it can't choose among them")
         return self
 
     @property
@@ -364,12 +364,9 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _something_to_learn_from(self) -> Self:
         warm, train = self.warm_start, self.train
-        is_solved = any(env.tasks.is_solved for env in self.environments)
         if self.imitates_examples and not any(env.examples for env in self.environments):
             sources = "the tasks are not logs, so give them a `reference` or `examples`, or it `logs` or a `teacher`"
             refuse("warm_start", "there are no `examples` to learn from" if warm and warm.examples else sources)
-        if train.from_reference and not is_solved:
-            refuse(("train", "from_reference"), "the tasks have no `reference`, `calls` or `conversations`")
         if train.steps == 0 and not warm:
             refuse(("train", "steps"), "0 steps train nothing without `warm_start`")
         if warm and train.minutes is None and (warm.epochs is None or warm.share):
@@ -391,19 +388,6 @@ class Recipe(Section):
         # An exact call's reward holds nothing that imitating it doesn't, so RL gets only what time is left over.
         only_calls = all(env.tasks.expects_calls for env in self.environments)
         return 1.0 if only_calls else _MOST_BEFORE_RL, warm.epochs or _EPOCHS_BEFORE_RL
-
-    @property
-    def starts_from_references(self) -> bool:
-        return self._spends_with_care if self.train.from_reference is None else self.train.from_reference
-
-    @property
-    def probes(self) -> int:
-        return 1 if self.train.max_staleness else self.train.probes or (3 if self._spends_with_care else 1)
-
-    @property
-    def _spends_with_care(self) -> bool:
-        """Recipes without either key sample as they always have."""
-        return self.train.minutes is not None or any(env.tasks.reference for env in self.environments)
 
     @property
     def validates(self) -> bool:

@@ -41,9 +41,9 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct # a hub id or a folder
 env:
   system: Use a tool, then answer in a few words.
   tasks: {tasks} # a tenth is held out
-  tools: # each runs for real, unless it has `mode: record` or `mode: deny`
+  tools: # each runs for real, unless it has `mode: record` or `mode: deny`. `side_effects: false` lets search use it.
 {tools}
-  # Shown to some episodes while the model can't yet do without. Their results come from the real tools.
+  # They teach the first calls, until the model can do without. Their results come from the real tools.
 {examples}
   max_turns: 2 # one call, then the answer
   check: exact_match # what counts as correct
@@ -53,7 +53,7 @@ env:
 
 generation: {{max_new_tokens: 96}} # for one turn
 
-train: {{steps: 40, tasks_per_step: 4, group_size: 8}}
+train: {{steps: 40}}
 eval: {{every: 10}} # validate, and keep the best checkpoint
 """
 _HEAD = _RECIPE.partition("\nenv:")[0]
@@ -322,8 +322,8 @@ def _agent_recipe(wanted: Ingredients, agent: str, folder: Path) -> str:
         raise InputError("Name the agent's tasks too, with --tasks.")
     columns, tasks = _task_columns(wanted)
     blank = ["examples:", *_example("A task like yours", "TOOL", {"ARGUMENT": "..."}, "...")]
-    examples = ["Played through the agent, and shown to some episodes while the model can't yet do without.", *blank]
-    by_rl = "train: {steps: 40, tasks_per_step: 4, group_size: 8}\neval: {every: 10} # validate, and keep the best"
+    examples = ["Played through the agent. They teach the first calls, until the model can do without.", *blank]
+    by_rl = "train: {steps: 40}\neval: {every: 10} # validate, and keep the best"
     by_imitation = "warm_start: true # imitate the references first\ntrain: {minutes: 10} # for that and RL together"
     has_answers = "answer" in columns
     return _AGENT_RECIPE.format(

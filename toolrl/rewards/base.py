@@ -32,6 +32,8 @@ class RewardSpec(Section):
     scopes: ClassVar[tuple[Scope, ...]] = ("turn", "outcome")
     needs_answer: ClassVar[bool] = False
     is_penalty: ClassVar[bool] = False
+    is_local: ClassVar[bool] = False
+    """Whether it is computed on this machine, with no server behind it. Search uses no other rewards."""
 
     type: str
     name: str | None = None
@@ -90,6 +92,7 @@ class OutcomeReward(RewardSpec):
     """A quick, pure score of a finished episode."""
 
     scopes = ("outcome",)
+    is_local = True
 
     @abstractmethod
     def score(self, episode: Episode) -> float | None: ...
@@ -105,6 +108,7 @@ class TurnReward(RewardSpec):
     """A quick, pure score of one turn."""
 
     scopes = ("turn",)
+    is_local = True
 
     @abstractmethod
     def score(self, episode: Episode, turn: Turn) -> float | None: ...

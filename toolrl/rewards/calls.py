@@ -70,6 +70,14 @@ def match_calls(calls: list[ToolCall], expected: list[ExpectedCall], tools: Sequ
     return (names + sum(credit[row][column] for row, column in pairs)) / (1 + sum(worth))
 
 
+def _could_match(calls: list[ToolCall], expected: list[ExpectedCall]) -> bool:
+    """A quick test of the names alone, as search checks thousands of calls."""
+    return expected[0].name == ANY_TOOL or all(
+        any(call.name == each.name and call.arguments.keys() <= each.accepted.keys() for each in expected)
+        for call in calls
+    )
+
+
 class CallMatch(OutcomeReward):
     """From 0 to 1 for the expected names, arguments and values. As a check, only all of them will do."""
 
@@ -89,6 +97,8 @@ class CallMatch(OutcomeReward):
             return float(not episode.tool_calls and not broken and bool(episode.answer))
         if episode.task.logged:  # words that are cut off after the calls don't undo them
             broken = any(turn.malformed for turn in episode.turns)
+        if not self.partial and not _could_match(episode.tool_calls, expected):
+            return 0.0
         score = match_calls(episode.tool_calls, expected, episode.task.tools or ())
         if self.partial:
             return score / 2 if broken else score
@@ -114,6 +124,7 @@ class SqlMatch(RewardSpec):
     """1 for a query with the same rows as the right one. Their order counts if that has an ORDER BY."""
 
     scopes = ("outcome",)
+    is_local = True
 
     database: FilePath
     column: str = "sql"

@@ -36,6 +36,8 @@ def offered_values(episode: Episode, turn: Turn | None) -> dict[str, Any]:
 class FunctionReward(RewardSpec):
     """What your Python function returns, run in a process that can be killed."""
 
+    is_local = True  # until its worker sees it open a connection
+
     ref: Ref
     """`file.py:name` or `package.module:name`."""
     timeout: float = Field(30.0, gt=0)
@@ -66,6 +68,7 @@ class _LibraryCheck(RewardSpec):
     """A reward that another library computes."""
 
     scopes = ("outcome",)
+    is_local = True
     library: ClassVar[str]
     checker: ClassVar[str]
 

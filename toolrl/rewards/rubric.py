@@ -1,7 +1,7 @@
 """An environment's rewards, rules and check, applied to finished episodes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from toolrl.episode import Episode, StopReason, Turn
 from toolrl.errors import ToolError, describe
@@ -43,6 +43,12 @@ class Rubric:
         check = check.as_check()
         same = next((reward for reward in outcomes if reward.spec == check), None)
         return cls(await opened(turn), outcomes, of_groups, same or (await opened([check]))[0], resources.secrets)
+
+    def local_part(self) -> "Rubric":
+        """Without the rewards that need a server or a group."""
+        turn = [reward for reward in self.turn if reward.spec.is_local]
+        outcome = [reward for reward in self.outcome if reward.spec.is_local]
+        return replace(self, turn=turn, outcome=outcome, of_groups=[])
 
     @property
     def _rules(self) -> list[RewardSpec]:

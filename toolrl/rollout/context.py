@@ -11,7 +11,7 @@ from toolrl.episode import ChatRequest, Episode, Message, Task, ToolSchema, Turn
 from toolrl.errors import InputError
 from toolrl.modeling.source import ModelSource
 from toolrl.recipe.schema import Recipe
-from toolrl.rollout.guidance import play_examples
+from toolrl.rollout.examples import play_examples
 from toolrl.rollout.lengths import drop_unplayable
 
 

@@ -8,20 +8,30 @@ import json
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from toolrl.chat.format import ChatFormat
 from toolrl.envs.environment import Environment
 from toolrl.episode import Message, Task
 from toolrl.errors import InputError
-
-if TYPE_CHECKING:  # it calls this module
-    from toolrl.rollout.context import RolloutContext
 
 # No text averages more characters a token. Encoding one that long would take gigabytes.
 _LONGEST_TOKEN = 100
 _TOKENS_AROUND, _TOOL_INSTRUCTIONS = 24, 600  # that a template may add to a message or a call, and for any tools
 _INDENTED = 4  # how many times as long a template may print a schema
 _REMEDY = "Shorten or remove it, or raise `generation.max_context`."
+
+
+class Prompts(Protocol):
+    """How a model sees tasks."""
+
+    @property
+    def chat(self) -> ChatFormat: ...
+
+    @property
+    def max_context(self) -> int: ...
+
+    def prompt_ids(self, env: Environment, task: Task) -> list[int]: ...
 
 
 @dataclass
@@ -55,7 +65,7 @@ def _shapes(messages: list[Message], known: int) -> set[object]:
 class _Lengths:
     """Bounds on a prompt's length, from the cheapest to the exact."""
 
-    def __init__(self, context: "RolloutContext", env: Environment) -> None:
+    def __init__(self, context: Prompts, env: Environment) -> None:
         self._context, self._env, self._limit = context, env, context.max_context
         self._alive = [*env.train_tasks, *env.validation_tasks, *env.eval_tasks]  # so that no id below is used again
         self._conversations: dict[int, _Conversation] = defaultdict(_Conversation)
@@ -119,7 +129,7 @@ class _Lengths:
         return InputError(f"{task.origin}: {size}, and the context holds {self._limit:,} tokens. {_REMEDY}")
 
 
-def drop_unplayable(context: "RolloutContext", env: Environment) -> None:
+def drop_unplayable(context: Prompts, env: Environment) -> None:
     """A task from a log is left out, and counted. Any other is an error."""
     lengths = _Lengths(context, env)
 

@@ -10,7 +10,7 @@ from toolrl.distributed.process_group import ProcessGroup
 from toolrl.envs.agents.session import new_session
 from toolrl.envs.environment import Environment
 from toolrl.envs.session import Session
-from toolrl.episode import Episode, StopReason
+from toolrl.episode import Episode, Origin, StopReason
 from toolrl.rollout.policies import Policy, RolloutRequest, Sampler
 from toolrl.runtime.event_loop import run_to_end
 
@@ -76,6 +76,7 @@ class RolloutRunner:
                 async with self._world_slots.get(request.env.name, contextlib.nullcontext()), self._slots:
                     with self.sampler.policy(number, request) as policy:
                         session = new_session(request.env, request.task)
+                        session.episode.origin = Origin.GUIDED if request.start else Origin.POLICY
                         episodes[number] = await run_episode(policy, session, request.rewards)
                 running[request.env.name] -= 1
                 on_episode(episodes[number])

@@ -11,7 +11,8 @@ from toolrl.envs.session import Session
 from toolrl.episode import Episode, StopReason, Task, Turn
 from toolrl.errors import InputError, WorkError, suggest
 from toolrl.rollout.context import RolloutContext
-from toolrl.rollout.policies import EngineSampler, RolloutRequest, Sampler
+from toolrl.rollout.engine_policy import EngineSampler
+from toolrl.rollout.policies import RolloutRequest, Sampler
 from toolrl.rollout.runner import RolloutRunner, run_episode
 from toolrl.runtime.event_loop import run_to_end
 from toolrl.runtime.seeds import seed_of

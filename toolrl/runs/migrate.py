@@ -4,6 +4,7 @@ from typing import Any
 
 HEADER = "# Stored by toolrl, in recipe form 2.\n"
 """The first line of every recipe that toolrl stores. The first form had none."""
+_DELETED = {"branch": 0, "probes": 1, "forks": 0, "from_reference": False}  # of `train`, with the value for "off"
 
 
 def migrate_recipe(text: str, recipe: dict[str, Any]) -> list[str]:
@@ -14,7 +15,17 @@ def migrate_recipe(text: str, recipe: dict[str, Any]) -> list[str]:
     for env in _mappings([recipe["env"]]) + _mappings(recipe["envs"]):
         for tool in _mappings(env.get("tools")):
             _keep_live(tool)
-    return []
+    return [note for train in _mappings([recipe.get("train")]) for note in _drop_deleted_keys(train)]
+
+
+def migrate_teacher_rows(rows: list[dict[str, Any]], envs: list[str]) -> list[dict[str, Any]]:
+    """They once lacked their environment. The teacher played each in turn, for about as many tasks."""
+    return [{"env": envs[n * len(envs) // len(rows)]} | row for n, row in enumerate(rows)]
+
+
+def _drop_deleted_keys(train: dict[str, Any]) -> list[str]:
+    used = [key for key, unused in _DELETED.items() if train.pop(key, None) not in (None, unused)]
+    return [f"This run used `train.{key}`, which is gone. It goes on without it." for key in used]
 
 
 def _mappings(values: Any) -> list[dict[str, Any]]:

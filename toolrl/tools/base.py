@@ -75,6 +75,8 @@ class ToolSpec(CallPolicy):
     cache: bool = False
     """Reuse the result of an identical call. Only for tools without side effects."""
 
+    is_local: ClassVar[bool] = False
+    """Whether it runs on this machine, with no server behind it. Search uses no other tools."""
     knows_its_writes: ClassVar[bool] = False
     """Whether its tools' `side_effects` can be relied on. Nothing but the recipe says so of a user's code."""
 

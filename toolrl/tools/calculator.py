@@ -91,6 +91,7 @@ def calculate(expression: str) -> str:
 class Calculator(ToolSpec):
     """Evaluates arithmetic."""
 
+    is_local = True
     knows_its_writes = True
 
     async def open(self, resources: Resources) -> list[Tool]:

@@ -1,6 +1,7 @@
 """Checks a call, runs it within its deadline, and turns whatever goes wrong into text for the model."""
 
 import asyncio
+import functools
 import itertools
 import json
 from dataclasses import dataclass, field, replace
@@ -31,17 +32,31 @@ class _Call:
     task: Task = field(compare=False)
 
 
+class ArgumentCheck:
+    """A tool's parameters, ready to check many calls against."""
+
+    def __init__(self, parameters: dict[str, Any]) -> None:
+        self._parameters = parameters
+
+    @functools.cached_property
+    def _validator(self) -> Any:
+        parameters = self._parameters
+        if "properties" in parameters and not parameters.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
+            parameters = {"additionalProperties": False, **parameters}
+        kind = jsonschema.validators.validator_for(parameters, jsonschema.Draft202012Validator)
+        # With an empty registry, a `$ref` to a URL fails instead of being fetched.
+        return kind(parameters, registry=referencing.Registry())
+
+    def problems(self, arguments: dict[str, Any]) -> str | None:
+        problems = [
+            f"{'.'.join(map(str, error.absolute_path))}: {error.message}".removeprefix(": ")
+            for error in itertools.islice(self._validator.iter_errors(arguments), _ERRORS_SHOWN)
+        ]
+        return f"bad arguments: {'; '.join(problems)}" if problems else None
+
+
 def argument_problems(parameters: dict[str, Any], arguments: dict[str, Any]) -> str | None:
-    if "properties" in parameters and not parameters.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
-        parameters = {"additionalProperties": False, **parameters}
-    kind = jsonschema.validators.validator_for(parameters, jsonschema.Draft202012Validator)
-    # With an empty registry, a `$ref` to a URL fails instead of being fetched.
-    errors = kind(parameters, registry=referencing.Registry()).iter_errors(arguments)
-    problems = [
-        f"{'.'.join(map(str, error.absolute_path))}: {error.message}".removeprefix(": ")
-        for error in itertools.islice(errors, _ERRORS_SHOWN)
-    ]
-    return f"bad arguments: {'; '.join(problems)}" if problems else None
+    return ArgumentCheck(parameters).problems(arguments)
 
 
 def unknown_tool(name: str, known: list[str]) -> str:
@@ -55,6 +70,7 @@ class Executor:
         self.tool = tool
         self.mode: Mode = policy.mode_of(tool.name) or tool.default_mode
         self._policy = policy
+        self._check = ArgumentCheck(tool.parameters)
         self._secrets = secrets
         # A group makes the same call at the same moment, so one in flight is shared too. Failures are forgotten.
         self._cached = alru_cache(_MOST_CACHED)(self._run_call) if cache else None
@@ -65,6 +81,10 @@ class Executor:
         if (stated := self._policy.side_effects) is not None:
             return not stated and not self.tool.destructive
         return isinstance(self._policy, ToolSpec) and self._policy.knows_its_writes and not self.tool.side_effects
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self._policy, ToolSpec) and self._policy.is_local
 
     @property
     def has_side_effects(self) -> bool:
@@ -113,7 +133,7 @@ class Executor:
     async def _result(self, call: ToolCall, task: Task) -> str:
         if self.mode == "deny":
             raise ToolError(f"`{self.tool.name}` is not allowed")
-        if problems := argument_problems(self.tool.parameters, arguments := call.arguments):
+        if problems := self._check.problems(arguments := call.arguments):
             raise ToolError(problems)
         call.ran = self.mode == "live"
         if self.mode == "record":

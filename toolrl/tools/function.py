@@ -33,6 +33,8 @@ def _file_or_ref(ref: str, info: ValidationInfo) -> str:
 class Function(ToolSpec):
     """Calls your typed Python function, or an agent framework's tool, in a process that can be killed."""
 
+    is_local = True  # until its worker sees it open a connection
+
     ref: Annotated[str, AfterValidator(_file_or_ref)]
     """`file.py:name` or `package.module:name`, which may be a list. `file.py` is all that don't start with `_`."""
     workers: int = Field(DEFAULT_WORKERS, ge=1)

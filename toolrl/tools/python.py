@@ -17,6 +17,7 @@ _WATCHDOG_GRACE = 1.0
 class Python(ToolSpec):
     """Runs the model's Python in a sandbox. Each call starts afresh."""
 
+    is_local = True
     knows_its_writes = True
 
     max_memory_mb: int = Field(64, ge=1)

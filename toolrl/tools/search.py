@@ -53,6 +53,7 @@ class Corpus(Section):
 class Search(ToolSpec):
     """Searches your passages with BM25."""
 
+    is_local = True
     knows_its_writes = True
 
     corpus: Corpus

@@ -38,6 +38,7 @@ class Database:
 class Sql(ToolSpec):
     """Runs read-only queries on a SQLite file."""
 
+    is_local = True
     knows_its_writes = True
 
     database: FilePath

@@ -10,6 +10,7 @@ from toolrl.tools.base import Tool, ToolSpec, one_text
 class Think(ToolSpec):
     """Gives the model a scratchpad. A thought never counts as a call or an answer."""
 
+    is_local = True
     knows_its_writes = True
 
     name: None = None

@@ -10,7 +10,7 @@ from typing import Any
 
 from toolrl.algorithms.step_size import MAX_KL
 from toolrl.episode import Episode, Group
-from toolrl.evaluation.diagnosis import why_flat
+from toolrl.evaluation.diagnosis import why_flat, why_no_success
 from toolrl.findings import Finding
 from toolrl.rollout.context import RolloutContext
 
@@ -193,6 +193,19 @@ def _flat_groups(history: History) -> Finding | None:
     return Finding("flat_groups", "warning", message, episodes=history.worst(lambda e: 0))
 
 
+def _no_success(history: History) -> Finding | None:
+    """No task of the run's first steps was solved, even with help."""
+    span = min(_SHORT, history.context.recipe.train.most_steps)
+    solved = history.series("solved_alone_share") + history.series("solved_with_help_share")
+    if history.step != span or any(solved) or "solved_alone_share" not in history.steps[0]:
+        return None
+    tasks = round(sum(history.series("groups")))
+    how = "even with help" if history.context.recipe.train.guidance else "and `train.guidance` is off"
+    advice = why_no_success([each.to_json() for group in history.groups for each in group.episodes], history.context)
+    message = f"None of the first {tasks} tasks has had a success, {how}. {advice}"
+    return Finding("no_success", "warning", message, episodes=history.worst(lambda episode: episode.total_reward))
+
+
 def _sampler_drift(history: History) -> Finding | None:
     limit = history.context.recipe.train.gap_limit
     if len(history.steps) < 3 or (gap := min(history.series("logprob_gap")[-3:])) <= limit / 3:
@@ -207,7 +220,7 @@ def _sampler_drift(history: History) -> Finding | None:
 
 _ALARMS = (
     *(_reward_without_accuracy, _reward_conflict, _calls_collapse, _calls_run_away),
-    *(_update_too_large, _entropy_collapse, _flat_groups, _sampler_drift),
+    *(_update_too_large, _entropy_collapse, _no_success, _flat_groups, _sampler_drift),
 )
 
 

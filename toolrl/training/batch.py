@@ -1,26 +1,27 @@
 """From scored episodes to a training batch, in which each token has a kind of loss and a weight."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from toolrl.algorithms.losses import LossKind
-from toolrl.episode import Episode, Group, Turn
-
-Signal = Callable[[Episode, Turn], list[tuple[LossKind, float]]]
-"""A way of learning: a kind of loss and a weight for each of a turn's output tokens."""
+from toolrl.episode import Episode, Group, Origin, Turn
 
 
-def rl_signal(episode: Episode, turn: Turn) -> list[tuple[LossKind, float]]:
-    """A guided episode was sampled with the examples and is trained without them, which only imitation may do."""
-    kind = LossKind.IMITATION if episode.is_off_policy else LossKind.POLICY_GRADIENT
-    from_reference = [(LossKind.IMITATION, 1.0)] * turn.given
-    distilled = turn.distilled or [0.0] * len(turn.output_ids)
-    return from_reference + [(kind, turn.advantage + from_teacher) for from_teacher in distilled[turn.given :]]
+def token_losses(episode: Episode, turn: Turn) -> list[tuple[LossKind, float]]:
+    """A kind of loss and a weight for each of a turn's output tokens, by the episode's origin.
 
-
-def sft_signal(episode: Episode, turn: Turn) -> list[tuple[LossKind, float]]:
-    return [(LossKind.IMITATION, 1.0)] * len(turn.output_ids)
+    A guided episode is trained without its help, so not in the context that it was sampled in. Only imitation may be.
+    """
+    count = len(turn.output_ids)
+    match episode.origin:
+        case Origin.POLICY:
+            from_teacher = turn.distilled or [0.0] * count
+            return [(LossKind.POLICY_GRADIENT, turn.advantage + each) for each in from_teacher]
+        case Origin.GUIDED:  # the weight is 0 unless `choose_imitated` chose this episode
+            return [(LossKind.IMITATION, turn.advantage)] * count
+        case Origin.DEMONSTRATION:
+            return [(LossKind.IMITATION, 1.0)] * count
 
 
 @dataclass
@@ -44,25 +45,36 @@ class TrainingBatch:
     """The step's sampled or imitated tokens, on all ranks and before any were skipped. The loss is divided by it."""
     competence: float = 1.0
     """The share of unguided episodes that call a tool or are correct, which is what too large an update would lose."""
+    imitation: float = 0.0
+    """How far an RL step is one of imitation, from 0 to 1: the geometric mean of the share of its tasks that the model
+    failed, and of the share that has something to imitate."""
 
 
-def to_training_batch(groups: list[Group], signal: Signal, keep_zeros: bool = False) -> TrainingBatch:
-    """A turn whose weights are 0 has no gradient and is skipped, unless a KL or entropy term needs to `keep_zeros`."""
-    episodes = [episode for group in groups if not group.replaced for episode in group.episodes]
+def to_training_batch(groups: list[Group], keep_zeros: bool = False) -> TrainingBatch:
+    """The rows of all scored episodes, but for groups that were replaced.
+
+    A turn whose weights are 0 has no gradient and is skipped, unless a KL or entropy term needs to `keep_zeros`.
+    """
+    groups = [group for group in groups if not group.replaced]
+    episodes = [episode for group in groups for episode in group.episodes]
     scored = [episode for episode in episodes if episode.unscored is None]
-    samples = [sample for each in scored for sample in episode_samples(each, signal, each.guided or not keep_zeros)]
+    samples = [sample for each in scored for sample in episode_samples(each, each.guided or not keep_zeros)]
     if not any(weight for sample in samples for weight in sample.weights):  # every group is flat
         return TrainingBatch([], 0)
-    able = [bool(each.tool_calls or each.correct) for each in episodes if not each.guided] or [True]
-    tokens = sum(turn.sampled_tokens for episode in episodes for turn in episode.turns)
-    return TrainingBatch(samples, tokens, sum(able) / len(able))
+    tokens = sum(turn.sampled_tokens for each in episodes for turn in each.turns if turn.advantage or not each.guided)
+    if not (tasks := [own for group in groups if (own := group.of(Origin.POLICY))]):
+        return TrainingBatch(samples, tokens)
+    competence = fmean(bool(each.tool_calls or each.correct) for own in tasks for each in own)
+    failed = sum(not any(each.is_success for each in own) for own in tasks)
+    imitated = sum(group.is_imitated or bool(group.of(Origin.DEMONSTRATION)) for group in groups)
+    return TrainingBatch(samples, tokens, competence, math.sqrt(failed * min(imitated, failed)) / len(tasks))
 
 
-def episode_samples(episode: Episode, signal: Signal = rl_signal, skip_zeros: bool = False) -> list[TrainingSample]:
+def episode_samples(episode: Episode, skip_zeros: bool = False) -> list[TrainingSample]:
     """A turn extends the row that its prompt does. If the context was rewritten, it starts a new row."""
     samples: list[TrainingSample] = []
     for turn in episode.turns:
-        signals = signal(episode, turn)
+        signals = token_losses(episode, turn)
         if not turn.sampled_tokens or (skip_zeros and not any(weight for _, weight in signals)):
             continue
         prompt = turn.unguided_prompt_ids or turn.prompt_ids

@@ -5,7 +5,7 @@ import copy
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from toolrl.errors import OutageError, WorkError
@@ -15,7 +15,6 @@ from toolrl.runs.observer import Observer
 from toolrl.runs.resume import write_checksums
 from toolrl.training.learner import Learner
 from toolrl.training.monitor import Monitor
-from toolrl.training.rollouts import Rollouts
 
 # Slurm signals every process, and their launcher then passes its own signal on.
 _ECHO_SECONDS = 1.0
@@ -28,14 +27,20 @@ class Checkpoints:
     kind = "step"
 
     def __init__(
-        self, run: RunFolder, learner: Learner, rollouts: Rollouts, monitor: Monitor, observer: Observer
+        self,
+        run: RunFolder,
+        learner: Learner,
+        state: Callable[[], dict[str, Any]],
+        monitor: Monitor,
+        observer: Observer,
     ) -> None:
-        self._run, self._learner, self._rollouts, self._monitor = run, learner, rollouts, monitor
+        """`state` gives what is needed to go on, beside the learner's own."""
+        self._run, self._learner, self._state, self._monitor = run, learner, state, monitor
         self._observer, self._ranks = observer, learner.ranks
         self._settings: Train = learner.recipe.train
         self._interrupted_at: float | None = None
         self._saved, self._due_at = 0, time.monotonic() + 60 * self._settings.save_minutes
-        self._finished: tuple[int, dict[str, Any]] = -1, {}  # A step, and the rollouts' state after it.
+        self._finished: tuple[int, dict[str, Any]] = -1, {}  # A step, and the state after it.
 
     @contextlib.contextmanager
     def saving_on_interrupt(self) -> Iterator[None]:
@@ -63,7 +68,7 @@ class Checkpoints:
 
     def save_if_due(self, step: int) -> None:
         """Raises, once the step is saved, if any rank was interrupted or an alarm stops the run."""
-        self._finished = step, copy.deepcopy(self._rollouts.state())
+        self._finished = step, copy.deepcopy(self._state())
         own = self._interrupted_at is not None, time.monotonic() >= self._due_at
         interrupted, is_late = map(any, zip(*self._ranks.all_gather(lambda: own), strict=True))
         alarm = self._monitor.stopped_by
@@ -84,7 +89,7 @@ class Checkpoints:
         self._saved, self._due_at = step, time.monotonic() + wait
 
     def _save(self, step: int, interim: bool) -> None:
-        state = self._finished[1] if self._finished[0] == step else self._rollouts.state()  # not a failed step's
+        state = self._finished[1] if self._finished[0] == step else self._state()  # not a failed step's
         with self._run.new_model(self._run.checkpoint(step, self.kind)) as folder:
             self._learner.save(folder)
             if folder:

@@ -5,6 +5,7 @@ Every use of the trainer's private methods is in this file, and `tests/training/
 
 import contextlib
 import copy
+import itertools
 import math
 import statistics
 import time
@@ -21,9 +22,10 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import use_adapter
 
 from toolrl.algorithms.losses import TOKEN_LOSSES, LossInputs, LossKind
-from toolrl.algorithms.step_size import TrustRegion
+from toolrl.algorithms.step_size import TrustRegion, imitation_rate
 from toolrl.distributed.fsdp import full_tensor, load_optimizer, save_model, save_optimizer, shard
 from toolrl.distributed.process_group import ProcessGroup
+from toolrl.episode import Episode
 from toolrl.errors import WorkError
 from toolrl.modeling.fast_path import fast_path
 from toolrl.modeling.fused_training import FusedModel
@@ -31,7 +33,7 @@ from toolrl.modeling.hardware import Hardware, computing_in
 from toolrl.modeling.logprobs import Prefix, TokenScorer, TokenScores
 from toolrl.recipe.schema import Recipe
 from toolrl.runtime.seeds import seed_of
-from toolrl.training.batch import TrainingBatch, TrainingSample
+from toolrl.training.batch import TrainingBatch, TrainingSample, episode_samples
 from toolrl.training.micro_batches import MicroBatch, Plan, pad_evenly, plan_passes, split_across_ranks
 from toolrl.training.update import Update, token_kl
 
@@ -66,6 +68,7 @@ class Learner(GRPOTrainer):
     learning_rate_key = "train.learning_rate"  # The setting to blame for a NaN.
     measures_kl = True
     trust_region: TrustRegion | None = None  # With `learning_rate: auto`.
+    peak_imitation_rate = 0.0  # Likewise: the highest that a warm start would take.
 
     def __init__(
         self, model: Any, tokenizer: Any, config: GRPOConfig, recipe: Recipe, hardware: Hardware, ranks: ProcessGroup
@@ -103,12 +106,12 @@ class Learner(GRPOTrainer):
         middle = time.perf_counter()
         norm = self.accelerator.clip_grad_norm_(self.model.parameters(), self.args.max_grad_norm or math.inf)
         metrics["grad_norm"] = self._finite(float(full_tensor(norm)), "gradient")
-        scale = self.trust_region.scale if self.trust_region else 1.0
-        update, share = Update(self.optimizer, scale, resizable=self.trust_region is not None), 1.0
+        scale, is_limited = self._rate_scale(batch)
+        update, share = Update(self.optimizer, scale, resizable=is_limited), 1.0
         self.model.zero_grad()
         end = time.perf_counter()
         kl = self._update_kl() if self.measures_kl and batch.samples else 0.0
-        if self.trust_region and batch.samples:
+        if self.trust_region and is_limited and batch.samples:
             share, kl = self.trust_region.enforce(kl, self._resizer(update), batch.competence)
         metrics |= {"update_kl": kl} if self.measures_kl else {}
         metrics |= {"learning_rate": self.lr_scheduler.get_last_lr()[0] * scale * share, "taken_back": 1 - share}
@@ -117,6 +120,40 @@ class Learner(GRPOTrainer):
         self.state.global_step += 1
         seconds = {"backward": middle - started, "optimizer": end - middle, "update_kl": time.perf_counter() - end}
         return metrics | {f"seconds/{name}": value for name, value in seconds.items()}
+
+    def _rate_scale(self, batch: TrainingBatch) -> tuple[float, bool]:
+        """The factor on the learning rate, and whether the trust region limits this update."""
+        if self.trust_region is None:
+            return 1.0, False
+        of_imitation = imitation_rate(self.peak_imitation_rate, batch.imitation, self.state.global_step)
+        scale = max(self.trust_region.scale, of_imitation / self.args.learning_rate)
+        return scale, scale == self.trust_region.scale
+
+    def log_likelihoods(self, episodes: list[Episode]) -> list[float]:
+        """Of each episode's turns, in the context that they would be trained in."""
+        by_episode = list(map(episode_samples, episodes))
+        rows = [row for own in by_episode for row in own]
+        mine = range(self.ranks.rank, len(rows), self.ranks.size)
+        sums = {n: float(each.sum()) for n, each in zip(mine, self._logprobs([rows[n] for n in mine]), strict=True)}
+        sums = {n: value for part in self.ranks.all_gather(lambda: sums) for n, value in part.items()}
+        in_order = (sums[n] for n in range(len(rows)))
+        return [sum(itertools.islice(in_order, len(own))) for own in by_episode]
+
+    @torch.no_grad()
+    def _logprobs(self, rows: list[TrainingSample]) -> list[torch.Tensor]:
+        """Of each row's trained tokens. All ranks call this together, each with its own rows."""
+        # No activations are kept, so a pass has room for more.
+        batches = list(plan_passes(rows, self._budget * _PROBE_ROWS, self.scorer.uses_tree).all_micro_batches())
+        fused = self._fused()
+        found: dict[int, torch.Tensor] = {}
+        for n in range(max(self.ranks.all_gather(lambda: len(batches)))):  # FSDP needs as many on each rank
+            some = batches[n] if n < len(batches) else []
+            with self._autocast():
+                logprobs = self._score(self.model_wrapped, some, fused, None).logprobs
+            found |= dict(
+                zip(map(id, some), logprobs.split([len(row.trained) for row in some]) if some else (), strict=True)
+            )
+        return [found[id(row)] for row in rows]
 
     def backward(self, batch: TrainingBatch) -> dict[str, float]:
         """Add up the batch's gradient, one micro-batch at a time. Returns its metrics."""
@@ -170,21 +207,14 @@ class Learner(GRPOTrainer):
         logprobs, entropies, is_top1, _ = self.scorer(model, [TrainingSample([0, 0], [1])])
         return TokenScores(logprobs[:0], entropies[:0], is_top1[:0])
 
-    @torch.no_grad()
     def _update_kl(self) -> float:
         """How far the weights have moved the policy since `backward`: the mean for a token of a few of its rows."""
         count = min(_PROBE_ROWS, len(self._scored))
         probes = [self._scored[(2 * n + 1) * len(self._scored) // (2 * count)] for n in range(count)]
-        old, fused, total = {id(row): logprobs for row, logprobs in probes}, self._fused(), 0.0
-        # No activations are kept, so a pass has room for more.
-        own = plan_passes([row for row, _ in probes], self._budget * _PROBE_ROWS, self.scorer.uses_tree)
-        batches = list(own.all_micro_batches())
-        for n in range(max(self.ranks.all_gather(lambda: len(batches)))):  # FSDP needs as many on each rank
-            rows = batches[n] if n < len(batches) else []
-            with self._autocast():
-                new = self._score(self.model_wrapped, rows, fused, None).logprobs
-            total += float(token_kl(torch.cat([old[id(row)] for row in rows]), new).sum()) if rows else 0.0
-        totals, counts = zip(*self.ranks.all_gather(lambda: (total, sum(map(len, old.values())))), strict=True)
+        old = [logprobs for _, logprobs in probes]
+        new = self._logprobs([row for row, _ in probes])
+        total = float(token_kl(torch.cat(old), torch.cat(new)).sum()) if probes else 0.0
+        totals, counts = zip(*self.ranks.all_gather(lambda: (total, sum(map(len, old)))), strict=True)
         return sum(totals) / sum(counts)
 
     def _resizer(self, update: Update) -> Callable[[float], float]:

@@ -1,26 +1,45 @@
-"""The training loop. RL and the warm start both run it, with different rollouts and signals."""
+"""The training loop. RL and the warm start both run it, with episodes of different origins."""
 
-from toolrl.training.batch import Signal, to_training_batch
+from toolrl.algorithms.advantages import assign_advantages
+from toolrl.guidance.explore import Explorer
+from toolrl.guidance.imitation import choose_imitated
+from toolrl.training.batch import to_training_batch
 from toolrl.training.budget import Phase
 from toolrl.training.checkpoints import Checkpoints
 from toolrl.training.learner import Learner
 from toolrl.training.monitor import Monitor
 from toolrl.training.rollouts import Rollouts
+from toolrl.training.teachers import Teachers
 
 
 def train_loop(
-    steps: Phase, rollouts: Rollouts, signal: Signal, learner: Learner, monitor: Monitor, checkpoints: Checkpoints
+    steps: Phase,
+    rollouts: Rollouts,
+    explorer: Explorer,
+    teachers: Teachers,
+    learner: Learner,
+    monitor: Monitor,
+    checkpoints: Checkpoints,
 ) -> None:
     """Every rank runs this, and sees the same groups. They divide the sampling and the backward pass between them."""
     with checkpoints.saving_on_interrupt():
         for step in steps:
             rollouts.load_weights(learner.model, learner.version)
-            groups = rollouts.next_groups(step)  # scored episodes, with their advantages
-            batch = to_training_batch(groups, signal, learner.is_regularized)  # a kind of loss and a weight by token
-            if batch.samples:
-                rollouts.sleep()
+            groups = rollouts.next_groups(step)  # the model alone; or in the warm start, demonstrations
+            explorer.explore(groups, step)  # adds guided episodes where all of the model's own failed
+            rollouts.sleep()
+
+            for group in groups:
+                assign_advantages(group, learner.recipe.train)  # to the model's own episodes
+            teachers.add_advantages(groups)  # likewise
+            choose_imitated(groups, learner.log_likelihoods)  # at most one guided episode of each task
+            examples = explorer.examples_to_imitate(groups)  # only until the model has the form of a solution
+
+            batch = to_training_batch(groups + examples, learner.is_regularized)  # by token: a loss, and its weight
             metrics = learner.step(batch)  # the forward and backward pass, and the optimizer
-            metrics = monitor.log_step(step, groups, metrics | rollouts.metrics())
+
+            metrics |= rollouts.metrics() | explorer.metrics() | teachers.metrics()
+            metrics = monitor.log_step(step, groups, metrics)
             metrics |= monitor.check(step, groups)  # validation and alarms
             learner.log_to_trackers(metrics)
             checkpoints.save_if_due(step)

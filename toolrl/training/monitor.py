@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from toolrl.episode import Episode, Group, StopReason
+from toolrl.episode import Episode, Group, Origin, StopReason
 from toolrl.evaluation.evaluate import validate
 from toolrl.evaluation.metrics import means
 from toolrl.findings import Finding
@@ -70,7 +70,7 @@ class RLMonitor(Monitor):
         )
         self.best_step = best_step(self._validations)
         self._raised = {finding["code"] for finding in findings if finding["step"]}
-        self._warned_of_unscored = self._warned_of_crash = self._warned_of_replay = False
+        self._warned_of_unscored = self._warned_of_crash = False
         self.sampler_check: SamplerCheck | None = None
 
     def log_step(self, step: int, groups: list[Group], metrics: dict[str, Any]) -> dict[str, Any]:
@@ -97,9 +97,6 @@ class RLMonitor(Monitor):
         if cause and not self._warned_of_unscored:
             self._warned_of_unscored = True
             self._observer.warn(f"An episode is unscored and left out: {cause}. `unscored_rate` counts these.")
-        if self._steps[-1].get("branches_lost") and not self._warned_of_replay:
-            self._warned_of_replay = True
-            self._observer.warn("A replayed call gave another result, so its branch was dropped. See `branches_lost`.")
         crashed = (each for group in groups for each in group.episodes if each.stop_reason == StopReason.ENV_CRASHED)
         if (cause := next((each.failure for each in crashed), None)) and not self._warned_of_crash:
             self._warned_of_crash = True
@@ -140,34 +137,38 @@ def _reward_means(episodes: list[Episode]) -> dict[str, float]:
 
 
 def step_metrics(groups: list[Group], by_env: bool) -> dict[str, float]:
-    """Guided episodes have had help, and branches repeat another, so they count only where the name says so."""
+    """Guided episodes have had help, so they count only where the name says so."""
     episodes = [episode for group in groups for episode in group.episodes]
-    unguided = [episode for episode in episodes if not (episode.guided or episode.branch)]
-    guided_share = 1 - len(unguided) / sum(not (episode.forked or episode.branch) for episode in episodes)
-    if probes := [group for group in groups if group.replaced and len(group.episodes) == 1]:
-        # The other groups were chosen for being hard, so only each task's first episode is a fair sample.
-        unguided = [group.episodes[0] for group in groups if not group.episodes[0].guided]
-        groups = [group for group in groups if len(group.episodes) > 1]
-    own_groups = [group for group in groups if not group.episodes[0].from_reference]
-    metrics = means(unguided) | _reward_means(unguided)
-    metrics |= {"probes": len(probes) + len(own_groups)} if probes else {}
-    metrics |= {"reference_groups": helped} if (helped := len(groups) - len(own_groups)) else {}
-    if guided := [each.correct for each in episodes if each.guided and not each.forked and each.correct is not None]:
-        metrics["guided_accuracy"] = statistics.fmean(guided)
+    unguided = [episode for episode in episodes if not episode.guided]
+    metrics = means(unguided) | _reward_means(unguided) | _guidance_metrics(groups)
     for name in dict.fromkeys(episode.env for episode in unguided) if by_env else ():
         own = [episode for episode in unguided if episode.env == name]
         metrics |= {f"env/{name}/{key}": value for key, value in (means(own) | _reward_means(own)).items()}
     logprobs = [value for episode in unguided for turn in episode.turns for value in turn.logprobs if value is not None]
     metrics |= agreement_metrics(groups)
-    metrics |= {"branches": branches} if (branches := sum(bool(each.branch) for each in episodes)) else {}
-    forked = sum(episode.forked for episode in episodes)
+    turns = [turn for episode in episodes for turn in episode.turns]
     return metrics | {
         "sampled_entropy": -statistics.fmean(logprobs or [0.0]),
         "groups": len(groups),
         "flat_share": statistics.fmean(group.flat for group in groups),
-        "mixed_groups": sum(group.is_mixed for group in own_groups),
-        "guided_share": guided_share,
-        "forks_kept": forked,
+        "mixed_groups": sum(group.is_mixed for group in groups),
         "unscored": sum(episode.unscored is not None for episode in episodes),
-        "tokens_sampled": sum(turn.sampled_tokens - turn.given for episode in episodes for turn in episode.turns),
+        "tokens_sampled": sum(turn.sampled_tokens - turn.forced_tokens for turn in turns),
     }
+
+
+def _guidance_metrics(groups: list[Group]) -> dict[str, float]:
+    """Of the step's tasks: those that had a success without help, those that had one only with it, and by which."""
+    alone = [any(each.is_success for each in group.of(Origin.POLICY)) for group in groups]
+    helps = [next((each.help for each in group.of(Origin.GUIDED) if each.is_success), None) for group in groups]
+    guided = [episode for group in groups for episode in group.of(Origin.GUIDED)]
+    metrics = {
+        "solved_alone_share": statistics.fmean(alone),
+        "solved_with_help_share": statistics.fmean(map(bool, helps)),
+        "imitated_share": statistics.fmean(group.is_imitated for group in groups),
+        "guided_share": len(guided) / sum(len(group.episodes) for group in groups),
+    }
+    metrics |= {f"solved_by/{name}": helps.count(name) for name in dict.fromkeys(each.help for each in guided)}
+    if verdicts := [each.correct for each in guided if each.correct is not None]:
+        metrics["guided_accuracy"] = statistics.fmean(verdicts)
+    return metrics

@@ -10,51 +10,34 @@ from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from toolrl.algorithms.advantages import assign_advantages
 from toolrl.engines.base import Engine
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, Group
 from toolrl.errors import OutageError
-from toolrl.recipe.schema import Train
-from toolrl.rollout.branches import branch_requests
-from toolrl.rollout.context import RolloutContext
-from toolrl.rollout.forks import fork_requests
-from toolrl.rollout.guidance import GuidanceSchedule
 from toolrl.rollout.outages import OutageWatch
 from toolrl.rollout.policies import RolloutRequest
-from toolrl.rollout.probes import MixedRates
-from toolrl.rollout.reference_starts import ReferenceStarts
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.rollout.task_sampler import TaskSampler
 from toolrl.runtime.seeds import seed_of
 
-if TYPE_CHECKING:  # it imports torch
-    from toolrl.training.teachers import Teachers
-
 _UNSCORED_STEPS_TO_STOP = 3
 
 
-async def score_groups(envs: list[Environment], groups: list[Group], settings: Train) -> list[Group]:
-    """Add the rewards that compare a group's episodes, and then each turn's advantage."""
+async def add_group_rewards(envs: list[Environment], groups: list[Group]) -> None:
+    """Those that compare a group's episodes with each other."""
     rubrics = {env.name: env.rubric for env in envs}
     await asyncio.gather(*(rubrics[group.episodes[0].env].score_group(group.episodes) for group in groups))
-    for group in groups:
-        assign_advantages(group, settings)
-    return groups
-
-
-def _is_whole(group: Group) -> bool:
-    """One of the step's `tasks_per_step`: neither a lone probe, nor help for a task that was failed."""
-    return not (group.replaced or group.episodes[0].from_reference)
 
 
 class Rollouts(ABC):
     """The training loop's source of episodes."""
 
     @abstractmethod
-    def next_groups(self, step: int) -> list[Group]: ...
+    def next_groups(self, step: int) -> list[Group]:
+        """Scored episodes of the model alone, a group for each task. Or demonstrations, each a group of one."""
 
     @abstractmethod
     def metrics(self) -> dict[str, float]:
@@ -74,21 +57,15 @@ class Rollouts(ABC):
 class SyncRollouts(Rollouts):
     """Samples each step's groups with the newest weights, while the learner waits."""
 
-    teachers: "Teachers | None" = None
-
-    def __init__(
-        self, context: RolloutContext, runner: RolloutRunner, engine: Engine, state: dict[str, Any], guided: bool = True
-    ) -> None:
-        self._runner, self._engine, self._settings = runner, engine, runner.recipe.train
+    def __init__(self, runner: RolloutRunner, engine: Engine, state: dict[str, Any]) -> None:
+        self._runner = runner
+        self._engine = engine
+        self._settings = runner.recipe.train
         self._tasks = TaskSampler(runner.envs, self._settings.seed, state.get("taken"))
-        self._guidance = GuidanceSchedule(self._settings.guidance if guided else None, state.get("success", {}))
-        self._starts = ReferenceStarts(context, state.get("reference_shares", {}))
-        self._mixed = MixedRates(state.get("mixed", {}))
         self._outages = OutageWatch(runner.envs, self._settings.patience)
-        self._version = self._unscored_steps = self._branches_lost = 0
+        self._version = self._unscored_steps = 0
         self._started = self._busy_before = 0.0
         self._seconds: dict[str, float] = {}
-        self._of_teachers: dict[str, float] = {}
 
     def load_weights(self, model: Any, version: int) -> None:
         self._started, self._busy_before, self._version = time.perf_counter(), self._engine.busy_seconds, version
@@ -100,100 +77,63 @@ class SyncRollouts(Rollouts):
 
     def next_groups(self, step: int) -> list[Group]:
         started, busy = time.perf_counter(), self._engine.busy_seconds
-        wanted, sampled, groups = self._settings.tasks_per_step, list[Group](), list[Group]()
-        count = wanted
-        while count > 0:  # again only with `resample_flat`, for other tasks in the place of flat groups
-            sampled += self.sample_groups(count, step, len(groups))
-            groups = [group for group in sampled if _is_whole(group)]
-            missing = wanted - sum(map(self._teaches, groups))
-            count = min(missing, wanted + self._settings.resample_flat - len(groups))
-        self._observe([episode for group in sampled for episode in group.episodes])
-        if len(groups) > wanted:
-            groups.sort(key=lambda group: not self._teaches(group))
-            groups[wanted:] = [replace(group, replaced=True) for group in groups[wanted:]]
-        groups += [group for group in sampled if not _is_whole(group)]
+        wanted = self._settings.tasks_per_step
+        groups = self.sample_groups(wanted, step)
+        if self._settings.resample_flat:
+            groups = self._replace_flat(groups, step)
+        self._stop_if_unscored([episode for group in groups for episode in group.episodes])
         waited = time.perf_counter() - started
         self._seconds["generate"] = min(self._engine.busy_seconds - busy, waited)
         self._seconds["tools"] = waited - self._seconds["generate"]
-        self._of_teachers = self.teachers.score(groups) if self.teachers else {}
         return groups
 
+    def _replace_flat(self, groups: list[Group], step: int) -> list[Group]:
+        """Dynamic sampling: other tasks take the place of those whose groups would teach nothing."""
+        wanted = self._settings.tasks_per_step
+        most = wanted + self._settings.resample_flat
+        while (count := min(wanted - sum(map(self._teaches, groups)), most - len(groups))) > 0:
+            groups += self.sample_groups(count, step, len(groups))
+        if len(groups) > wanted:  # of the flat ones, guidance can still use those that failed
+            groups.sort(key=lambda group: (not self._teaches(group), all(each.correct for each in group.episodes)))
+        return groups[:wanted] + [replace(group, replaced=True) for group in groups[wanted:]]
+
     def _teaches(self, group: Group) -> bool:
+        assign_advantages(group, self._settings)
         return not group.flat or bool(self._runner.recipe.environment(group.episodes[0].env).teacher)
 
     def sample_groups(self, count: int, step: int, drawn: int = 0) -> list[Group]:
-        """A scored group for each of the next tasks, with any probes and help. `drawn` is this step's count so far."""
-        probes, ranks, waited = self._runner.recipe.probes, self._runner.ranks, 0.0
-        by_task, wait_for = self._requests(count * probes, (step, drawn)), self._runner.envs[0].event_loop.wait_for
+        """A scored group for each of the next tasks. `drawn` is this step's count so far."""
+        requests = list(itertools.chain(*self._requests(count, (step, drawn))))
+        size = self._settings.group_size
+        wait_for = self._runner.envs[0].event_loop.wait_for
+        waited = 0.0
         while True:  # again only after an outage
-            groups = self._probe(by_task, count) if probes > 1 else self._run(by_task)
-            groups += self._help(by_task, groups, count)
+            episodes = self._runner.run(requests)
+            groups = [Group(episodes[start : start + size]) for start in range(0, len(episodes), size)]
             # Once for all ranks, as a judge need not say the same twice.
-            groups, again = ranks.broadcast(lambda: wait_for(self._score(groups, waited)))  # noqa: B023
+            groups, again = self._runner.ranks.broadcast(lambda: wait_for(self._score(groups, waited)))  # noqa: B023
             if again is None:
                 return groups
             waited = again
 
     async def _score(self, groups: list[Group], waited: float) -> tuple[list[Group], float | None]:
+        """The groups, and the time waited so far if an outage means that they must be sampled again."""
         episodes = [episode for group in groups for episode in group.episodes]
         await self._outages.blame(episodes)
-        await score_groups(self._runner.envs, groups, self._settings)
+        await add_group_rewards(self._runner.envs, groups)
         return groups, await self._outages.wait_out(episodes, waited)
 
-    def _run(self, by_task: list[list[RolloutRequest]]) -> list[Group]:
-        """All in one batch."""
-        episodes = iter(self._runner.run(list(itertools.chain(*by_task))) if any(by_task) else ())
-        return [Group(list(itertools.islice(episodes, len(requests)))) for requests in by_task]
-
-    def _probe(self, by_task: list[list[RolloutRequest]], count: int) -> list[Group]:
-        """One episode of each task, and the rest of its group for the `count` that are likeliest to be mixed."""
-        groups = [replace(group, replaced=True) for group in self._run([requests[:1] for requests in by_task])]
-        probes = [group.episodes[0] for group in groups]
-        chosen = self._mixed.choose(probes, count, self._settings.group_size, by_task[0][0].seed)
-        for n, rest in zip(chosen, self._run([by_task[n][1:] for n in chosen]), strict=True):
-            groups[n] = Group([probes[n], *rest.episodes])
-            self._mixed.observe(groups[n])
-        return groups
-
-    def _help(self, by_task: list[list[RolloutRequest]], groups: list[Group], most: int) -> list[Group]:
-        """Branches and forks, which join their groups, and up to `most` new groups from references."""
-        pairs = [(requests[0], group) for requests, group in zip(by_task, groups, strict=True)]
-        pairs.sort(key=lambda pair: pair[1].replaced)
-        further = [[] if group.replaced else self._further(request, group) for request, group in pairs]
-        starts = list(filter(None, itertools.starmap(self._reference_starts, pairs)))[:most]
-        found = self._run(further + starts)
-        for (_, group), others in zip(pairs, found, strict=False):
-            self._join(group, others.episodes)
-        for requests, group in zip(starts, found[len(further) :], strict=True):
-            self._starts.observe(requests[0], group)
-        return found[len(further) :]
-
-    def _reference_starts(self, request: RolloutRequest, group: Group) -> list[RolloutRequest]:
-        return self._starts.requests(request, group) if self._runner.recipe.starts_from_references else []
-
-    def _further(self, request: RolloutRequest, group: Group) -> list[RolloutRequest]:
-        forks = fork_requests(request, group.episodes, self._settings.forks) if self._settings.forks else []
-        return branch_requests(request, group.episodes, self._settings.branch) + forks
-
-    def _join(self, group: Group, others: list[Episode]) -> None:
-        """A wrong fork would only make the group's own mistake look good. One right one is enough."""
-        group.episodes += [episode for episode in others if episode.branch]
-        group.episodes += [episode for episode in others if episode.forked and episode.correct][:1]
-        self._branches_lost += sum(not (each.branch or each.forked or each.unscored) for each in others)
-
     def _requests(self, count: int, key: tuple[int, int]) -> list[list[RolloutRequest]]:
-        """By task. `key` makes the draws differ from another call's. The last of each group are the guided ones."""
-        size, temperature = self._settings.group_size, self._runner.recipe.generation.temperature
+        """By task. `key` makes the draws differ from another call's."""
+        temperature = self._runner.recipe.generation.temperature
         requests = []
         for position in range(count):
             env, task = self._tasks.take()
-            unguided = size - self._guidance.guided_count(env, size)
-            seeds = [seed_of(self._settings.seed, key, position, n) for n in range(size)]
-            requests.append([RolloutRequest(env, task, seeds[n], temperature, n >= unguided) for n in range(size)])
+            seeds = [seed_of(self._settings.seed, key, position, n) for n in range(self._settings.group_size)]
+            requests.append([RolloutRequest(env, task, seed, temperature) for seed in seeds])
         return requests
 
-    def _observe(self, episodes: list[Episode]) -> None:
-        self._guidance.observe([episode for episode in episodes if not episode.branch])
+    def _stop_if_unscored(self, episodes: list[Episode]) -> None:
         self._unscored_steps = self._unscored_steps + 1 if all(each.unscored for each in episodes) else 0
         if self._unscored_steps == min(_UNSCORED_STEPS_TO_STOP, self._settings.most_steps):
             raise OutageError(f"No episode can be scored, so training has stopped: {episodes[0].unscored}")
@@ -202,12 +142,10 @@ class SyncRollouts(Rollouts):
         step, sampling = time.perf_counter() - self._started, self._engine.busy_seconds - self._busy_before
         totals = {"trainer_idle": sum(self._seconds.values()), "sampler_idle": max(0.0, step - sampling), "step": step}
         seconds = {f"seconds/{name}": value for name, value in (self._seconds | totals).items()}
-        lost, self._branches_lost = {"branches_lost": self._branches_lost} if self._settings.branch else {}, 0
-        return self._engine.metrics() | seconds | self._of_teachers | lost
+        return self._engine.metrics() | seconds
 
     def state(self) -> dict[str, Any]:
-        learned = {"reference_shares": self._starts.shares, "mixed": self._mixed.counts}
-        return {"taken": self._tasks.taken, "success": self._guidance.success} | {k: v for k, v in learned.items() if v}
+        return {"taken": self._tasks.taken}
 
 
 class AsyncRollouts(SyncRollouts):
@@ -216,9 +154,9 @@ class AsyncRollouts(SyncRollouts):
     Only rank 0 samples. Those in flight are not saved, so a resumed run goes on with the tasks after them.
     """
 
-    def __init__(self, context: RolloutContext, runner: RolloutRunner, engine: Engine, state: dict[str, Any]) -> None:
-        super().__init__(context, runner, engine, state)
-        self._finished: SimpleQueue[Future[list[Group]]] = SimpleQueue()
+    def __init__(self, runner: RolloutRunner, engine: Engine, state: dict[str, Any]) -> None:
+        super().__init__(runner, engine, state)
+        self._finished: SimpleQueue[Future[Group]] = SimpleQueue()
         self._in_flight, self._numbers = 0, itertools.count()
         self._dropped, self._ages = 0, list[int]()
 
@@ -235,34 +173,29 @@ class AsyncRollouts(SyncRollouts):
         settings, groups = self._settings, list[Group]()
         ahead = min(settings.max_staleness, settings.most_steps - step) * settings.tasks_per_step
         assert self._engine.event_loop is not None
-        while (have := sum(map(_is_whole, groups))) < count:
-            for _ in range(ahead + count - have - self._in_flight):
+        while len(groups) < count:
+            for _ in range(ahead + count - len(groups) - self._in_flight):
                 (requests,) = self._requests(1, (step, next(self._numbers)))
                 self._engine.event_loop.start(self._sample_task(requests)).add_done_callback(self._finished.put)
                 self._in_flight += 1
-            own = self._finished.get().result()
+            group = self._finished.get().result()
             self._in_flight -= 1
-            if max(map(self._staleness, own)) <= settings.max_staleness:
-                groups += own
+            if self._staleness(group) <= settings.max_staleness:
+                groups.append(group)
             else:
-                self._dropped += sum(len(group.episodes) for group in own)
+                self._dropped += len(group.episodes)
         return groups
 
-    async def _sample_task(self, requests: list[RolloutRequest]) -> list[Group]:
-        """Its group, and any that starts from its reference."""
+    async def _sample_task(self, requests: list[RolloutRequest]) -> Group:
         waited: float | None = 0.0
         while waited is not None:
-            groups = [group := Group(await self._runner.run_async(requests))]
-            if starts := self._reference_starts(requests[0], group):
-                groups.append(Group(await self._runner.run_async(starts)))
-                self._starts.observe(starts[0], groups[-1])
-            self._join(group, await self._runner.run_async(self._further(requests[0], group)))
-            _, waited = await requests[0].env.event_loop.run(self._score(groups, waited))
-        return groups
+            group = Group(await self._runner.run_async(requests))
+            _, waited = await requests[0].env.event_loop.run(self._score([group], waited))
+        return group
 
     def _staleness(self, group: Group) -> int:
         """By its oldest sampled turn."""
-        turns = (turn for episode in group.episodes for turn in episode.turns if turn.sampled_tokens > turn.given)
+        turns = (turn for episode in group.episodes for turn in episode.turns if turn.sampled_tokens)
         return self._version - min((turn.policy_version for turn in turns), default=self._version)
 
     def metrics(self) -> dict[str, float]:
@@ -271,20 +204,39 @@ class AsyncRollouts(SyncRollouts):
 
 
 class ReferenceRollouts(Rollouts):
-    """The warm start's source: written episodes to imitate, each a group of one, shuffled anew for each epoch."""
+    """The warm start's source: demonstrations, each a group of one, shuffled anew for each epoch.
 
-    def __init__(self, episodes: list[Episode], batch_size: int, seed: int, state: dict[str, Any]) -> None:
+    An epoch has as many as there are in all, and the environments share it by their weights.
+    """
+
+    def __init__(
+        self, episodes: list[Episode], weights: dict[str, float], batch_size: int, seed: int, state: dict[str, Any]
+    ) -> None:
         """A resumed warm start keeps its batch size, though the number of ranks may have changed."""
-        self._episodes, self._seed, self._batch_size = episodes, seed, state.get("batch_size", batch_size)
-        self.steps_per_epoch = math.ceil(len(episodes) / self._batch_size)
+        self._seed = seed
+        self._batch_size = state.get("batch_size", batch_size)
+        self._by_env = {name: own for name in weights if (own := [each for each in episodes if each.env == name])}
+        total = sum(weights[name] for name in self._by_env)
+        self._quotas = {name: max(1, round(len(episodes) * weights[name] / total)) for name in self._by_env}
+        self.steps_per_epoch = math.ceil(sum(self._quotas.values()) / self._batch_size)
         self._order: tuple[int, list[Episode]] = -1, []
         self._tokens, self._step, self._started = state.get("tokens", 0), 0, 0.0
+
+    def _epoch(self, number: int) -> list[Episode]:
+        """An environment goes on where its last epoch ended, so all of its episodes come before any comes again."""
+        episodes = []
+        for name, own in self._by_env.items():
+            quota = self._quotas[name]
+            # Files are often sorted, so a part of one must not be its start.
+            own = own if quota == len(own) else random.Random(seed_of(self._seed, name)).sample(own, len(own))
+            episodes += [own[n % len(own)] for n in range(number * quota, (number + 1) * quota)]
+        return random.Random(seed_of(self._seed, number)).sample(episodes, len(episodes))
 
     def next_groups(self, step: int) -> list[Group]:
         self._step, self._started = step, time.perf_counter()
         epoch, position = divmod(step - 1, self.steps_per_epoch)
         if self._order[0] != epoch:
-            self._order = epoch, random.Random(seed_of(self._seed, epoch)).sample(self._episodes, len(self._episodes))
+            self._order = epoch, self._epoch(epoch)
         episodes = self._order[1][position * self._batch_size : (position + 1) * self._batch_size]
         self._tokens += sum(len(turn.prompt_ids) + len(turn.output_ids) for each in episodes for turn in each.turns)
         return [Group([episode]) for episode in episodes]

@@ -26,20 +26,20 @@ from toolrl.evaluation.compare import TrainResult
 from toolrl.evaluation.evaluate import Evaluation, evaluate_with
 from toolrl.evaluation.subjects import provenance_of
 from toolrl.findings import Finding
+from toolrl.guidance.explore import Explorer
 from toolrl.modeling.fast_path import fast_path
 from toolrl.modeling.hardware import Hardware
 from toolrl.modeling.loading import load_model
 from toolrl.modeling.source import ModelSource
 from toolrl.recipe.schema import NO_LIMIT, WarmStart
 from toolrl.rollout.context import RolloutContext
-from toolrl.rollout.policies import EngineSampler
+from toolrl.rollout.engine_policy import EngineSampler
 from toolrl.rollout.references import play_references
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.runs.folder import INPUTS_FILE, TOOLS_FILE, RunFolder
 from toolrl.runs.observer import Observer
 from toolrl.runs.resume import last_warm_checkpoint, last_whole_checkpoint, read_progress
 from toolrl.tasks.records import LeftOut
-from toolrl.training.batch import rl_signal, sft_signal
 from toolrl.training.budget import Budget, Phase
 from toolrl.training.checkpoints import Checkpoints, WarmStartCheckpoints
 from toolrl.training.learner import Learner
@@ -121,7 +121,7 @@ class Run:
         recipe, observer, budget = self._recipe, self._observer, self._budget
         imitates = recipe.warm_start and not self._ranks.broadcast(self._folder.warm_start.exists)
         rl = Phase(done, recipe.train.most_steps, budget)
-        if not (imitates or (recipe.starts_from_references and done < rl.most and rl.has_time())):
+        if not (imitates or (recipe.train.guidance and done < rl.most and rl.has_time())):
             return
         most_seconds = _FOR_REFERENCES * (budget.seconds - budget.spent()) if budget else math.inf
         for env in self._context.envs:
@@ -143,13 +143,14 @@ class Run:
         """RL. Returns the last version of the weights, the last step, and the best."""
         recipe, folder, engine, observer = self._recipe, self._folder, self._engine, self._observer
         state = read_progress(checkpoint) if checkpoint else {}
+        peak_imitation_rate = self._imitation_rate()  # before a checkpoint changes the weights that it goes by
         learner = self._learner(config, checkpoint)
         learner.version = state.get("updates", int(recipe.warm_start is not None))
         if recipe.train.learning_rate == "auto":
             learner.trust_region = TrustRegion(state.get("step_scale", 1.0))
+            learner.peak_imitation_rate = peak_imitation_rate
         kind = AsyncRollouts if recipe.train.max_staleness else SyncRollouts
-        rollouts = kind(self._context, self._runner, engine, state)
-        rollouts.teachers = self._teachers
+        rollouts = kind(self._runner, engine, state)
 
         def sync() -> None:
             engine.load_weights(learner.model, learner.version)
@@ -165,10 +166,13 @@ class Run:
         steps = self._phase(done, recipe.train.most_steps, 1.0, learner, monitor)
         if done < steps.most and (steps.has_time() or not (done or recipe.warm_start)):
             observer.begin("Training", recipe.train.steps or 0, done)
-            checkpoints = Checkpoints(folder, learner, rollouts, monitor, observer)
+            explorer = Explorer(self._context, self._runner, recipe.train.guidance, state)
+            for name, why in explorer.why_no_search.items():
+                observer.note(f"Search in {name}" if recipe.envs else "Search", f"off, as {why}" if why else "on")
+            checkpoints = Checkpoints(folder, learner, lambda: rollouts.state() | explorer.state(), monitor, observer)
             engine.sleep()
             with learner.training(done, checkpoint, self._sharded):
-                train_loop(steps, rollouts, rl_signal, learner, monitor, checkpoints)
+                train_loop(steps, rollouts, explorer, self._teachers, learner, monitor, checkpoints)
             done = learner.state.global_step
         elif done and self._budget:  # it was stopped with no time left, so this is its last step
             monitor.last_step = done
@@ -200,22 +204,27 @@ class Run:
         recipe, folder, observer = self._recipe, self._folder, self._observer
         episodes = self._ranks.broadcast(lambda: sft_episodes(self._context, settings, folder, observer))
         state = read_progress(checkpoint) if checkpoint else {}
-        rollouts = ReferenceRollouts(episodes, settings.batch_size * self._ranks.size, recipe.train.seed, state)
+        weights = {env.name: env.weight for env in recipe.environments}
+        rollouts = ReferenceRollouts(
+            episodes, weights, settings.batch_size * self._ranks.size, recipe.train.seed, state
+        )
         (share, epochs), monitor = recipe.warm_start_limits, Monitor(folder, observer, self._budget)
         updates = epochs * rollouts.steps_per_epoch if epochs else NO_LIMIT
-        rate = auto_warm_start_rate(self._model, bool(recipe.model.lora), self._context.chat.is_native)
-        config = warm_start_config(recipe, settings, self._hardware, folder.path, updates, rate)
+        config = warm_start_config(recipe, settings, self._hardware, folder.path, updates, self._imitation_rate())
         learner = self._learner(config, checkpoint)
         learner.learning_rate_key, learner.measures_kl = "warm_start.learning_rate", False
         if done:
             observer.note("Resuming", f"the warm start from update {done}")
         observer.begin("Warm start", 0 if self._budget else updates, done)
-        checkpoints = WarmStartCheckpoints(folder, learner, rollouts, monitor, observer)
+        checkpoints = WarmStartCheckpoints(folder, learner, rollouts.state, monitor, observer)
+        no_guidance = Explorer(self._context, self._runner, None, {})
         with learner.training(done, checkpoint, self._sharded):
-            train_loop(
-                self._phase(done, updates, share, learner, monitor), rollouts, sft_signal, learner, monitor, checkpoints
-            )
+            steps = self._phase(done, updates, share, learner, monitor)
+            train_loop(steps, rollouts, no_guidance, self._teachers, learner, monitor, checkpoints)
         learner.accelerator.free_memory()
+
+    def _imitation_rate(self) -> float:
+        return auto_warm_start_rate(self._model, bool(self._recipe.model.lora), self._context.chat.is_native)
 
     def _open_engine(self, name: str) -> Engine:
         recipe, context, hardware, ranks = self._recipe, self._context, self._hardware, self._ranks

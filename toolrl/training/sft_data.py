@@ -4,17 +4,19 @@ import json
 import math
 import random
 from dataclasses import replace
+from typing import Any
 
 from toolrl.envs.replay import logged_episode, names_its_calls
-from toolrl.episode import Episode, Task, Turn
+from toolrl.episode import Episode, Origin, Task, Turn
 from toolrl.errors import InputError, WorkError
 from toolrl.recipe.schema import Teacher, WarmStart
 from toolrl.rollout.context import RolloutContext
-from toolrl.rollout.guidance import example_problem
+from toolrl.rollout.examples import example_problem
 from toolrl.rollout.policies import RolloutRequest
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.rollout.served import ServedSampler
 from toolrl.runs.folder import RunFolder
+from toolrl.runs.migrate import migrate_teacher_rows
 from toolrl.runs.observer import Observer
 from toolrl.runtime.seeds import seed_of
 from toolrl.tasks.load import load_tasks
@@ -100,13 +102,21 @@ def tokenized_rows(context: RolloutContext, episodes: list[Episode], left_out: L
     return rows
 
 
-def _as_episode(ids: list[int], trained: list[int]) -> Episode:
+def _rows_by_env(context: RolloutContext, episodes: list[Episode], left_out: LeftOut) -> list[dict[str, Any]]:
+    return [
+        {"env": env.name, "ids": row.ids, "trained": row.trained}
+        for env in context.envs
+        for row in tokenized_rows(context, [each for each in episodes if each.env == env.name], left_out)
+    ]
+
+
+def _as_episode(env: str, ids: list[int], trained: list[int]) -> Episode:
     """`warm_start.batch_size` counts rows, so each row is an episode of one turn, with its tool results forced in."""
     logprobs: list[float | None] = [None] * (len(ids) - trained[0])
     for position in trained:
         logprobs[position - trained[0]] = 0.0
     turn = Turn("", prompt_ids=ids[: trained[0]], output_ids=ids[trained[0] :], logprobs=logprobs)
-    return Episode(Task(0, []), turns=[turn])
+    return Episode(Task(0, []), env, turns=[turn], origin=Origin.DEMONSTRATION)
 
 
 def sft_episodes(context: RolloutContext, settings: WarmStart, run: RunFolder, observer: Observer) -> list[Episode]:
@@ -118,18 +128,17 @@ def sft_episodes(context: RolloutContext, settings: WarmStart, run: RunFolder, o
         examples = [replace(each, env=env.name) for env in context.envs for each in env.examples]
         examples = _unseen_elsewhere(context, [each for each in examples if not example_problem(each)], left_out, True)
         written += examples * math.ceil(EXAMPLES_AN_EPOCH / max(1, len(examples)))
-    rows = [vars(row) for row in tokenized_rows(context, written, left_out)]
+    rows = _rows_by_env(context, written, left_out)
     if settings.teacher is not None:
         if not saved.exists():
             taught = taught_episodes(context, settings.teacher, observer)
             run.save_episodes("teacher-0", taught)
             taught = _unseen_elsewhere(context, taught, left_out)
-            kept = [{"ids": row.ids, "trained": row.trained} for row in tokenized_rows(context, taught, left_out)]
-            run.write(_TEACHER_ROWS, json.dumps(kept))
-        rows += json.loads(saved.read_bytes())
+            run.write(_TEACHER_ROWS, json.dumps(_rows_by_env(context, taught, left_out)))
+        rows += migrate_teacher_rows(json.loads(saved.read_bytes()), [env.name for env in context.envs])
     if left_out:
         observer.warn(f"Warm start: {left_out}")
     if not rows:
         raise InputError("The warm start has nothing left to learn from.")
     observer.note("Warm start", f"{len(rows):,} rows, with loss on {sum(len(row['trained']) for row in rows):,} tokens")
-    return [_as_episode(row["ids"], row["trained"]) for row in rows]
+    return [_as_episode(**row) for row in rows]

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from toolrl.distributed.process_group import ProcessGroup
-from toolrl.episode import Group, Turn
+from toolrl.episode import Group, Origin, Turn
 from toolrl.modeling.fast_path import fast_path
 from toolrl.modeling.fused_training import FusedModel
 from toolrl.modeling.hardware import Hardware, computing_in
@@ -71,19 +71,26 @@ class Teachers:
         self._models = {
             key: Teacher(context, teacher_source(context, s), hardware, ranks) for key, s in distinct.items()
         }
+        self._metrics: dict[str, float] = {}
 
-    def score(self, groups: list[Group]) -> dict[str, float]:
-        """Fills in each turn's `distilled`, and returns the step's metrics. What is only imitated gets none."""
-        started, gaps = time.perf_counter(), list[float]()
-        episodes = [each for group in groups if not group.replaced for each in group.episodes]
+    def add_advantages(self, groups: list[Group]) -> None:
+        """Fills in `distilled` for each turn of the model's own episodes, in the environments that have a teacher."""
+        started = time.perf_counter()
+        gaps: list[float] = []
+        episodes = [each for group in groups if not group.replaced for each in group.of(Origin.POLICY)]
         for name, spec in self._specs.items():
-            own = (each for each in episodes if each.env == name and not (each.is_off_policy or each.unscored))
-            if not (turns := [turn for each in own for turn in each.turns if turn.sampled_tokens > turn.given]):
+            own = (each for each in episodes if each.env == name and not each.unscored)
+            if not (turns := [turn for each in own for turn in each.turns if turn.sampled_tokens]):
                 continue
             for turn, teachers in zip(turns, self._models[spec.name, spec.revision].logprobs(turns), strict=True):
                 turn.distilled = [0.0] * len(teachers)
-                for n in range(turn.given, len(teachers)):
-                    if (students := turn.logprobs[n]) is not None:
+                for n, students in enumerate(turn.logprobs):
+                    if students is not None:
                         gaps.append(min(max(teachers[n] - students, -spec.clip), spec.clip))
                         turn.distilled[n] = spec.weight * gaps[-1]
-        return {"teacher_kl": -statistics.fmean(gaps), "seconds/teacher": time.perf_counter() - started} if gaps else {}
+        seconds = time.perf_counter() - started
+        self._metrics = {"teacher_kl": -statistics.fmean(gaps), "seconds/teacher": seconds} if gaps else {}
+
+    def metrics(self) -> dict[str, float]:
+        """Of the step that has just ended."""
+        return self._metrics

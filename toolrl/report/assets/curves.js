@@ -1,4 +1,4 @@
-const FIRST_CURVES = ["accuracy", "call_rate", "reward", "flat_share", "sampled_entropy"];
+const FIRST_CURVES = ["accuracy", "solved_alone_share", "solved_with_help_share", "call_rate", "reward", "flat_share", "sampled_entropy"];
 const COLOURS = 6;
 
 function drawCurve(holder, runs, key) {

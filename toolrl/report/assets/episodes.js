@@ -72,7 +72,7 @@ function episodesSection(data) {
     for (const n of matches.slice(page * PAGE, (page + 1) * PAGE)) {
       const episode = await episodeAt(n);
       const place = [data.runs.length > 1 && data.runs[index.run[n]].name, data.envs.length > 1 && episode.env,
-        `${data.kinds[index.kind[n]].toLowerCase()}, step ${index.step[n]}`, `task ${episode.task}`, episode.guided && "guided"];
+        `${data.kinds[index.kind[n]].toLowerCase()}, step ${index.step[n]}`, `task ${episode.task}`, episode.guided && (episode.help ? `guided by ${episode.help}` : "guided")];
       views.push(episodeView(episode, place.filter(Boolean).join(" · "), data.fates[index.fate[n]], index.kind[n] === 0));
     }
     if (request !== latest) return;

@@ -1,20 +1,25 @@
 """The user's Python: found by its ref, described as a schema, called, and its result put into text."""
 
+import copy
 import dataclasses
 import functools
 import importlib
 import importlib.util
 import inspect
 import json
+import pickle
 import sys
 import typing
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
-from toolrl.errors import suggest
+from toolrl.errors import describe, suggest
 from toolrl.runtime.workers.frameworks import FrameworkTool, framework_tools
+
+T = TypeVar("T")
 
 
 def _execute(source: str) -> ModuleType:
@@ -48,6 +53,8 @@ def load_ref(ref: str, fresh: bool = False) -> Any:
 
 
 LONGEST_RESULT = 1_000_000
+_LONGEST_ERROR = 500
+_REACHING_OUT = frozenset({"socket.connect", "socket.sendto", "subprocess.Popen", "os.system", "os.posix_spawn"})
 
 
 def _plain(value: Any) -> Any:
@@ -73,14 +80,33 @@ TASK_PARAMETER = "task"
 _JSON_TYPES = (str, bool, list, dict, Any)
 
 
-@functools.lru_cache(maxsize=256)
+def _cached_by_function(read: Callable[..., T]) -> Callable[..., T]:
+    """Each instance has bound methods of its own, and search makes thousands of instances. They share one entry."""
+    found: weakref.WeakKeyDictionary[Any, dict[Any, T]] = weakref.WeakKeyDictionary()
+
+    def cached(function: Callable[..., Any], *more: str) -> T:
+        plain = function.__func__ if inspect.ismethod(function) else function
+        if not (inspect.isfunction(plain) or inspect.isclass(plain)):
+            return read(function, *more)
+        own, key = found.setdefault(plain, {}), (plain is function, *more)
+        if key not in own:
+            own[key] = read(function, *more)
+        return own[key]
+
+    return cached
+
+
+_signature = _cached_by_function(inspect.signature)
+
+
+@_cached_by_function
 def _hints(function: Callable[..., Any]) -> dict[str, Any]:
     return typing.get_type_hints(function, include_extras=True)
 
 
 def takes_task(function: Callable[..., Any]) -> bool:
     """A `task` parameter that is a dict, or untyped, gets the task's columns and is hidden from the model."""
-    if TASK_PARAMETER not in inspect.signature(function).parameters:
+    if TASK_PARAMETER not in _signature(function).parameters:
         return False
     hint = _hints(function).get(TASK_PARAMETER, dict)
     return (typing.get_origin(hint) or hint) is dict
@@ -105,9 +131,10 @@ def _without_titles_inside(key: str, value: Any) -> Any:
     return without_titles(value)
 
 
+@_cached_by_function
 def _model_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Those that the model fills in. `*args` and `**kwargs` count only where there are no others."""
-    everything = inspect.signature(function).parameters
+    everything = _signature(function).parameters
     own = {name: each for name, each in everything.items() if name != TASK_PARAMETER or not takes_task(function)}
     named = {name: each for name, each in own.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
     return named or dict(list(own.items())[:1])
@@ -153,23 +180,26 @@ def describe_function(function: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
-def _converted(value: Any, hint: Any) -> Any:
+@_cached_by_function
+def _converter(function: Callable[..., Any], name: str) -> Callable[[Any], Any]:
+    """From a JSON value to the parameter's type."""
+    hint = _hint(function, _signature(function).parameters[name])
     if hint in (int, float):
-        return hint(value)  # JSON Schema counts 3.0 as an integer
+        return hint  # JSON Schema counts 3.0 as an integer
     if hint in _JSON_TYPES:
-        return value
+        return lambda value: value
     from pydantic import TypeAdapter
 
-    return TypeAdapter(hint).validate_python(value)
+    return TypeAdapter(hint).validate_python
 
 
 def _bound(function: Callable[..., Any], arguments: dict[str, Any], hidden: dict[str, Any]) -> inspect.BoundArguments:
-    bound = inspect.signature(function).bind_partial()
+    bound = _signature(function).bind_partial()
     bound.arguments.update(hidden)
     for name, parameter in _model_parameters(function).items():
         hint = _hint(function, parameter)
         if name in arguments:
-            bound.arguments[name] = _converted(arguments[name], hint)
+            bound.arguments[name] = _converter(function, name)(arguments[name])
         for field in () if name in arguments else (*getattr(hint, "__metadata__", ()), parameter.default):
             if hasattr(field, "get_default") and not field.is_required():  # pydantic's Field
                 bound.arguments[name] = field.get_default(call_default_factory=True)
@@ -205,7 +235,7 @@ def _tools_at(ref: str) -> dict[str, Callable[..., Any] | FrameworkTool]:
 
 def _agent_arguments(function: Callable[..., Any], offered: dict[str, Any]) -> inspect.BoundArguments:
     """Those that it names. If it names no `prompt`, a first parameter that is no column gets that."""
-    signature = inspect.signature(function)
+    signature = _signature(function)
     named = [each for each in signature.parameters.values() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
     bound = signature.bind_partial()
     bound.arguments.update({each.name: offered[each.name] for each in named if each.name in offered})
@@ -238,7 +268,7 @@ async def _without_leftovers(work: Any) -> Any:
 
 def _call_with(function: Callable[..., Any], offered: dict[str, Any]) -> Any:
     """Pass a function those of the offered values that it names."""
-    parameters = inspect.signature(function).parameters
+    parameters = _signature(function).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         offered = {name: value for name, value in offered.items() if name in parameters}
     return _finish(function(**offered))
@@ -256,6 +286,26 @@ class Jobs:
     def __init__(self) -> None:
         self._instance: Any = None
         self._columns: dict[str, Any] = {}
+        self._fresh_classes: dict[str, Any] = {}
+        self._reached_out = False
+
+    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """No job, but the process's audit hook. A connection may be kept, so one at any time counts for good."""
+        if event in _REACHING_OUT:
+            self._reached_out = True
+
+    def batch(self, jobs: list[tuple[str, dict[str, Any]]]) -> list[dict[str, Any]] | None:
+        """Stops with None as soon as the user's code has opened a connection or started a program."""
+        replies: list[dict[str, Any]] = []
+        self._fresh_classes.clear()
+        for job, arguments in jobs:
+            if self._reached_out:
+                break
+            try:
+                replies.append({"value": getattr(self, job)(**arguments)})
+            except (Exception, SystemExit) as error:
+                replies.append({"error": describe(error)[:_LONGEST_ERROR]})
+        return None if self._reached_out else replies
 
     def load(self, ref: str) -> None:
         load_ref(ref)
@@ -315,9 +365,31 @@ class Jobs:
         return {"tools": tools, "scores": "score" in members}
 
     def start_episode(self, ref: str, columns: dict[str, Any]) -> str | None:
+        return self._start(load_ref(ref, fresh=True), columns)
+
+    def try_play(self, ref: str, columns: bytes, calls: list[tuple[str, dict[str, Any]]]) -> dict[str, Any]:
+        """A whole episode, in a batch. Its file is run anew for each batch, and it gets its own copy of the columns."""
+        if ref not in self._fresh_classes:
+            self._fresh_classes[ref] = load_ref(ref, fresh=True)
+        opening = self._start(self._fresh_classes[ref], pickle.loads(columns))
+        results: list[tuple[str | None, str | None]] = []
+        done = False
+        for name, arguments in copy.deepcopy(calls):
+            try:
+                reply = self.call_method(name, arguments)
+            except Exception as error:
+                results.append((None, describe(error)[:_LONGEST_ERROR]))
+                continue
+            results.append((reply["result"], None))
+            if done := reply["done"]:
+                break
+        answer = results[-1][0] if results and not done else None
+        return {"opening": opening, "calls": results, "done": done} | self.end_episode(answer)
+
+    def _start(self, kind: Any, columns: dict[str, Any]) -> str | None:
         self._columns = columns
         offered = {**columns, TASK_PARAMETER: columns}
-        self._instance = _call_with(load_ref(ref, fresh=True), offered)
+        self._instance = _call_with(kind, offered)
         opening = _call_with(self._instance.reset, offered) if hasattr(self._instance, "reset") else None
         return None if opening is None else as_text(opening)
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from toolrl.runtime.faults import Lost, Unavailable
+from toolrl.runtime.workers.batching import Job, current_batches
 from toolrl.runtime.workers.process import LENGTH
 
 LOAD_SECONDS = 120.0
@@ -163,8 +164,16 @@ class WorkerPool:
             return await worker.run(job, seconds, ref=self.ref, **arguments)
 
     async def run(self, job: str, seconds: float, /, **arguments: Any) -> Any:
+        if batches := current_batches.get():
+            return await batches.run(self._idle, self.run_batch, (job, arguments | {"ref": self.ref}), seconds)
         async with self.lease() as worker:
             return await worker.run(job, seconds, ref=self.ref, **arguments)
+
+    async def run_batch(self, jobs: list[Job], seconds: float) -> list[Any] | None:
+        """Each job's value or `JobError`. None if the worker's code has reached beyond its process."""
+        async with self.lease() as worker:
+            replies = await worker.run("batch", seconds, jobs=jobs)
+        return replies and [JobError(each["error"]) if "error" in each else each["value"] for each in replies]
 
     def for_ref(self, ref: str) -> "WorkerPool":
         """The same workers, for another name in the same file."""

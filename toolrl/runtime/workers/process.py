@@ -39,6 +39,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     jobs = Jobs()
+    sys.addaudithook(jobs.audit)
     while header := requests.read(LENGTH.size):
         job, arguments = pickle.loads(requests.read(LENGTH.unpack(header)[0]))
         try:

@@ -1,15 +1,12 @@
-"""How a model that never calls a tool starts to: some episodes see worked examples, and fewer as the rest succeed."""
+"""Plays a recipe's worked examples through the real tools."""
 
-import math
-from dataclasses import dataclass, field
 from typing import Any
 
 from toolrl.envs.agents.session import new_session
 from toolrl.envs.environment import Environment
 from toolrl.envs.replay import logged_episode
 from toolrl.envs.spec import Example
-from toolrl.episode import Episode, ExpectedCall, StopReason, Task, ToolCall, Turn
-from toolrl.recipe.schema import Guidance
+from toolrl.episode import Episode, ExpectedCall, Task, ToolCall, Turn
 from toolrl.rewards.answers import AnswerReward
 from toolrl.rollout.policies import ScriptedPolicy
 from toolrl.rollout.runner import run_episode
@@ -81,32 +78,3 @@ def example_problem(example: Episode) -> str | None:
     if example.tool_calls and paid and not any(paid):
         return f"its answer, {example.answer}, is in none of its results"
     return None if example.correct else "the check finds it wrong"
-
-
-def _succeeded(episode: Episode, fade_on: str) -> bool:
-    if fade_on == "correct":
-        return bool(episode.correct)
-    ended_well = episode.stop_reason in (StopReason.CALLED, StopReason.ENV_DONE) or bool(episode.answer)
-    return ended_well and any(call.succeeded for call in episode.tool_calls)
-
-
-@dataclass
-class GuidanceSchedule:
-    """The guided share of each environment's groups."""
-
-    settings: Guidance | None
-    success: dict[str, float] = field(default_factory=dict)
-    """By environment: how the unguided episodes did in the last step that had any."""
-
-    def guided_count(self, env: Environment, group_size: int) -> int:
-        if self.settings is None or not env.examples:
-            return 0
-        share = self.settings.max_share * (1 - self.success.get(env.name, 0.0))
-        return min(math.floor(share * group_size + 0.5), group_size - 1)
-
-    def observe(self, episodes: list[Episode]) -> None:
-        if self.settings is not None:
-            unguided = [episode for episode in episodes if not episode.guided and episode.unscored is None]
-            for name in dict.fromkeys(episode.env for episode in unguided):
-                results = [_succeeded(episode, self.settings.fade_on) for episode in unguided if episode.env == name]
-                self.success[name] = sum(results) / len(results)

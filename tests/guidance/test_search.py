@@ -1,0 +1,163 @@
+"""Search, with no model: what it finds, and what it may run."""
+
+import itertools
+
+import pytest
+from hypothesis import given, strategies
+
+import toolrl
+from tests.support.servers import free_port
+from toolrl.episode import Episode, ToolCall, Turn
+from toolrl.guidance.explore import evidence_of_examples
+from toolrl.guidance.search.ranked import product
+from toolrl.guidance.search.search import Search, play_of
+from toolrl.guidance.spans import Context, Form
+from toolrl.rollout.context import open_context
+
+
+def search(project, task, failed, tries=1000, **env):
+    """The calls that search finds from one failed episode, for the first that it finds; and how many it tried."""
+    env = {"tasks": project.tasks([task, task | {"prompt": "Another"}])} | env
+    with open_context(toolrl.load_recipe(project.recipe(env=env))) as context:
+        (opened,) = context.envs
+        episode = Episode(opened.tasks[0], turns=[Turn("", calls=[ToolCall(*each)]) for each in failed])
+        own = Search(opened, episode.task, evidence_of_examples(opened), tries)
+        found = opened.event_loop.wait_for(own.improve([episode]))
+    return [(c.name, c.arguments) for best in found[:1] for calls in play_of(best) for c in calls], own.tries
+
+
+@given(strategies.lists(strategies.lists(strategies.integers(0, 9), max_size=4), max_size=4))
+def test_a_product_has_every_combination_once_and_the_cheapest_first(costs):
+    lists = [[(cost, (n,)) for n, cost in enumerate(sorted(own))] for own in costs]
+    expected = [(sum(c for c, _ in each), sum((v for _, v in each), ())) for each in itertools.product(*lists)]
+    found = list(product(lists))
+    assert sorted(found) == sorted(expected) and [cost for cost, _ in found] == sorted(cost for cost, _ in found)
+
+
+@pytest.mark.parametrize(
+    ("value", "form"),
+    [("New York", Form()), ("new york", Form("lower")), (">1,200", Form(prefix=">")), ("東京", Form()), ("Rome", None)],
+)
+def test_a_copy_is_recognised_in_any_case_and_with_affixes(value, form):
+    found = Context([{"role": "user", "content": "Flights from New York over 1,200 miles, 到東京去"}]).sources(value)
+    assert (found and found[0]) == form
+
+
+BOOK = '''
+def book(city: str, guests: int, room: str = "", tags: list[str] = []):
+    """Book."""
+
+def cancel(code: str):
+    """Cancel."""
+'''
+RIGHT = {"city": "San Juan", "guests": 3, "tags": ["quiet"]}
+
+
+@pytest.mark.parametrize(
+    "failed",
+    [
+        ("book", RIGHT | {"city": "Juan"}),
+        ("book", RIGHT | {"guests": "many"}),
+        ("book", RIGHT | {"room": "suite"}),
+        ("book", {"city": "San Juan", "guests": 3}),
+        ("book", {"town": "San Juan", "guests": 3, "tags": ["quiet"]}),
+        ("book", RIGHT | {"city": "Juan", "guests": 2}),
+    ],
+)
+def test_it_mends_a_value_a_name_or_two_things_from_a_reward_of_0_or_1(project, failed):
+    project.write("tools.py", BOOK)
+    task = {"prompt": "A quiet place in San Juan for 3", "calls": [{"name": "book", "arguments": RIGHT}]}
+    tasks = project.tasks([task, task | {"prompt": "B"}], "calls.jsonl") | {"calls": "calls"}
+    found, _ = search(project, task, [failed], tools=["tools.py"], tasks=tasks)
+    assert found == [("book", RIGHT)]
+
+
+def test_it_changes_a_mark_inside_a_text_and_stays_within_its_tries(project):
+    examples = [
+        {"prompt": "9 less 2", "calls": [{"name": "calculator", "arguments": {"expression": "9-2"}}], "answer": "7"}
+    ]
+    failed = [("calculator", {"expression": "12+50"})]
+    found, _ = search(project, {"prompt": "Take 12 from 50", "answer": 38}, failed, examples=examples)
+    assert found == [("calculator", {"expression": "50-12"})]
+    assert search(project, {"prompt": "Take 12 from 50", "answer": 999}, failed, 10, examples=examples) == ([], 11)
+
+
+LOCK = """
+from typing import Literal
+
+class Lock:
+    def __init__(self, code):
+        self._code, self.done = code, False
+
+    def turn(self, way: Literal["left", "right", "up"], loudly: bool = False) -> str:
+        is_right = way == self._code.pop(0)
+        self.done = not (is_right and self._code)
+        self._open = is_right and not self._code
+        return "click" if is_right else "clunk"
+
+    def score(self):
+        return self._open
+
+def clicked(calls):
+    return calls[0]["result"] == "click" if calls else 0
+"""
+
+
+def test_it_goes_on_turn_by_turn_from_the_rewards_and_drops_an_idle_argument(project):
+    project.write("lock.py", LOCK)
+    code = ["up", "left", "right", "right"]
+    env = {"tools": [], "world": "lock.py:Lock", "rewards": {"turn": ["lock.py:clicked"]}}
+    failed = [("turn", {"way": "up", "loudly": True}), ("turn", {"way": "up"})]
+    found, tries = search(project, {"prompt": "Open it", "code": code}, failed, **env)
+    assert found == [("turn", {"way": way}) for way in code] and tries < 100
+
+
+def test_a_try_that_hangs_ends_that_search(project):
+    source = (
+        'import time\ndef wait(word: str):\n    """Wait."""\n    open(__file__ + ".log", "a").write(word + "\\n")\n'
+    )
+    project.write("tools.py", source + '    time.sleep(0 if word == "a" else 60)')
+    tool = {"type": "function", "ref": "tools.py:wait", "side_effects": False, "timeout": 0.5}
+    task = {"prompt": " ".join(f"w{n}" for n in range(50)), "answer": "x"}
+    assert search(project, task, [("wait", {"word": "a"})], tools=[tool])[0] == []
+    assert len((project.folder / "tools.py.log").read_text().split()) == 2
+
+
+def search_finding(project, **env):
+    findings = toolrl.dry_run(project.recipe(env=env, train={"audit": False})).findings
+    return next(each.message for each in findings if each.code == "search")
+
+
+MARKS = 'def look(word: str):\n    """Look."""\n    open(__file__ + ".log", "a").write("x")\n'
+
+
+def test_it_is_on_for_a_function_only_once_that_is_said_to_be_safe(project):
+    project.write("tools.py", MARKS)
+    assert "Search is off, as these may have side effects: look." in search_finding(project, tools=["tools.py:look"])
+    assert not (project.folder / "tools.py.log").exists()
+    safe = {"type": "function", "ref": "tools.py:look", "side_effects": False}
+    assert search_finding(project, tools=[safe]).startswith("Search is on")
+
+
+@pytest.mark.parametrize("place", ["tool", "check"])
+def test_code_that_opens_a_connection_is_called_once_and_no_more(project, place):
+    connects = f"    import socket\n    socket.socket().connect_ex(('127.0.0.1', {free_port()}))\n    return 0\n"
+    project.write("tools.py", MARKS.replace("word: str", "prompt: str") + connects)
+    safe = {"type": "function", "ref": "tools.py:look", "side_effects": False}
+    env = {"tools": [safe]} if place == "tool" else {"check": "tools.py:look"}
+    assert "opens a connection" in search_finding(project, **env)
+    assert (project.folder / "tools.py.log").read_text() == "x"
+
+
+def test_it_is_off_for_a_slow_tool_a_server_a_judge_and_a_world_with_side_effects(project):
+    project.write("tools.py", 'import time\ndef look(word: str):\n    """Look."""\n    time.sleep(0.3)')
+    project.write("lock.py", LOCK)
+    url = f"http://127.0.0.1:{free_port()}"
+    world = {"type": "class", "ref": "lock.py:Lock", "side_effects": True}
+    for env, why in [
+        ({"tools": [{"type": "function", "ref": "tools.py:look", "side_effects": False}]}, "a try takes"),
+        ({"tools": [{"type": "http", "name": "get", "description": "Get.", "url": url}]}, "may call a server: get"),
+        ({"check": {"type": "judge", "url": url, "model": "m", "rubric": "Right?"}}, "`judge`, may call a server"),
+        ({"tools": [], "world": world}, "its world has side effects"),
+    ]:
+        assert why in search_finding(project, **env)

@@ -1,0 +1,1 @@
+"""Exploration: further episodes, with help, on the tasks that the model failed by itself."""

@@ -1,0 +1,197 @@
+"""Finds successes where the model alone finds none, by trying each kind of help in turn."""
+
+import asyncio
+import logging
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from toolrl.envs.environment import Environment
+from toolrl.episode import Group, Origin
+from toolrl.guidance.evidence import Evidence
+from toolrl.guidance.failure import Failure, Help, has_answered
+from toolrl.guidance.helps import HELPS
+from toolrl.guidance.imitation import is_worth_imitating
+from toolrl.guidance.rehearsal import Rehearsal
+from toolrl.guidance.search.search import REACHED_OUT, Search, why_search_is_off
+from toolrl.guidance.yields import ANY_HELP, Yields
+from toolrl.recipe.schema import Guidance
+from toolrl.rollout.context import RolloutContext
+from toolrl.rollout.examples import example_problem
+from toolrl.rollout.policies import RolloutRequest, Start
+from toolrl.rollout.runner import RolloutRunner
+from toolrl.runtime.seeds import seed_of
+from toolrl.runtime.workers.batching import ReachedOut
+
+_PASSES_OVER_EXAMPLES = 3
+
+
+def evidence_of_examples(env: Environment) -> Evidence:
+    evidence = Evidence()
+    for example in [each for each in env.examples if not example_problem(each)] * _PASSES_OVER_EXAMPLES:
+        evidence.learn(example, env.schemas(example.task))
+    return evidence
+
+
+@dataclass
+class _Explored:
+    """An environment, and what guidance has learned of it."""
+
+    env: Environment
+    evidence: Evidence
+    yields: Yields
+    rehearsal: Rehearsal
+    why_no_search: str | None  # None where search is on.
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "evidence": self.evidence.state(),
+            "yields": vars(self.yields),
+            "rehearsed": self.rehearsal.taken,
+            "why_no_search": self.why_no_search,
+        }
+
+
+class Explorer:
+    """Adds guided episodes to the groups of failed tasks."""
+
+    def __init__(
+        self, context: RolloutContext, runner: RolloutRunner, settings: Guidance | None, state: dict[str, Any]
+    ) -> None:
+        """With no `settings` it does nothing. `state` is a checkpoint's, or empty."""
+        self._context = context
+        self._runner = runner
+        self._settings = settings or Guidance()
+        saved = state.get("guidance", {})
+        self._envs = {env.name: self._open(env, saved.get(env.name)) for env in context.envs if settings}
+        self._seconds = 0.0
+        self._tries = 0
+
+    def _open(self, env: Environment, saved: dict[str, Any] | None) -> _Explored:
+        if saved:
+            rehearsal = Rehearsal(self._context, env, saved["rehearsed"])
+            return _Explored(
+                env, Evidence(saved["evidence"]), Yields(**saved["yields"]), rehearsal, saved["why_no_search"]
+            )
+        evidence = evidence_of_examples(env)
+        why_no_search = self._runner.ranks.broadcast(
+            lambda: env.event_loop.wait_for(why_search_is_off(env, evidence, self._settings.search))
+        )
+        return _Explored(env, evidence, Yields(), Rehearsal(self._context, env, 0), why_no_search)
+
+    @property
+    def why_no_search(self) -> dict[str, str | None]:
+        """By environment. None where search is on."""
+        return {name: each.why_no_search for name, each in self._envs.items()}
+
+    def explore(self, groups: list[Group], step: int) -> None:
+        """Tries the kinds of help in order on each task that no episode solved, until one solves it.
+
+        The new episodes join their task's group, with the origin `GUIDED`, whether they succeed or not.
+        """
+        if not self._envs:
+            return
+        started = time.perf_counter()
+        self._tries = 0
+        failures = [
+            self._failure(group, seed_of(self._context.recipe.train.seed, "guidance", step, position))
+            for position, group in enumerate(groups)
+            if self._needs_help(group)
+        ]
+        for name, help_ in HELPS:
+            waiting = [each for each in failures if each.room and not _is_solved_with_help(each.group)]
+            if chosen := [each for each in waiting if each.draw() < self._envs[each.env.name].yields.chance(name)]:
+                self._try_help(name, help_, chosen)
+        self._learn(groups, failures)
+        self._seconds = time.perf_counter() - started
+
+    def examples_to_imitate(self, groups: list[Group]) -> list[Group]:
+        """A worked example, as a `DEMONSTRATION`, for each failed task on which the model lacked even the form."""
+        formless = [
+            group.episodes[0].env
+            for group in groups
+            if self._envs and self._needs_help(group) and not any(map(has_answered, group.of(Origin.POLICY)))
+        ]
+        return [Group([each]) for name, own in self._envs.items() for each in own.rehearsal.take(formless.count(name))]
+
+    def _needs_help(self, group: Group) -> bool:
+        """None of the model's own episodes did well enough. An unscored one says nothing either way."""
+        scored = [each for each in group.of(Origin.POLICY) if each.unscored is None]
+        by_form = self._settings.fade_on == "answered"
+        did_well = any(each.is_success or (by_form and has_answered(each)) for each in scored)
+        return bool(scored) and not did_well and not group.replaced
+
+    def _failure(self, group: Group, seed: int) -> Failure:
+        """It has room for so many guided episodes that they are `max_share` of its group, on average."""
+        own = self._envs[group.episodes[0].env]
+        search = None
+        if own.why_no_search is None:
+            search = Search(own.env, group.episodes[0].task, own.evidence, self._settings.search)
+        failure = Failure(self._context, own.env, group, own.evidence, search, seed)
+        room = len(group.episodes) * self._settings.max_share / (1 - self._settings.max_share)
+        failure.room = math.floor(room + failure.draw())
+        return failure
+
+    def _try_help(self, name: str, help_: Help, failures: list[Failure]) -> None:
+        """The first rank chooses the starts, and all ranks share the episodes, as one batch."""
+        wait_for = failures[0].env.event_loop.wait_for
+        temperature = self._context.recipe.generation.temperature
+        by_failure = self._runner.ranks.broadcast(
+            lambda: wait_for(_gather([self._starts(help_, each) for each in failures]))
+        )
+        requests = [
+            RolloutRequest(
+                each.env, each.task, seed_of(each.seed, len(each.group.episodes), n), temperature, start=start
+            )
+            for each, starts in zip(failures, by_failure, strict=True)
+            for n, start in enumerate(starts)
+        ]
+        played = iter(self._runner.run(requests) if requests else ())
+        for failure, starts in zip(failures, by_failure, strict=True):
+            episodes = [next(played) for _ in starts]
+            for episode in episodes:
+                episode.help = name
+            failure.group.episodes += episodes
+            failure.room -= len(episodes)
+            if episodes:
+                has_gained = any(is_worth_imitating(each, failure.group) for each in episodes)
+                self._envs[failure.env.name].yields.count(name, has_gained)
+
+    async def _starts(self, help_: Help, failure: Failure) -> list[Start]:
+        try:
+            return (await help_(failure))[: failure.room]
+        except ReachedOut:
+            self._envs[failure.env.name].why_no_search = REACHED_OUT
+            failure.search = None
+            logging.getLogger(__name__).warning("Search is now off, as %s", REACHED_OUT)
+            return []
+
+    def _learn(self, groups: list[Group], failures: list[Failure]) -> None:
+        """How well help is doing, and what one success of each task shows about the arguments."""
+        for failure in failures:
+            has_gained = any(is_worth_imitating(each, failure.group) for each in failure.group.of(Origin.GUIDED))
+            self._envs[failure.env.name].yields.count(ANY_HELP, has_gained)
+            self._tries += failure.search.tries if failure.search else 0
+        for group in groups:
+            if success := next((each for each in group.episodes if each.is_success), None):
+                own = self._envs[success.env]
+                own.evidence.learn(success, own.env.schemas(success.task))
+        for own in self._envs.values():
+            own.yields.fade()
+
+    def metrics(self) -> dict[str, float]:
+        """Of the step that has just ended."""
+        return {"search_tries": self._tries, "seconds/explore": self._seconds} if self._envs else {}
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint must hold for it to go on."""
+        return {"guidance": {name: own.state() for name, own in self._envs.items()}}
+
+
+def _is_solved_with_help(group: Group) -> bool:
+    return any(each.is_success for each in group.of(Origin.GUIDED))
+
+
+async def _gather(work: list[Any]) -> list[list[Start]]:
+    return list(await asyncio.gather(*work))

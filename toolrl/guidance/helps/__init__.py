@@ -1,0 +1,13 @@
+"""The kinds of help, in the order that they are tried. A new one is a module here, and a line in `HELPS`."""
+
+from toolrl.guidance.failure import Help
+from toolrl.guidance.helps import examples, fork, grammar, reference, search
+
+HELPS: list[tuple[str, Help]] = [
+    ("reference", reference.starts),
+    ("search", search.starts),
+    ("examples", examples.starts),
+    ("grammar", grammar.starts),
+    ("fork", fork.starts),
+    ("search", search.starts),  # again, from the episodes that the others have added
+]

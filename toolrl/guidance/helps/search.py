@@ -1,0 +1,37 @@
+"""Help from search: the calls that it found are forced, and the model writes whatever must follow them."""
+
+from dataclasses import replace
+
+from toolrl.envs.replay import names_its_calls
+from toolrl.episode import Episode, Turn
+from toolrl.errors import InputError
+from toolrl.guidance.failure import Failure
+from toolrl.rollout.policies import Start
+
+
+async def starts(failure: Failure) -> list[Start]:
+    """Some successes are luck, so several are played, and the model's likeliest is the one that is imitated."""
+    expected = failure.task.expected_calls
+    # Where no call is right there is nothing to find, and where any is, what it found would be nonsense.
+    if failure.search is None or (expected is not None and not (expected and names_its_calls(failure.task))):
+        return []
+    found = await failure.search.improve(failure.episodes)
+    try:
+        return [_start(failure, tried) for tried in found]
+    except InputError:  # the chat template refuses it
+        return []
+
+
+def _start(failure: Failure, tried: Episode) -> Start:
+    """The reply is forced only where the last result, as it stands, passes the check."""
+    tools = failure.env.schemas(failure.task)
+    turns = [turn for turn in tried.turns if turn.calls or tried.correct]
+    forced = tuple(failure.context.chat.ids_of(_with_thinking(failure, n, turn), tools) for n, turn in enumerate(turns))
+    return Start(forced=forced, examples=not (tried.correct or failure.knows_the_form))
+
+
+def _with_thinking(failure: Failure, number: int, turn: Turn) -> Turn:
+    """A model that reasons keeps the reasoning that it wrote for that turn, or it would learn to leave that out."""
+    own = (each.turns[number] for each in failure.episodes if len(each.turns) > number)
+    alike = (each for each in own if each.reasoning and bool(each.calls) == bool(turn.calls) and not each.cut_off)
+    return replace(turn, reasoning=next((each.reasoning for each in alike), ""))

@@ -1,0 +1,122 @@
+"""The spans of a conversation that an argument may be copied from, each with the features that it is ranked by."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import regex
+
+from toolrl.episode import Message
+from toolrl.tasks.records import UNSPACED
+
+PIECE = regex.compile(rf"(?V1)\d+(?:[.,]\d+)*|[\w--{UNSPACED}]+|\S")
+"""A number, a word or a mark."""
+_MOST_PIECES = 160
+_LONGEST_SPAN = 12
+_LONGEST_AFFIX = 2
+_CASES: dict[str, Callable[[str], str]] = {"as is": str, "lower": str.lower, "upper": str.upper, "title": str.title}
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a span is written as a value: `>5` is the span `5` with a prefix."""
+
+    case: str = "as is"
+    prefix: str = ""
+    suffix: str = ""
+
+    def of(self, span: str) -> str:
+        return self.prefix + _CASES[self.case](span) + self.suffix
+
+
+@dataclass(frozen=True)
+class Span:
+    """A run of pieces on one line."""
+
+    text: str
+    features: tuple[str, ...]
+
+
+def shape(text: str) -> str:
+    return "number" if text[:1].isdigit() else "word" if text[:1].isalnum() else "mark"
+
+
+class Context:
+    """What the model had been told before a turn. Only the latest part is read, which bounds the work."""
+
+    def __init__(self, messages: list[Message]) -> None:
+        told = [message["content"] for message in messages if message["role"] != "assistant"]
+        self._lines = [line for text in told for line in text.splitlines() if line.strip()][::-1]
+
+    @functools.cached_property
+    def _pieces(self) -> list[list[regex.Match[str]]]:
+        """By line, from the last."""
+        lines = []
+        room = _MOST_PIECES
+        for line in self._lines:
+            if room <= 0:
+                break
+            lines.append(list(PIECE.finditer(line))[-room:])
+            room -= len(lines[-1])
+        return lines
+
+    @functools.cached_property
+    def words(self) -> list[str]:
+        return list(dict.fromkeys(piece[0] for line in self._pieces for piece in line if shape(piece[0]) != "mark"))
+
+    @functools.cached_property
+    def spans(self) -> list[Span]:
+        return [
+            _span(pieces, start, end, age)
+            for age, pieces in enumerate(self._pieces)
+            for start in range(len(pieces))
+            for end in range(start + 1, min(start + _LONGEST_SPAN, len(pieces)) + 1)
+        ]
+
+    @functools.cached_property
+    def _by_text(self) -> dict[str, list[Span]]:
+        found: dict[str, list[Span]] = {}
+        for span in self.spans:
+            found.setdefault(span.text.lower(), []).append(span)
+        return found
+
+    def sources(self, value: str) -> tuple[Form, list[Span]] | None:
+        """The spans that a value may have been copied from, and how. None if it wasn't copied."""
+        affixes = [(before, after) for before in range(_LONGEST_AFFIX + 1) for after in range(_LONGEST_AFFIX + 1)]
+        for before, after in sorted(affixes, key=sum):
+            end = max(before, len(value) - after)
+            prefix, middle, suffix = value[:before], value[before:end], value[end:]
+            if any(map(str.isalnum, prefix + suffix)) or not (spans := self._by_text.get(middle.lower())):
+                continue
+            for case, write in _CASES.items():
+                if fitting := [span for span in spans if write(span.text) == middle]:
+                    return Form(case, prefix, suffix), fitting
+            return Form("as is", prefix, suffix), spans
+        return None
+
+
+def _span(pieces: list[regex.Match[str]], start: int, end: int, age: int) -> Span:
+    first, last = pieces[start], pieces[end - 1]
+    text = first.string[first.start() : last.end()]
+    before = pieces[start - 1] if start else None
+    after = pieces[end] if end < len(pieces) else None
+    inside = [piece[0].lower() for piece in pieces[start:end]]
+    features = [
+        f"text {text.lower()}",
+        f"pieces {end - start}",
+        f"line {age}",
+        f"before {before[0].lower() if before else ''}",
+        f"after {after[0].lower() if after else ''}",
+        f"first {inside[0]}",
+        f"last {inside[-1]}",
+        f"starts with a {shape(inside[0])}",
+        f"ends with a {shape(inside[-1])}",
+        *(f"holds {piece}" for piece in dict.fromkeys(inside[1:-1])),
+    ]
+    if first[0][0].isupper() and last[0][0].isupper():
+        features.append("capitals")
+    if before and before.end() == first.start():
+        features.append(f"joins a {shape(before[0])} before")
+    if after and after.start() == last.end():
+        features.append(f"joins a {shape(after[0])} after")
+    return Span(text, tuple(features))

@@ -1,0 +1,154 @@
+"""Writes an episode's turns by sampling token ids from an engine."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from toolrl.chat.format import closing_ids, thinking_tokens
+from toolrl.chat.transcript import RequestTranscripts, Transcript
+from toolrl.engines.base import Completion, Engine, GenerationRequest, ScriptEnded
+from toolrl.episode import ChatRequest, Episode, StopReason, Turn
+from toolrl.errors import InputError
+from toolrl.rollout.context import RolloutContext
+from toolrl.rollout.policies import Policy, RolloutRequest, Sampler, Start
+from toolrl.rollout.replies import Draft
+from toolrl.runtime.seeds import seed_of
+
+
+class EngineSampler(Sampler):
+    """A model behind an engine, which takes and gives token ids."""
+
+    def __init__(self, context: RolloutContext, engine: Engine) -> None:
+        self.context, self.engine = context, engine
+        self.recipe, self.max_batch, self.event_loop = context.recipe, engine.max_batch, engine.event_loop
+        self.example_ids = {env.name: [context.turn_ids(env, each) for each in env.examples] for env in context.envs}
+        """By environment, example and turn. The local engine guesses its next tokens from them."""
+
+    @contextlib.contextmanager
+    def policy(self, number: int, request: RolloutRequest) -> Iterator[Policy]:
+        with self.engine.episode(number):
+            yield (AgentPolicy if request.env.agent else EnginePolicy)(self, number, request)
+
+
+class EnginePolicy(Policy):
+    """Samples each turn as token ids. The next prompt grows by those very ids, which are never encoded again."""
+
+    def __init__(self, sampler: EngineSampler, number: int, request: RolloutRequest) -> None:
+        self._context, self._engine, self._number, self._request = sampler.context, sampler.engine, number, request
+        self._example_ids, self._settings = sampler.example_ids[request.env.name], sampler.recipe.generation
+        self._start = request.start or Start()
+        self._transcripts: list[Transcript] = []
+        """The episode without worked examples, and then with them if it is guided. The last is sampled from."""
+        self._turns_seen = 0
+
+    async def next_turn(self, episode: Episode) -> Turn | StopReason:
+        self._catch_up(episode)
+        prompt = self._transcripts[-1].ids
+        if len(prompt) >= self._context.max_context:
+            return StopReason.CONTEXT_FULL
+        try:
+            turn = await self._sample(prompt, len(episode.turns))
+        except ScriptEnded:
+            return StopReason.SCRIPT_ENDED
+        turn.unguided_prompt_ids = self._transcripts[0].ids if self._transcripts[1:] else None
+        return turn
+
+    def explain(self, stop: StopReason, episode: Episode) -> StopReason:
+        if stop != StopReason.MAX_TOKENS or not episode.turns:
+            return stop
+        length = len(episode.turns[-1].prompt_ids) + len(episode.turns[-1].output_ids)
+        return StopReason.CONTEXT_FULL if length >= self._context.max_context else stop
+
+    def _catch_up(self, episode: Episode) -> None:
+        """Extend each transcript's `ids` by the new turns' sampled ids, and by their tool results' tokens."""
+        context, env = self._context, self._request.env
+        if not self._transcripts:
+            self._transcripts = [context.transcript(env, episode.task, episode.opening)]
+            guided = context.guided_transcript(env, episode) if self._start.examples else None
+            if guided and len(guided.ids) + self._settings.max_new_tokens <= context.max_context:
+                self._transcripts.append(guided)
+        for turn in episode.turns[self._turns_seen :]:
+            for transcript in self._transcripts:
+                transcript.add(turn)
+        self._turns_seen = len(episode.turns)
+
+    async def _open_turn(self, request: GenerationRequest, position: int, cap: int) -> Completion:
+        """The turn up to the request's budget, from any forced tokens on. Those count as certain."""
+        start = self._start
+        ids = start.forced[position][:cap] if position < len(start.forced) else []
+        if position >= len(start.forced):
+            return await self._engine.generate(request)
+        logprobs, version = [0.0] * len(ids), 0
+        is_banning = start.banned is not None and position == len(start.forced) - 1
+        for banned in (start.banned, None) if is_banning else (None,):
+            if (room := request.max_tokens - len(ids)) <= 0 or request.stop_ids & set(ids[-1:]):
+                break
+            rest = replace(request, prompt_ids=request.prompt_ids + ids, seed=seed_of(request.seed, banned))
+            more = await self._engine.generate(replace(rest, max_tokens=room if banned is None else 1, banned=banned))
+            ids, logprobs, version = ids + more.ids, logprobs + more.logprobs, more.policy_version
+        return Completion(ids, logprobs, ids[-1] in request.stop_ids, version)
+
+    async def _sample(self, prompt: list[int], position: int, asked: ChatRequest | None = None) -> Turn:
+        chat, env, start = self._context.chat, self._request.env, self._start
+        room = self._context.max_context - len(prompt)
+        tools = asked.tools if asked else env.schemas(self._request.task)
+        cap = min(self._settings.max_new_tokens, room, (asked and asked.max_tokens) or room)
+        budget = min(self._settings.max_thinking_tokens or cap, cap)
+        seed = seed_of(self._request.seed, position)
+        hints = tuple(tuple(turns[position]) for turns in self._example_ids if position < len(turns))
+        request = GenerationRequest(self._number, prompt, budget, chat.stop_ids, self._request.temperature, seed, hints)
+        completion = await self._open_turn(request, position, cap)
+        ids, logprobs = completion.ids, list[float | None](completion.logprobs)
+        if not completion.finished and budget < cap:  # the thinking is closed by force, and those tokens carry no loss
+            forced = closing_ids(chat, ids, tools, env.has_scratchpad)[: room - len(ids)]
+            ids, logprobs = ids + forced, logprobs + [None] * len(forced)
+            if ids[-1] not in chat.stop_ids and len(ids) < cap:
+                rest = replace(request, prompt_ids=prompt + ids, max_tokens=cap - len(ids), seed=seed_of(seed))
+                completion = await self._engine.generate(rest)
+                ids, logprobs = ids + completion.ids, [*logprobs, *completion.logprobs]
+        turn = chat.read(ids, ids[-1] in chat.stop_ids, tools)
+        turn.prompt_ids, turn.output_ids, turn.logprobs = prompt, ids, logprobs
+        held_to = asked
+        if start.grammar and position == 0:
+            names = tuple(tool["function"]["name"] for tool in start.grammar)
+            required = (asked and asked.required) or names
+            held_to = replace(asked or ChatRequest([], []), tools=list(start.grammar), required=required)
+        if held_to:
+            turn = await Draft(chat, self._engine, replace(request, max_tokens=cap), held_to, ids, logprobs).finish()
+        if self._request.start:  # it is imitated whole
+            turn.logprobs = [logprob or 0.0 for logprob in turn.logprobs]
+            turn.forced_tokens = min(len(start.forced[position]), cap) if position < len(start.forced) else 0
+        turn.policy_version = completion.policy_version
+        turn.thinking_tokens = thinking_tokens(chat, turn, tools, env.has_scratchpad)
+        return turn
+
+
+class AgentPolicy(EnginePolicy):
+    """Takes each prompt from the agent's request. It samples as the recipe says, whatever the agent would like."""
+
+    _by_request: list[RequestTranscripts] | None = None
+    """Without worked examples, and then with them if it is guided."""
+
+    async def next_turn(self, episode: Episode) -> Turn | StopReason:
+        assert episode.pending is not None
+        try:
+            self._by_request = self._by_request or self._begin(episode.pending)
+            *unguided, prompt = [each.prompt(episode.pending, episode.turns) for each in self._by_request]
+            if len(prompt) >= self._context.max_context:
+                return StopReason.CONTEXT_FULL
+            turn = await self._sample(prompt, len(episode.turns), episode.pending)
+        except ScriptEnded:
+            return StopReason.SCRIPT_ENDED
+        except InputError as error:
+            episode.leave_unscored(f"the agent's request can't be answered. {error}")
+            return StopReason.ENV_FAILED
+        turn.unguided_prompt_ids = unguided[0] if unguided else None
+        return turn
+
+    def _begin(self, first: ChatRequest) -> list[RequestTranscripts]:
+        context, plain = self._context, self._context.request_transcripts([])
+        if self._start.examples:
+            guided = context.request_transcripts(self._request.env.examples)
+            if len(guided.prompt(first, [])) + self._settings.max_new_tokens <= context.max_context:
+                return [plain, guided]
+        return [plain]
