@@ -12,7 +12,7 @@ from toolrl.evaluation.diagnosis import diagnose
 from toolrl.evaluation.evaluate import Evaluation
 from toolrl.evaluation.subjects import RecipeLike, Subject, choose_recipe, measure, open_sampler
 from toolrl.guidance.explore import Explorer
-from toolrl.guidance.imitation import choose_imitated
+from toolrl.guidance.imitation import mark_imitated
 from toolrl.launch import launch
 from toolrl.recipe.load import load_recipe
 from toolrl.recipe.schema import Recipe
@@ -100,7 +100,7 @@ def sample(
             Explorer(context, runner, loaded.train.guidance if guided else None, {}).explore(groups, step=1)
         for group in groups:
             assign_advantages(group, loaded.train)
-        choose_imitated(groups, lambda rivals: [0.0] * len(rivals))  # there is no learner, so the first is taken
+        mark_imitated(groups, lambda rivals: [0.0] * len(rivals))  # there is no learner, so the first is taken
         observer.diagnosed(diagnose(groups, context))
         return groups
 

@@ -17,7 +17,7 @@ from toolrl.episode import Episode, Group, Origin, Task, ToolCall, Turn
 from toolrl.guidance import helps
 from toolrl.guidance.failure import Failure
 from toolrl.guidance.helps import fork
-from toolrl.guidance.imitation import choose_imitated
+from toolrl.guidance.imitation import mark_imitated
 from toolrl.guidance.yields import ANY_HELP, Yields
 from toolrl.rollout.policies import Start
 from toolrl.runs.resume import read_progress
@@ -158,7 +158,7 @@ def test_the_likeliest_success_is_imitated_or_else_the_paid_start_of_a_failure()
     )
     partly = Group([episode("own", Origin.POLICY, paid=(1, 0)), episode("d", paid=(1, 1, 0))])
     no_better = Group([episode("own", Origin.POLICY, paid=(1, 0)), episode("e", paid=(0, 1))])
-    choose_imitated([solved, partly, no_better], lambda rivals: [-len(each.turns[0].text) for each in rivals])
+    mark_imitated([solved, partly, no_better], lambda rivals: [-len(each.turns[0].text) for each in rivals])
     turns = [turn for group in (solved, partly, no_better) for each in group.episodes for turn in each.turns]
     assert [turn.text for turn in turns if turn.advantage] == ["cc", "d", "d"]
 

@@ -13,7 +13,7 @@ LogLikelihoods = Callable[[list[Episode]], list[float]]
 """The model's, of each episode's turns in the context without help."""
 
 
-def choose_imitated(groups: list[Group], log_likelihoods: LogLikelihoods) -> None:
+def mark_imitated(groups: list[Group], log_likelihoods: LogLikelihoods) -> None:
     """Gives the turns of each group's best guided episode their weight. The other guided episodes keep a weight of 0.
 
     The best is a success, or failing that one which earns more than any of the model's own. Among equals it is the
@@ -40,9 +40,11 @@ def _best_guided(group: Group) -> list[Episode]:
 
 def is_worth_imitating(guided: Episode, group: Group) -> bool:
     """Whether it succeeded, or earned more than any of the model's own episodes."""
-    if guided.is_success or guided.unscored or guided.broken_rules:
-        return guided.is_success
-    # Only the rewards that both have count, since one that ranks a group is paid to the model's own episodes alone.
+    if guided.unscored or guided.broken_rules:
+        return False
+    if guided.correct:
+        return True
+    # A judge's ranking is paid only to the model's own episodes, so compare the rewards that both sides have.
     own = (each.paid for each in group.of(Origin.POLICY) if each.unscored is None)
     to_beat = max((sum(paid.get(name, 0.0) for name in guided.paid) for paid in own), default=0.0)
     return guided.total_reward > max(to_beat, 0.0) + _ROUNDING

@@ -11,14 +11,14 @@ from toolrl.episode import Episode, Group, Origin, Turn
 def token_losses(episode: Episode, turn: Turn) -> list[tuple[LossKind, float]]:
     """A kind of loss and a weight for each of a turn's output tokens, by the episode's origin.
 
-    A guided episode is trained without its help, so not in the context that it was sampled in. Only imitation may be.
+    A guided episode is trained without its help. That is not how it was sampled, so it can take no policy gradient.
     """
     count = len(turn.output_ids)
     match episode.origin:
         case Origin.POLICY:
             from_teacher = turn.distilled or [0.0] * count
             return [(LossKind.POLICY_GRADIENT, turn.advantage + each) for each in from_teacher]
-        case Origin.GUIDED:  # the weight is 0 unless `choose_imitated` chose this episode
+        case Origin.GUIDED:  # the weight is 0 unless `mark_imitated` chose this episode
             return [(LossKind.IMITATION, turn.advantage)] * count
         case Origin.DEMONSTRATION:
             return [(LossKind.IMITATION, 1.0)] * count
@@ -42,12 +42,15 @@ class TrainingBatch:
 
     samples: list[TrainingSample]
     total_tokens: int
-    """The step's sampled or imitated tokens, on all ranks and before any were skipped. The loss is divided by it."""
+    """What the loss is divided by: on all ranks, the model's own tokens, skipped or not, and the imitated ones."""
     competence: float = 1.0
     """The share of unguided episodes that call a tool or are correct, which is what too large an update would lose."""
     imitation: float = 0.0
-    """How far an RL step is one of imitation, from 0 to 1: the geometric mean of the share of its tasks that the model
-    failed, and of the share that has something to imitate."""
+    """From 0 to 1: how much of imitation's higher learning rate an RL step may take.
+
+    It is the geometric mean of two shares of its tasks: those that the model failed, and those with an episode to
+    imitate. So the rate fades as the model learns, and is lower where there is little to go on.
+    """
 
 
 def to_training_batch(groups: list[Group], keep_zeros: bool = False) -> TrainingBatch:
@@ -58,7 +61,7 @@ def to_training_batch(groups: list[Group], keep_zeros: bool = False) -> Training
     groups = [group for group in groups if not group.replaced]
     episodes = [episode for group in groups for episode in group.episodes]
     scored = [episode for episode in episodes if episode.unscored is None]
-    samples = [sample for each in scored for sample in episode_samples(each, each.guided or not keep_zeros)]
+    samples = [row for each in scored for row in episode_samples(each, skip_zeros=each.guided or not keep_zeros)]
     if not any(weight for sample in samples for weight in sample.weights):  # every group is flat
         return TrainingBatch([], 0)
     tokens = sum(turn.sampled_tokens for each in episodes for turn in each.turns if turn.advantage or not each.guided)

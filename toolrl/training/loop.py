@@ -2,7 +2,7 @@
 
 from toolrl.algorithms.advantages import assign_advantages
 from toolrl.guidance.explore import Explorer
-from toolrl.guidance.imitation import choose_imitated
+from toolrl.guidance.imitation import mark_imitated
 from toolrl.training.batch import to_training_batch
 from toolrl.training.budget import Phase
 from toolrl.training.checkpoints import Checkpoints
@@ -26,16 +26,16 @@ def train_loop(
         for step in steps:
             rollouts.load_weights(learner.model, learner.version)
             groups = rollouts.next_groups(step)  # the model alone; or in the warm start, demonstrations
-            explorer.explore(groups, step)  # adds guided episodes where all of the model's own failed
-            rollouts.sleep()
+            explorer.explore(groups, step)  # adds guided episodes to the tasks that the model failed
+            rollouts.sleep()  # the sampler gives its memory to the learner
 
             for group in groups:
                 assign_advantages(group, learner.recipe.train)  # to the model's own episodes
-            teachers.add_advantages(groups)  # likewise
-            choose_imitated(groups, learner.log_likelihoods)  # at most one guided episode of each task
-            examples = explorer.examples_to_imitate(groups)  # only until the model has the form of a solution
+            teachers.add_advantages(groups)  # to those same episodes, by token
+            mark_imitated(groups, learner.log_likelihoods)  # gives a weight to at most one guided episode of a task
+            examples = explorer.examples_to_imitate(groups)  # for tasks where it didn't even call and then finish
 
-            batch = to_training_batch(groups + examples, learner.is_regularized)  # by token: a loss, and its weight
+            batch = to_training_batch(groups + examples, keep_zeros=learner.is_regularized)  # each token's loss
             metrics = learner.step(batch)  # the forward and backward pass, and the optimizer
 
             metrics |= rollouts.metrics() | explorer.metrics() | teachers.metrics()
