@@ -195,7 +195,7 @@ class Turn:
     thinking_tokens: int = 0
     policy_version: int = 0
     forced_tokens: int = 0
-    """For a guided turn: how many of its first tokens were given to the model."""
+    """For a guided turn: how many of the tokens that may take a loss were given to the model."""
     request: ChatRequest | None = None
     """The agent's request that it answers."""
     distilled: list[float] = field(default_factory=list)

@@ -8,7 +8,9 @@ from hypothesis import given, strategies
 import toolrl
 from tests.support.servers import free_port
 from toolrl.episode import Episode, ToolCall, Turn
+from toolrl.guidance.evidence import Evidence
 from toolrl.guidance.explore import evidence_of_examples
+from toolrl.guidance.search.edits import Editor
 from toolrl.guidance.search.ranked import product
 from toolrl.guidance.search.search import Search, play_of
 from toolrl.guidance.spans import Context, Form
@@ -79,7 +81,7 @@ def test_it_changes_a_mark_inside_a_text_and_stays_within_its_tries(project):
     failed = [("calculator", {"expression": "12+50"})]
     found, _ = search(project, {"prompt": "Take 12 from 50", "answer": 38}, failed, examples=examples)
     assert found == [("calculator", {"expression": "50-12"})]
-    assert search(project, {"prompt": "Take 12 from 50", "answer": 999}, failed, 10, examples=examples) == ([], 11)
+    assert search(project, {"prompt": "Take 12 from 50", "answer": 999}, failed, 10, examples=examples) == ([], 10)
 
 
 LOCK = """
@@ -110,6 +112,28 @@ def test_it_goes_on_turn_by_turn_from_the_rewards_and_drops_an_idle_argument(pro
     failed = [("turn", {"way": "up", "loudly": True}), ("turn", {"way": "up"})]
     found, tries = search(project, {"prompt": "Open it", "code": code}, failed, **env)
     assert found == [("turn", {"way": way}) for way in code] and tries < 100
+
+
+def test_a_thought_is_left_as_it_is(project):
+    failed = [("think", {"thought": "Hmm, a sum."}), ("calculator", {"expression": "7+7"})]
+    found, _ = search(project, {"prompt": "7 and 30", "answer": 37}, failed, tools=["think", "calculator"])
+    assert found[0] == failed[0] and sorted(found[1][1]["expression"].split("+")) == ["30", "7"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "failed", "right"),
+    [
+        ({"type": "integer"}, 1, 1234567890123456789),
+        ({"type": "array", "prefixItems": [{"type": "integer"}] * 2}, [30, 3], [30, 40]),
+        ({}, {"size": 3}, {"size": 30}),
+        ({"properties": {"id": {"type": "integer"}}, "oneOf": [{"required": ["id"]}]}, {"id": 1}, {"id": 40}),
+    ],
+)
+def test_edits_follow_less_usual_schemas(schema, failed, right):
+    tool = {"function": {"name": "f", "parameters": {"type": "object", "properties": {"x": schema}}}}
+    context = Context([{"role": "user", "content": "From 30 to 40 for 1234567890123456789"}])
+    edits = Editor([tool], Evidence(), context, []).turns([ToolCall("f", {"x": failed})])
+    assert {"x": right} in [call.arguments for _, (call,) in itertools.islice(edits, 300)]
 
 
 def test_a_try_that_hangs_ends_that_search(project):

@@ -44,7 +44,9 @@ def test_what_search_finds_is_imitated_whole_and_left_out_of_the_metrics(unreach
     assert [(each.help, each.correct) for each in imitated] == [("search", True)] * 2 and heard.notes["Search"] == "on"
     rows = episode_samples(imitated[0])
     assert {kind for row in rows for kind in row.kinds} == {LossKind.IMITATION}
-    assert sum(len(row.trained) for row in rows) == sum(len(turn.output_ids) for turn in imitated[0].turns)
+    taught = "".join(tiny.tokenizer().decode([row.ids[position] for position in row.trained]) for row in rows)
+    assert imitated[0].tool_calls[0].arguments["expression"] in taught and "<tool_call>" in taught
+    assert "think>" not in taught
     assert imitated[0].turns[0].reasoning in ("add", "sum")
     assert not any(turn.advantage for each in own for turn in each.turns)  # a guided success is no baseline
     line = unreachable.metrics()[0]
@@ -161,6 +163,14 @@ def test_the_likeliest_success_is_imitated_or_else_the_paid_start_of_a_failure()
     mark_imitated([solved, partly, no_better], lambda rivals: [-len(each.turns[0].text) for each in rivals])
     turns = [turn for group in (solved, partly, no_better) for each in group.episodes for turn in each.turns]
     assert [turn.text for turn in turns if turn.advantage] == ["cc", "d", "d"]
+
+
+def test_a_wrong_answer_is_not_imitated_for_partial_credit_or_a_smaller_penalty():
+    own, guided = episode("own", Origin.POLICY, paid=(-0.021,)), episode("guided", paid=(-0.02,))
+    for each, credit in ((own, 0.1), (guided, 0.3)):
+        each.answer, each.rewards = "wrong", {"f1": credit}
+    mark_imitated([Group([own, guided])], None)
+    assert not guided.turns[0].advantage
 
 
 def test_a_help_that_gains_nothing_is_held_back_only_while_another_works():

@@ -69,6 +69,7 @@ class Explorer:
         self._tries = 0
 
     def _open(self, env: Environment, saved: dict[str, Any] | None) -> _Explored:
+        env.examples = self._runner.ranks.broadcast(lambda: env.examples)  # each rank played its own
         if saved:
             rehearsal = Rehearsal(self._context, env, saved["rehearsed"])
             return _Explored(

@@ -47,6 +47,11 @@ class Failure:
         return [episode for episode in self.group.episodes if episode.unscored is None]
 
     @property
+    def room_to_sample(self) -> int:
+        """One episode is kept for search to go on from the samples."""
+        return max(1, self.room - (self.search is not None))
+
+    @property
     def knows_the_form(self) -> bool:
         """Whether the model gets as far as a wrong solution by itself."""
         return any(map(has_answered, self.group.of(Origin.POLICY)))

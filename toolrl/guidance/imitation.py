@@ -16,17 +16,18 @@ LogLikelihoods = Callable[[list[Episode]], list[float]]
 def mark_imitated(groups: list[Group], log_likelihoods: LogLikelihoods) -> None:
     """Gives the turns of each group's best guided episode their weight. The other guided episodes keep a weight of 0.
 
-    The best is a success, or failing that one which earns more than any of the model's own. Among equals it is the
+    The best is a success, or failing that one which gets further than any of the model's own. Among equals it is the
     one that the model finds likeliest, which passes over those that are right by luck (Hard-EM, arXiv 1909.04849).
     """
     by_group = [_best_guided(group) for group in groups]
     rivals = [episode for best in by_group if len(best) > 1 for episode in best]
     likelihood = dict(zip(map(id, rivals), log_likelihoods(rivals) if rivals else (), strict=True))
-    for best in filter(None, by_group):
-        chosen = max(best, key=lambda episode: likelihood.get(id(episode), 0.0))
-        for turn in chosen.turns[: _turns_worth_imitating(chosen)]:
-            # A failed call stays in the context, so that what follows it is learned, but is not itself taught.
-            turn.advantage = 0.0 if turn.malformed or turn.cut_off or any(c.error for c in turn.calls) else WEIGHT
+    for group, best in zip(groups, by_group, strict=True):
+        if chosen := max(best, key=lambda episode: likelihood.get(id(episode), 0.0), default=None):
+            for turn in chosen.turns[: _turns_to_imitate(chosen, group)]:
+                # A failed call stays in the context, so that what follows it is learned, but is not itself taught.
+                has_failed = turn.malformed or turn.cut_off or any(call.error for call in turn.calls)
+                turn.advantage = 0.0 if has_failed else WEIGHT
 
 
 def _best_guided(group: Group) -> list[Episode]:
@@ -39,19 +40,23 @@ def _best_guided(group: Group) -> list[Episode]:
 
 
 def is_worth_imitating(guided: Episode, group: Group) -> bool:
-    """Whether it succeeded, or earned more than any of the model's own episodes."""
+    return _turns_to_imitate(guided, group) > 0
+
+
+def _turns_to_imitate(guided: Episode, group: Group) -> int:
+    """How many of its first turns do better than the model's own episodes."""
     if guided.unscored or guided.broken_rules:
-        return False
-    if guided.correct:
-        return True
-    # A judge's ranking is paid only to the model's own episodes, so compare the rewards that both sides have.
-    own = (each.paid for each in group.of(Origin.POLICY) if each.unscored is None)
-    to_beat = max((sum(paid.get(name, 0.0) for name in guided.paid) for paid in own), default=0.0)
-    return guided.total_reward > max(to_beat, 0.0) + _ROUNDING
+        return 0
+    own = [each for each in group.of(Origin.POLICY) if each.unscored is None]
+    # A wrong episode with partial credit is taught whole only to a model that can't yet call and then finish.
+    shows_the_form = has_answered(guided) and guided.outcome_reward > 0 and not any(map(has_answered, own))
+    if guided.correct or shows_the_form:
+        return len(guided.turns)
+    if sum(_turn_pay(guided)) <= max((sum(_turn_pay(each)) for each in own), default=0.0) + _ROUNDING:
+        return 0
+    return max(number for number, pay in enumerate(_turn_pay(guided), 1) if pay)
 
 
-def _turns_worth_imitating(episode: Episode) -> int:
-    """All, if its outcome is paid. Otherwise those up to the last that is."""
-    if episode.correct or (episode.outcome_reward > 0 and has_answered(episode)):
-        return len(episode.turns)
-    return max((number for number, turn in enumerate(episode.turns, 1) if turn.reward > 0), default=0)
+def _turn_pay(episode: Episode) -> list[float]:
+    """Without penalties: a failure that costs a little less is no progress."""
+    return [sum(max(value or 0.0, 0.0) for value in turn.rewards.values()) for turn in episode.turns]

@@ -9,6 +9,7 @@ from toolrl.episode import ToolSchema
 
 _MOST_CHOICES = 32
 _DEEPEST = 8  # a schema may refer to itself
+_SAY_THE_KIND = {"type", "properties", "$ref", "anyOf", "oneOf", "enum", "const"}
 _KINDS = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
 
 
@@ -35,21 +36,25 @@ class Schema:
         return replace(self, keys_and_values=part if usable else {}, depth=self.depth + 1)
 
     @functools.cached_property
-    def _alternatives(self) -> list["Schema"]:
+    def alternatives(self) -> list["Schema"]:
         if reference := self._get("$ref", str):
             definitions = self.root.get("$defs") or self.root.get("definitions") or {}
             parts = [definitions.get(reference.rpartition("/")[2])]
         elif kinds := self._get("type", list):
             parts = [self.keys_and_values | {"type": kind} for kind in kinds]
         else:
-            parts = self._get("anyOf", list) or self._get("oneOf", list) or []
-        found = [each for part in parts for each in self._part(part)._alternatives]
+            shared = {key: value for key, value in self.keys_and_values.items() if key not in ("anyOf", "oneOf")}
+            listed = self._get("anyOf", list) or self._get("oneOf", list) or []
+            parts = [shared | part for part in listed if isinstance(part, dict)]
+        found = [each for part in parts for each in self._part(part).alternatives]
         return [each for each in found if each.kind != "null"] or [self]
 
     def fitting(self, value: Any = None) -> "Schema":
         """The alternative that this value is of, or else the first."""
         kind = _KINDS.get(type(value))
-        return next((each for each in self._alternatives if each.kind == kind), self._alternatives[0])
+        if kind and not self.keys_and_values.keys() & _SAY_THE_KIND:  # anything goes, so keep to what was written
+            return replace(self, keys_and_values={"type": kind})
+        return next((each for each in self.alternatives if each.kind == kind), self.alternatives[0])
 
     @property
     def kind(self) -> str:
@@ -69,7 +74,7 @@ class Schema:
 
     @functools.cached_property
     def items(self) -> "Schema":
-        return self._part(self._get("items", dict))
+        return self._part(self._get("items", dict) or next(iter(self._get("prefixItems", list, [])), None))
 
     @functools.cached_property
     def keys(self) -> "Schema":
@@ -95,8 +100,11 @@ class Schema:
         """A copied text as a value of this type, if it is one."""
         if self.kind not in ("integer", "number"):
             return text
+        digits = text.replace(",", "")
+        if digits.isdecimal() and len(digits) < 100:  # a long id has more digits than a float
+            return int(digits)
         try:
-            number = float(text.replace(",", ""))
+            number = float(digits)
         except ValueError:
             return None
         if number.is_integer():

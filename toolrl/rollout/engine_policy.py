@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
+from toolrl.chat.calls import CLOSE_THINK
 from toolrl.chat.format import closing_ids, thinking_tokens
 from toolrl.chat.transcript import RequestTranscripts, Transcript
 from toolrl.engines.base import Completion, Engine, GenerationRequest, ScriptEnded
@@ -88,6 +89,15 @@ class EnginePolicy(Policy):
             ids, logprobs, version = ids + more.ids, logprobs + more.logprobs, more.policy_version
         return Completion(ids, logprobs, ids[-1] in request.stop_ids, version)
 
+    def _mark_for_imitation(self, turn: Turn, forced: int) -> None:
+        """Every token may take a loss, but for forced reasoning, which need not lead to the call that follows it."""
+        decode = self._context.chat.decode
+        ids = turn.output_ids[:forced]
+        ends = (n for n in range(len(ids) + 1) if CLOSE_THINK in decode(ids[:n]))
+        thinking = next(ends) if CLOSE_THINK in decode(ids) else 0
+        turn.logprobs = [None if n < thinking else logprob or 0.0 for n, logprob in enumerate(turn.logprobs)]
+        turn.forced_tokens = len(ids) - thinking
+
     async def _sample(self, prompt: list[int], position: int, asked: ChatRequest | None = None) -> Turn:
         chat, env, start = self._context.chat, self._request.env, self._start
         room = self._context.max_context - len(prompt)
@@ -115,9 +125,8 @@ class EnginePolicy(Policy):
             held_to = replace(asked or ChatRequest([], []), tools=list(start.grammar), required=required)
         if held_to:
             turn = await Draft(chat, self._engine, replace(request, max_tokens=cap), held_to, ids, logprobs).finish()
-        if self._request.start:  # it is imitated whole
-            turn.logprobs = [logprob or 0.0 for logprob in turn.logprobs]
-            turn.forced_tokens = min(len(start.forced[position]), cap) if position < len(start.forced) else 0
+        if self._request.start:
+            self._mark_for_imitation(turn, len(start.forced[position]) if position < len(start.forced) else 0)
         turn.policy_version = completion.policy_version
         turn.thinking_tokens = thinking_tokens(chat, turn, tools, env.has_scratchpad)
         return turn

@@ -12,10 +12,11 @@ def migrate_recipe(text: str, recipe: dict[str, Any]) -> list[str]:
     is_stored = "env" in recipe and "envs" in recipe  # only toolrl writes both, one of them as null
     if not is_stored or text.startswith(HEADER.strip()):
         return []
-    for env in _mappings([recipe["env"]]) + _mappings(recipe["envs"]):
+    envs = _mappings([recipe["env"]]) + _mappings(recipe["envs"])
+    for env in envs:
         for tool in _mappings(env.get("tools")):
             _keep_live(tool)
-    return [note for train in _mappings([recipe.get("train")]) for note in _drop_deleted_keys(train)]
+    return [note for train in _mappings([recipe.get("train")]) for note in _migrate_exploration(train, envs)]
 
 
 def migrate_teacher_rows(rows: list[dict[str, Any]], envs: list[str]) -> list[dict[str, Any]]:
@@ -23,9 +24,18 @@ def migrate_teacher_rows(rows: list[dict[str, Any]], envs: list[str]) -> list[di
     return [{"env": envs[n * len(envs) // len(rows)]} | row for n, row in enumerate(rows)]
 
 
-def _drop_deleted_keys(train: dict[str, Any]) -> list[str]:
+def _migrate_exploration(train: dict[str, Any], envs: list[dict[str, Any]]) -> list[str]:
+    """Guidance once needed examples or logs. A run that explored in no way gets none now either."""
+    sources = _mappings([env.get("tasks") for env in envs])
+    has_references = any(each.get("reference") for each in sources) and train.get("from_reference") is not False
     used = [key for key, unused in _DELETED.items() if train.pop(key, None) not in (None, unused)]
-    return [f"This run used `train.{key}`, which is gone. It goes on without it." for key in used]
+    notes = [f"This run used `train.{key}`, which is gone. It goes on without it." for key in used]
+    has_examples = any(env.get("examples") for env in envs) or any(each.get("conversations") for each in sources)
+    if not (has_examples or has_references or {"forks", "from_reference"} & set(used)):
+        train["guidance"] = None
+    elif train.get("guidance") is not None:
+        notes.append("This run goes on with today's guidance, which helps only with failed tasks, and in more ways.")
+    return notes
 
 
 def _mappings(values: Any) -> list[dict[str, Any]]:

@@ -25,7 +25,7 @@ _UPKEEP = (
 _LENGTH = ("train.steps", "train.minutes", *_UPKEEP)
 # What it may take to get a run past the fault that stopped it.
 _MEANS = (
-    *("train.learning_rate", "warm_start.learning_rate", "train.max_logprob_gap"),
+    *("train.learning_rate", "warm_start.learning_rate", "train.max_logprob_gap", "train.guidance"),
     *("train.micro_batch_tokens", "train.gradient_checkpointing"),
     *("generation.engine", "generation.max_batch", "generation.vllm", "generation.server"),
     *("model.device", "model.dtype", "train.sharding", "train.max_staleness"),

@@ -8,4 +8,4 @@ async def starts(failure: Failure) -> list[Start]:
     needs_no_call = failure.task.expected_calls == []
     if not failure.env.examples or (failure.knows_the_form and not needs_no_call):
         return []
-    return [Start(examples=True)] * failure.room
+    return [Start(examples=True)] * failure.room_to_sample

@@ -27,5 +27,5 @@ async def starts(failure: Failure) -> list[Start]:
         return []
     return [
         Start(forced=(*turns[:-1], turns[-1][:position]), banned=turns[-1][position])
-        for turns, position in random.Random(failure.seed).choices(forks, chances, k=failure.room)
+        for turns, position in random.Random(failure.seed).choices(forks, chances, k=failure.room_to_sample)
     ]

@@ -26,7 +26,7 @@ async def starts(failure: Failure) -> list[Start]:
     tools = request.tools if request else failure.env.schemas(failure.task)
     context = Context(episodes[0].opening)
     held = tuple(_narrowed_tool(tool, failure.evidence, context) for tool in tools)
-    return [Start(grammar=held)] * ((failure.room + 1) // 2) if held else []
+    return [Start(grammar=held)] * ((failure.room_to_sample + 1) // 2) if held else []
 
 
 def _narrowed_tool(tool: ToolSchema, evidence: Evidence, context: Context) -> ToolSchema:
@@ -36,7 +36,7 @@ def _narrowed_tool(tool: ToolSchema, evidence: Evidence, context: Context) -> To
 
 def _narrowed(slot: str, schema: Schema, evidence: Evidence, context: Context) -> dict[str, Any]:
     stated = schema.keys_and_values
-    if not evidence[slot].uses:
+    if not evidence[slot].uses or len(schema.alternatives) > 1:
         return stated
     schema = schema.fitting()
     if schema.kind == "array":

@@ -8,6 +8,8 @@ from toolrl.errors import InputError
 from toolrl.guidance.failure import Failure
 from toolrl.rollout.policies import Start
 
+_LONGEST_REPLY = 60  # characters
+
 
 async def starts(failure: Failure) -> list[Start]:
     """Some successes are luck, so several are played, and the model's likeliest is the one that is imitated."""
@@ -23,15 +25,16 @@ async def starts(failure: Failure) -> list[Start]:
 
 
 def _start(failure: Failure, tried: Episode) -> Start:
-    """The reply is forced only where the last result, as it stands, passes the check."""
+    """The reply is forced only where the last result passes the check as it stands, and is as short as an answer."""
     tools = failure.env.schemas(failure.task)
-    turns = [turn for turn in tried.turns if turn.calls or tried.correct]
+    turns = [turn for turn in tried.turns if turn.calls or (tried.correct and len(turn.content) <= _LONGEST_REPLY)]
     forced = tuple(failure.context.chat.ids_of(_with_thinking(failure, n, turn), tools) for n, turn in enumerate(turns))
-    return Start(forced=forced, examples=not (tried.correct or failure.knows_the_form))
+    is_whole = tried.correct and len(turns) == len(tried.turns)
+    return Start(forced=forced, examples=not (is_whole or failure.knows_the_form))
 
 
 def _with_thinking(failure: Failure, number: int, turn: Turn) -> Turn:
-    """A model that reasons keeps the reasoning that it wrote for that turn, or it would learn to leave that out."""
+    """A model that reasons makes its call after the reasoning that it wrote for that turn, which takes no loss."""
     own = (each.turns[number] for each in failure.episodes if len(each.turns) > number)
     alike = (each for each in own if each.reasoning and bool(each.calls) == bool(turn.calls) and not each.cut_off)
     return replace(turn, reasoning=next((each.reasoning for each in alike), ""))

@@ -39,7 +39,7 @@ class Progress:
         if tried.unscored or tried.broken_rules or not tried.tool_calls:
             return cls()
         pay = round(sum(max(value, 0.0) for value in tried.paid.values()), 6)
-        is_clean = not any(call.error for call in tried.tool_calls)
+        is_clean = not any(call.error for turn in tried.turns for call in turn.calls)
         reply = tried.answer if is_clean and tried.env_score is None else None
         holds_answer = bool(reply and any(contains(reply, each) for each in tried.task.accepted_answers))
         return cls(bool(tried.correct) and is_clean, holds_answer, pay)
@@ -68,7 +68,7 @@ def _without_an_argument(episode: Episode) -> Iterator[Play]:
     for number, calls in enumerate(play):
         context = _context(episode, number)
         for position, call in enumerate(calls):
-            for name, value in call.arguments.items():
+            for name, value in () if call.is_thought else call.arguments.items():
                 if not isinstance(value, dict | list) and not context.sources(str(value)):
                     shorter = ToolCall(call.name, {key: each for key, each in call.arguments.items() if key != name})
                     yield *play[:number], (*calls[:position], shorter, *calls[position + 1 :]), *play[number + 1 :]
@@ -102,7 +102,6 @@ class Search:
         new = list(self._untried((0.0, play_of(each)) for each in likeliest_first))
         if not new:
             return []
-        limit = self.tries + self._most_tries
         bases = await self._tries.run([play for _, play in new])
         if (reached := max(map(Progress.of, bases))) < self._best:
             return []
@@ -110,7 +109,7 @@ class Search:
         bases = [each for each in bases if Progress.of(each) == reached]
         # The calls may have been right, and only the reply wrong.
         found = bases if reached.correct else []
-        while not (self._best.correct or self._best.holds_answer) and (better := await self._climb(bases, limit)):
+        while not (self._best.correct or self._best.holds_answer) and (better := await self._climb(bases)):
             found = bases = better
         return await self._simplified(found[:_MOST_RIVALS]) if self._best.correct else found[:1]
 
@@ -121,7 +120,7 @@ class Search:
         """
         simplest: dict[str, Episode] = {}
         for success in successes:
-            while plays := list(_without_an_argument(success))[:_FIRST_BATCH]:
+            while not self._tries.has_hung and (plays := list(_without_an_argument(success))[:_FIRST_BATCH]):
                 tried = await self._tries.run(plays)
                 if not (simpler := [each for each in tried if Progress.of(each) >= self._best]):
                     break
@@ -129,7 +128,7 @@ class Search:
             simplest.setdefault(_key(play_of(success)), success)
         return list(simplest.values())
 
-    async def _climb(self, bases: list[Episode], limit: int) -> list[Episode]:
+    async def _climb(self, bases: list[Episode]) -> list[Episode]:
         """The best of the first batch of edits in which any is better than the bases."""
         with_calls = [base for base in bases if base.tool_calls][:_MOST_BASES]
         lists = [dearer(_NEXT_BASE * n, self._edits(base, bases)) for n, base in enumerate(with_calls)]
@@ -138,7 +137,7 @@ class Search:
         edits = self._untried(merged(lists))
         size = _FIRST_BATCH
         while not self._tries.has_hung and (
-            batch := list(itertools.islice(edits, max(0, min(size, limit - self.tries))))
+            batch := list(itertools.islice(edits, max(0, min(size, self._most_tries - self.tries))))
         ):
             tried = await self._tries.run([play for _, play in batch])
             progress = list(map(Progress.of, tried))
@@ -176,7 +175,7 @@ class Search:
 
         def of_turn(number: int, calls: list[ToolCall]) -> Ranked[Play]:
             turns = self._editor(base, number, bases).turns(calls)
-            return mapped(lambda edited: (*play[:number], edited, *play[number + 1 :]), turns)
+            return mapped(lambda edited: tuple(filter(None, (*play[:number], edited, *play[number + 1 :]))), turns)
 
         lists = [
             dearer(0.0 if [n] == unpaid[:1] else _OTHER_TURN, of_turn(n, base.turns[n].tool_calls)) for n in editable
@@ -196,11 +195,18 @@ async def why_search_is_off(env: Environment, evidence: Evidence, most_tries: in
         return "`train.guidance.search` is 0"
     if (why := why_no_search(env)) or not env.train_tasks:
         return why
-    task = env.train_tasks[0]
-    tries = Tries(env, task)
+    env = env.uncached()
     try:
-        (start,) = await tries.run([()])
-        made_up = Search(env, task, evidence, _FIRST_BATCH).made_up(start)
-        return await tries.why_slow([play for _, play in itertools.islice(made_up, _FIRST_BATCH)] or [()])
+        for task, plays in [(each.task, [play_of(each)]) for each in env.examples] + [
+            (t, []) for t in env.train_tasks[:8]
+        ]:
+            tries = Tries(env, task)
+            if not plays:
+                (start,) = await tries.run([()])
+                made_up = Search(env, task, evidence, _FIRST_BATCH).made_up(start)
+                plays = [play for _, play in itertools.islice(made_up, _FIRST_BATCH)]
+            if any(plays):
+                return await tries.why_slow(list(itertools.islice(itertools.cycle(plays), _FIRST_BATCH)))
     except ReachedOut:
         return REACHED_OUT
+    return "it can make up no call, so it can't time one. Add `env.examples`"

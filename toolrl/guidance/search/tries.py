@@ -93,7 +93,10 @@ class Tries:
         await asyncio.gather(*(executors[c.name].execute(c, self._task) for c in calls if c.name in executors))
         for call in (each for each in calls if each.name not in executors):
             check = self._checks.get(call.name)
-            call.error = check.problems(call.arguments) if check else unknown_tool(call.name, [])
+            try:
+                call.error = check.problems(call.arguments) if check else unknown_tool(call.name, [])
+            except Exception:  # data sets hold schemas that are not valid JSON Schema
+                call.error = "the arguments could not be checked"
             call.result = None if call.error else "Done."
         for episode in episodes:
             episode.stop_reason = StopReason.ANSWERED
@@ -110,12 +113,12 @@ class Tries:
             if outcome is None:
                 episode.leave_unscored("its world failed")
                 continue
-            episode.opening = self._env.opening(self._task, outcome["opening"])
+            episode.opening = self._env.opening(self._task, self._env.secrets.hide(outcome["opening"] or ""))
             episode.env_score = outcome["score"]
             episode.state = outcome["state"]
             for call, (result, error) in zip(calls, outcome["calls"], strict=False):
-                call.result = result
-                call.error = error
+                call.result = result and self._env.secrets.hide(result)
+                call.error = error and self._env.secrets.hide(error)
             if outcome["done"]:
                 episode.stop_reason = StopReason.ENV_DONE
                 _end_at(episode, calls[len(outcome["calls"]) - 1] if outcome["calls"] else None)
