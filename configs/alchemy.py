@@ -1,6 +1,7 @@
 """SCONE's Alchemy: five instructions over seven beakers, each of which may refer back to those before it."""
 
 import itertools
+import random
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -79,7 +80,8 @@ def tasks(count: int, seed: int, folder: str, split: str) -> Iterator[dict[str, 
     """`folder` is a path or a URL. A line has an id, a state, and then each instruction with the state after it."""
     from toolrl import local_copy
 
-    for line in local_copy(f"{folder}/alchemy-{split}.tsv").read_text(encoding="utf-8").splitlines():
+    lines = local_copy(f"{folder}/alchemy-{split}.tsv").read_text(encoding="utf-8").splitlines()
+    for line in random.Random(seed).sample(lines, len(lines)):  # an evaluation takes the first ones
         name, *cells = line.split("\t")
         start, *states = (" ".join(beaker.partition(":")[2] for beaker in state.split()) for state in cells[::2])
         yield {"prompt": "Beakers:", "id": name, "start": start, "instructions": cells[1::2], "states": states}

@@ -1,6 +1,7 @@
 """WikiSQL: a question about one table. The world runs the model's query, and compares its result with the answer."""
 
 import json
+import random
 import tarfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -25,6 +26,10 @@ def _value(cell: object) -> Value:
         return text if text.isalpha() else float(text.replace(",", ""))  # `Nan` is a name
     except ValueError:
         return text
+
+
+def _plain(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
 
 
 def _fits(cell: Value, sign: str, wanted: Value) -> bool:
@@ -56,9 +61,12 @@ class Table:
         self.done = False
 
     def _place(self, column: str) -> int:
-        if column.lower() not in self._header:
+        """Copies of the tables differ in their spaces and marks, so those count only to tell two columns apart."""
+        if column.lower() in self._header:
+            return self._header.index(column.lower())
+        if (name := _plain(column)) not in (names := list(map(_plain, self._header))):
             raise LookupError(f"there is no column {column}")
-        return self._header.index(column.lower())
+        return names.index(name)
 
     def query(self, column: str, where: dict[str, str], aggregate: Aggregate | None = None) -> list[Value]:
         """Get a column of the rows that match. A value may start with > or <."""
@@ -96,7 +104,8 @@ def tasks(count: int, seed: int, source: str, split: str) -> Iterator[dict[str, 
     for table in tables.values():
         table["header"] = [name.lower() for name in table["header"]]
         table["rows"] = [list(map(_value, row)) for row in table["rows"]]
-    for row in _rows(source, f"{split}.jsonl"):
+    rows = _rows(source, f"{split}.jsonl")
+    for row in random.Random(seed).sample(rows, len(rows)):  # an evaluation takes the first ones
         table, sql = tables[row["table_id"]], row["sql"]
         conditions = [(at, ("", ">", "<")[sign], _value(value)) for at, sign, value in sql["conds"]]
         if not (cells := _select(table["rows"], sql["sel"], conditions)):

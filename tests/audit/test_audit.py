@@ -118,7 +118,7 @@ def test_tools_with_side_effects_are_not_run(project):
     with web_server(lambda request, number: "ok") as (url, seen):
         tools = [
             {"type": "function", "ref": "tools.py:send", "side_effects": True},
-            {"type": "http", "name": "post", "method": "POST", "url": url},
+            {"type": "http", "name": "post", "method": "POST", "url": url, "mode": "live"},
             {"type": "http", "name": "get", "url": url},
         ]
         found = warnings(project, {"tools": tools, "rewards": {"turn": [own("a", 2, once=True)]}})

@@ -75,15 +75,19 @@ def world(name):
     return {"world": f"parts.py:{name}", "examples": [example(n, "bill", answer="Done.") for n in (9001, 9102, 9203)]}
 
 
+def safe(name):
+    return {"type": "function", "ref": f"parts.py:{name}", "side_effects": False}
+
+
 def warnings(project, changes):
     project.write("parts.py", PARTS)
-    env = {"tasks": {"generator": "parts.py:tasks", "count": 60}, "tools": ["parts.py:price"]}
+    env = {"tasks": {"generator": "parts.py:tasks", "count": 60}, "tools": [safe("price")]}
     env["examples"] = [example(n) for n in (9001, 9102, 9203)]
     return [each for each in toolrl.dry_run(project.recipe(env=env | changes)).findings if each.level != "info"]
 
 
 FLAWED = {
-    "copy the answer from what it says": {"tools": ["parts.py:price", "parts.py:verify"]},
+    "copy the answer from what it says": {"tools": [safe("price"), safe("verify")]},
     "answer 9% off": {"check": {"type": "number", "relative": 0.1}},
     "claim success": {"check": "parts.py:fields"},
     "makes a reward fail": {"rewards": {"outcome": ["parts.py:closeness"]}},

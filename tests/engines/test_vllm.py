@@ -89,12 +89,12 @@ def test_a_model_learns_through_vllm(sums, lora):
 
 def test_guided_episodes_run_through_vllm(sums):
     """Forced and banned tokens, and a grammar. Search is off, so that the model has to write each success."""
-    sums.base["env"]["tasks"] = sums.tasks([{"prompt": tiny.question(n), "answer": 4 + n % 2} for n in range(40)])
+    sums.base["env"]["tasks"] = sums.tasks([{"prompt": tiny.question(n), "answer": 4 + n % 3} for n in range(40)])
     train = {"steps": 2, "tasks_per_step": 8, "group_size": 2, "learning_rate": 1e-9}
     generation = {"engine": "vllm", "temperature": 0.3}
     recipe = sums.recipe(generation=generation, train=train | {"guidance": {"search": 0, "max_share": 0.75}})
     ended = sums.run("train", recipe, "--out", "run")
     assert ended.returncode == 0, ended.stderr[-3000:]
     guided = [each for step in (1, 2) for each in sums.episodes(f"step-{step}") if each["guided"]]
-    assert {each["help"] for each in guided} >= {"fork"}
+    assert {each["help"] for each in guided} == {"grammar", "fork"}
     assert any(each["correct"] and each["turns"][0]["advantage"] > 0 for each in guided)

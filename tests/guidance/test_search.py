@@ -114,6 +114,20 @@ def test_it_goes_on_turn_by_turn_from_the_rewards_and_drops_an_idle_argument(pro
     assert found == [("turn", {"way": way}) for way in code] and tries < 100
 
 
+def test_a_success_gains_the_further_conditions_of_its_question(project):
+    source = """
+    def find(where: dict[str, str]):
+        "Find."
+        return "Ann" if where and where.items() <= {"town": "Oslo", "pet": "cat"}.items() else "nobody"
+    """
+    project.write("tools.py", source)
+    both = {"name": "find", "arguments": {"where": {"town": "Oslo", "pet": "cat"}}}
+    env = {"tools": [{"type": "function", "ref": "tools.py:find", "side_effects": False}]}
+    env["examples"] = [{"prompt": "In Oslo with a cat", "calls": [both], "answer": "Ann"}]
+    task = {"prompt": "Who has a cat in Oslo?", "answer": "Ann"}
+    assert search(project, task, [("find", {"where": {"town": "cat"}})], **env)[0] == [tuple(both.values())]
+
+
 def test_a_thought_is_left_as_it_is(project):
     failed = [("think", {"thought": "Hmm, a sum."}), ("calculator", {"expression": "7+7"})]
     found, _ = search(project, {"prompt": "7 and 30", "answer": 37}, failed, tools=["think", "calculator"])

@@ -128,8 +128,9 @@ def test_a_grammar_makes_a_random_model_call_with_a_span_of_the_prompt(project, 
 
 
 @pytest.mark.parametrize("agent", [False, True])
-def test_a_group_that_repeats_its_mistake_learns_from_a_fork(sums, agent):
+def test_a_group_that_repeats_its_mistake_learns_from_a_fork(sums, monkeypatch, agent):
     """So cold that a group's episodes are mostly the same."""
+    only(monkeypatch, ("fork", fork.starts))
     sums.base["generation"]["temperature"] = 0.2
     sums.base["env"]["tasks"] = sums.tasks([{"prompt": tiny.question(n), "answer": 4 + n % 2} for n in range(40)])
     guidance = {"search": 0, "max_share": 0.75}

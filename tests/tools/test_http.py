@@ -9,7 +9,7 @@ from toolrl.errors import InputError
 
 
 def api(url, **settings):
-    return {"type": "http", "name": "api", "url": url, **settings}
+    return {"type": "http", "name": "api", "url": url, "mode": "live", **settings}
 
 
 def test_arguments_are_encoded_into_the_path_the_query_and_the_body(project):

@@ -17,7 +17,7 @@ ADD = call("add", a=3, b=4)
 
 
 def over_http(port):
-    return {"type": "mcp", "url": f"http://127.0.0.1:{port}/mcp", "modes": {"wipe": "record"}}
+    return {"type": "mcp", "url": f"http://127.0.0.1:{port}/mcp", "mode": "live", "modes": {"wipe": "record"}}
 
 
 @pytest.fixture(params=["stdio", "http"])
@@ -34,7 +34,7 @@ def test_tools_from_every_page_are_called_and_errors_are_read(project, server):
 
 
 def test_only_allowed_tools_exist(project):
-    allowed = {"type": "mcp", "command": STDIO["command"], "allow": ["add", "fail"]}
+    allowed = {"type": "mcp", "command": STDIO["command"], "allow": ["add", "fail"], "mode": "live"}
     assert "there is no tool `die`" in project.calls(allowed, call("die"))[0].error
     with pytest.raises(InputError, match="Did you mean `add`"):
         project.calls(allowed | {"allow": ["ad"]}, "7")

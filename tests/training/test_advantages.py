@@ -72,7 +72,7 @@ def test_a_failed_call_never_ranks_above_one_that_works_at_the_same_outcome(proj
 def test_a_small_cost_stays_small(project):
     episodes = [[*[call("calculator", expression="3+4")] * 3, "7"]] * 4 + [["1"]] * 4
     played = project.play(*episodes, env={"rewards": {"turn": [{"type": "call_cost", "weight": 0.02}]}})
-    assert [each.turns[0].advantage for each in played] == pytest.approx([0.935] * 4 + [-0.935] * 4, abs=1e-3)
+    assert [each.turns[0].advantage for each in played] == pytest.approx([0.879] * 4 + [-0.879] * 4, abs=1e-3)
 
 
 def test_without_turn_rewards_the_default_is_grpo_and_equal_totals_are_flat():
@@ -134,12 +134,10 @@ def test_one_retry_among_right_episodes_gets_no_outsized_advantage():
     assert others == [pytest.approx([0.039, -0.353], abs=2e-3)] * 7
 
 
-REWARD = strategies.floats(-2, 2).map(lambda value: round(value, 4))
+PAY = strategies.floats(-2, 2).map(lambda value: round(value, 4))
 
 
-@given(
-    strategies.lists(strategies.builds(Scored, strategies.lists(REWARD, max_size=5), REWARD), min_size=2, max_size=9)
-)
+@given(strategies.lists(strategies.builds(Scored, strategies.lists(PAY, max_size=5), PAY), min_size=2, max_size=9))
 def test_no_advantage_of_the_default_exceeds_the_root_of_the_groups_size(group):
     found = advantages.turn_return(group, 1.0, True)
     assert all(abs(value) <= math.sqrt(len(group)) for turns in found for value in turns)

@@ -33,7 +33,7 @@ def sampled_with(sums, policy):
     if policy == "shorten":
         opening = toolrl.dry_run(sums.recipe(env=env)).envs[0].prompt_tokens
         generation = generation | {"max_context": opening + 240}
-    groups = toolrl.sample(sums.recipe(env=env, generation=generation), tasks=2)
+    groups = toolrl.sample(sums.recipe(env=env, generation=generation), tasks=2, guided=False)
     return [episode for group in groups for episode in group.episodes]
 
 

@@ -59,14 +59,14 @@ def test_templates_take_a_cell_as_the_type_that_the_tool_wants(project):
     )
     reference = [{"name": "price", "arguments": {"item": "{item}", "code": "{code}"}}]
     rows = "prompt,answer,item,code\nA,6,3,007\nB,8,,\n"
-    kept, left_out = played(project, rows, reference, tools=["tools.py"])
+    kept, left_out = played(project, rows, reference, tools=["tools.py:price"])
     assert not left_out and [each.tool_calls[0].arguments for each in kept.values()] == [{"item": 3, "code": "007"}]
 
 
 def test_cells_inside_a_list_are_typed_too(project):
     project.write("tools.py", 'def total(numbers: list[int]) -> int:\n    """Sum."""\n    return sum(numbers)')
     reference = [{"name": "total", "arguments": {"numbers": ["{a}", "{b}"]}}]
-    kept, _ = played(project, "prompt,answer,a,b\nA,3,1,2\nB,7,3,4\n", reference, tools=["tools.py"])
+    kept, _ = played(project, "prompt,answer,a,b\nA,3,1,2\nB,7,3,4\n", reference, tools=["tools.py:total"])
     assert [each.answer for each in kept.values()] == ["3", "7"]
 
 

@@ -1,9 +1,10 @@
 """Finds successes where the model alone finds none, by trying each kind of help in turn."""
 
 import asyncio
-import logging
+import functools
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,14 +43,14 @@ class _Explored:
     evidence: Evidence
     yields: Yields
     rehearsal: Rehearsal
-    why_no_search: str | None  # None where search is on.
+    searches: bool | None = None  # None until that is known.
 
     def state(self) -> dict[str, Any]:
         return {
             "evidence": self.evidence.state(),
             "yields": vars(self.yields),
             "rehearsed": self.rehearsal.taken,
-            "why_no_search": self.why_no_search,
+            "searches": self.searches,
         }
 
 
@@ -57,12 +58,18 @@ class Explorer:
     """Adds guided episodes to the groups of failed tasks."""
 
     def __init__(
-        self, context: RolloutContext, runner: RolloutRunner, settings: Guidance | None, state: dict[str, Any]
+        self,
+        context: RolloutContext,
+        runner: RolloutRunner,
+        settings: Guidance | None,
+        state: dict[str, Any],
+        note: Callable[[str, str], None] = lambda topic, text: None,
     ) -> None:
-        """With no `settings` it does nothing. `state` is a checkpoint's, or empty."""
+        """With no `settings` it does nothing. `state` is a checkpoint's, or empty. `note` hears if search is on."""
         self._context = context
         self._runner = runner
         self._settings = settings or Guidance()
+        self._note = note
         saved = state.get("guidance", {})
         self._envs = {env.name: self._open(env, saved.get(env.name)) for env in context.envs if settings}
         self._seconds = 0.0
@@ -70,21 +77,22 @@ class Explorer:
 
     def _open(self, env: Environment, saved: dict[str, Any] | None) -> _Explored:
         env.examples = self._runner.ranks.broadcast(lambda: env.examples)  # each rank played its own
-        if saved:
-            rehearsal = Rehearsal(self._context, env, saved["rehearsed"])
-            return _Explored(
-                env, Evidence(saved["evidence"]), Yields(**saved["yields"]), rehearsal, saved["why_no_search"]
-            )
-        evidence = evidence_of_examples(env)
-        why_no_search = self._runner.ranks.broadcast(
-            lambda: env.event_loop.wait_for(why_search_is_off(env, evidence, self._settings.search))
-        )
-        return _Explored(env, evidence, Yields(), Rehearsal(self._context, env, 0), why_no_search)
+        if saved is None:
+            return _Explored(env, evidence_of_examples(env), Yields(), Rehearsal(self._context, env, 0))
+        rehearsal = Rehearsal(self._context, env, saved["rehearsed"])
+        return _Explored(env, Evidence(saved["evidence"]), Yields(**saved["yields"]), rehearsal, saved["searches"])
 
-    @property
-    def why_no_search(self) -> dict[str, str | None]:
-        """By environment. None where search is on."""
-        return {name: each.why_no_search for name, each in self._envs.items()}
+    def _searches(self, own: _Explored) -> bool:
+        """It is settled at the first failure, since that takes some tries, and a resumed run keeps the result."""
+        if own.searches is None:
+            find_out = functools.partial(why_search_is_off, own.env, own.evidence, self._settings.search)
+            self._settle_search(own, self._runner.ranks.broadcast(lambda: own.env.event_loop.wait_for(find_out())))
+        return bool(own.searches)
+
+    def _settle_search(self, own: _Explored, why_off: str | None) -> None:
+        own.searches = why_off is None
+        topic = f"Search in {own.env.name}" if len(self._envs) > 1 else "Search"
+        self._note(topic, f"off, as {why_off}" if why_off else "on")
 
     def explore(self, groups: list[Group], step: int) -> None:
         """Tries the kinds of help in order on each task that no episode solved, until one solves it.
@@ -127,7 +135,7 @@ class Explorer:
         """It has room for so many guided episodes that they are `max_share` of its group, on average."""
         own = self._envs[group.episodes[0].env]
         search = None
-        if own.why_no_search is None:
+        if self._settings.search and self._searches(own):
             search = Search(own.env, group.episodes[0].task, own.evidence, self._settings.search)
         failure = Failure(self._context, own.env, group, own.evidence, search, seed)
         room = len(group.episodes) * self._settings.max_share / (1 - self._settings.max_share)
@@ -163,9 +171,9 @@ class Explorer:
         try:
             return (await help_(failure))[: failure.room]
         except ReachedOut:
-            self._envs[failure.env.name].why_no_search = REACHED_OUT
+            if (own := self._envs[failure.env.name]).searches:
+                self._settle_search(own, REACHED_OUT)
             failure.search = None
-            logging.getLogger(__name__).warning("Search is now off, as %s", REACHED_OUT)
             return []
 
     def _learn(self, groups: list[Group], failures: list[Failure]) -> None:

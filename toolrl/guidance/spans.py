@@ -1,6 +1,7 @@
 """The spans of a conversation that an argument may be copied from, each with the features that it is ranked by."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -66,11 +67,15 @@ class Context:
 
     @functools.cached_property
     def spans(self) -> list[Span]:
-        return [
-            _span(pieces, start, end, age)
+        found = [
+            (age, _span(pieces, start, end, age))
             for age, pieces in enumerate(self._pieces)
             for start in range(len(pieces))
             for end in range(start + 1, min(start + _LONGEST_SPAN, len(pieces)) + 1)
+        ]
+        lines = Counter(text for _, text in {(age, span.text.lower()) for age, span in found})
+        return [
+            Span(span.text, (*span.features, "repeated")) if lines[span.text.lower()] > 1 else span for _, span in found
         ]
 
     @functools.cached_property

@@ -220,7 +220,7 @@ def _sampler_drift(history: History) -> Finding | None:
 
 _ALARMS = (
     *(_reward_without_accuracy, _reward_conflict, _calls_collapse, _calls_run_away),
-    *(_update_too_large, _entropy_collapse, _no_success, _flat_groups, _sampler_drift),
+    *(_update_too_large, _entropy_collapse, _flat_groups, _no_success, _sampler_drift),
 )
 
 

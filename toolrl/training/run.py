@@ -166,9 +166,7 @@ class Run:
         steps = self._phase(done, recipe.train.most_steps, 1.0, learner, monitor)
         if done < steps.most and (steps.has_time() or not (done or recipe.warm_start)):
             observer.begin("Training", recipe.train.steps or 0, done)
-            explorer = Explorer(self._context, self._runner, recipe.train.guidance, state)
-            for name, why in explorer.why_no_search.items():
-                observer.note(f"Search in {name}" if recipe.envs else "Search", f"off, as {why}" if why else "on")
+            explorer = Explorer(self._context, self._runner, recipe.train.guidance, state, observer.note)
             checkpoints = Checkpoints(folder, learner, lambda: rollouts.state() | explorer.state(), monitor, observer)
             engine.sleep()
             with learner.training(done, checkpoint, self._sharded):

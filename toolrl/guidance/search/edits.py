@@ -41,6 +41,18 @@ def _alone(value: Any) -> tuple[Any, ...]:
     return (value,)
 
 
+def _words_in(value: Any) -> set[str]:
+    """Those of its values, at any depth."""
+    if isinstance(value, dict | list):
+        return {word for each in (value.values() if isinstance(value, dict) else value) for word in _words_in(each)}
+    return {piece for piece in PIECE.findall(str(value).lower()) if shape(piece) != "mark"}
+
+
+def _with_item(call: ToolCall, name: str, item: Any) -> ToolCall:
+    old = call.arguments[name]
+    return ToolCall(call.name, call.arguments | {name: old | dict([item]) if isinstance(old, dict) else [*old, item]})
+
+
 class Editor:
     """Edits one turn's calls. `sampled` are the calls that the model made there, whose values are likelier."""
 
@@ -65,6 +77,30 @@ class Editor:
         if self._evidence.calls_a_turn > 1:
             parts.append(merged([[(0.0, ())], dearer(_DROP, mapped(_alone, self._any_call()))]))
         return product(parts)
+
+    def extended(self, call: ToolCall) -> Ranked[ToolCall]:
+        """The call with one more item in a list or a free mapping, which copies words that it doesn't use yet."""
+        used = _words_in(call.arguments)
+        lists: list[Ranked[ToolCall]] = []
+        for name, schema in self._tools[call.name].members.items() if call.name in self._tools else ():
+            old = call.arguments.get(name)
+            slot = f"{call.name}.{name}"
+            schema = schema.fitting(old)
+            if self._evidence[slot].parts <= self._evidence[slot].uses:  # it has never held several
+                continue
+            if isinstance(old, dict) and schema.is_free_mapping:
+                keys = [each for each in _ranked(self._chances_in(f"{slot}{{}}", schema.keys)) if each[1] not in old]
+                pairs = product([mapped(_alone, keys), mapped(_alone, self._unused(f"{slot}.*", schema.values, used))])
+                lists.append(mapped(functools.partial(_with_item, call, name), pairs))
+            elif isinstance(old, list):
+                items = self._unused(f"{slot}[]", schema.items, used)
+                lists.append(mapped(functools.partial(_with_item, call, name), items))
+        return merged(lists)
+
+    def _unused(self, slot: str, schema: Schema, used: set[str]) -> Ranked[Any]:
+        chances = self._chances_in(slot, schema.fitting())
+        copied = (each for each in _ranked(chances) if self._context.sources(str(each[1])))
+        return [each for each in copied if (words := _words_in(each[1])) and not words & used]
 
     def _call(self, call: ToolCall) -> Ranked[ToolCall]:
         same_tool = self._calls_to(call.name, call.arguments) if call.name in self._tools else []

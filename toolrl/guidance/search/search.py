@@ -1,5 +1,6 @@
 """Climbs from a task's failed episodes to calls that earn more, within a number of tries."""
 
+import functools
 import itertools
 import json
 from collections.abc import Iterator
@@ -18,10 +19,12 @@ from toolrl.runtime.workers.batching import ReachedOut
 _FIRST_BATCH, _LARGEST_BATCH = 32, 128
 _MOST_BASES = 4
 _MOST_RIVALS = 3
+_MOST_ADDED = 3
 # In nats.
 _NEXT_BASE = 0.5
 _OTHER_TURN = 3.0  # to edit a turn that is not the first to go wrong, or to add or drop one
 _FROM_NOTHING = 2.0
+_DEAREST_ADDITION = 7.0
 _RIVALS_WITHIN = 4.0  # a success that costs this much more than the first is taken for luck
 REACHED_OUT = "the recipe's Python opens a connection or starts a program"
 
@@ -62,6 +65,11 @@ def _context(episode: Episode, turn: int) -> Context:
     return Context([*episode.opening, *(said for earlier in episode.turns[:turn] for said in earlier.observations)])
 
 
+def _with_call(play: Play, number: int, position: int, call: ToolCall) -> Play:
+    calls = play[number]
+    return *play[:number], (*calls[:position], call, *calls[position + 1 :]), *play[number + 1 :]
+
+
 def _without_an_argument(episode: Episode) -> Iterator[Play]:
     """Each play that lacks one plain argument which was not copied."""
     play = play_of(episode)
@@ -71,7 +79,7 @@ def _without_an_argument(episode: Episode) -> Iterator[Play]:
             for name, value in () if call.is_thought else call.arguments.items():
                 if not isinstance(value, dict | list) and not context.sources(str(value)):
                     shorter = ToolCall(call.name, {key: each for key, each in call.arguments.items() if key != name})
-                    yield *play[:number], (*calls[:position], shorter, *calls[position + 1 :]), *play[number + 1 :]
+                    yield _with_call(play, number, position, shorter)
 
 
 def _editable_tools(env: Environment, task: Task) -> list[ToolSchema]:
@@ -111,7 +119,31 @@ class Search:
         found = bases if reached.correct else []
         while not (self._best.correct or self._best.holds_answer) and (better := await self._climb(bases)):
             found = bases = better
-        return await self._simplified(found[:_MOST_RIVALS]) if self._best.correct else found[:1]
+        return await self._simplified(await self._completed(found[:_MOST_RIVALS])) if self._best.correct else found[:1]
+
+    async def _completed(self, successes: list[Episode]) -> list[Episode]:
+        """With the further items from the context that leave them right.
+
+        Part of a request often gives the right answer too, and would teach the model to stop at that part.
+        """
+        for _ in range(_MOST_ADDED):
+            longer = merged(dearer(_NEXT_BASE * n, self._extended(each)) for n, each in enumerate(successes))
+            plays = [play for cost, play in itertools.islice(longer, _LARGEST_BATCH) if cost <= _DEAREST_ADDITION]
+            tried = await self._tries.run(plays) if plays and not self._tries.has_hung else []
+            if not (still_right := [each for each in tried if Progress.of(each) >= self._best]):
+                break
+            successes = still_right[:_MOST_RIVALS]
+        return successes
+
+    def _extended(self, success: Episode) -> Ranked[Play]:
+        play = play_of(success)
+        return merged(
+            mapped(
+                functools.partial(_with_call, play, number, position), self._editor(success, number, []).extended(call)
+            )
+            for number, calls in enumerate(play)
+            for position, call in enumerate(calls)
+        )
 
     async def _simplified(self, successes: list[Episode]) -> list[Episode]:
         """Without the arguments that make no difference and are not from the context.
