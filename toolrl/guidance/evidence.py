@@ -15,7 +15,7 @@ from toolrl.guidance.schemas import Schema
 from toolrl.guidance.spans import PIECE, Context, Form, Span, shape
 
 _SHARED = ""  # the slot whose span weights count for all
-_RATE, _SHARED_RATE = 0.2, 0.05
+_RATE, _SHARED_RATE, _CUE_RATE = 0.2, 0.05, 5.0
 _NOTABLE_CHANCE = 0.02
 _MOST_ENTRIES = 2000  # of each of a slot's tables
 _SPANS_OFFERED, _CONSTANTS_OFFERED = 40, 20
@@ -36,9 +36,11 @@ class Slot:
     uses: int = 0
     parts: int = 0  # A list's or a mapping's items, in all uses.
     empties: int = 0  # Its uses with no item.
+    overlaps: int = 0  # A tool's uses in which two arguments were copied from the same words.
     copies: int = 0
     forms: dict[str, float] = field(default_factory=dict)  # Counts of copies, by their span's shape and `Form`.
     weights: dict[str, float] = field(default_factory=dict)  # Of a log-linear choice among spans, by feature.
+    cues: dict[str, float] = field(default_factory=dict)  # How each word of the context moves its odds of a use.
     constants: dict[str, float] = field(default_factory=dict)  # Counts of the values that were not copied, as JSON.
     pieces: dict[str, float] = field(default_factory=dict)  # Counts of the words and marks in those that were not.
 
@@ -60,9 +62,19 @@ class Evidence:
     def __getitem__(self, name: str) -> Slot:
         return self._slots.get(name) or Slot()
 
-    def share(self, name: str, parent: str) -> float:
-        """Of the uses of `parent`, those that held `name`."""
-        return (self[name].uses + 0.25) / (self[parent].uses + 1)
+    def share(self, name: str, parent: str, context: Context) -> float:
+        """The chance that a use of `parent` holds `name`: its share so far, moved by the context's words."""
+        share = min((self[name].uses + 0.25) / (self[parent].uses + 1), 0.99)
+        cues = self[name].cues
+        odds = share / (1 - share) * math.exp(max(-10.0, min(10.0, sum(cues.get(word, 0.0) for word in context.cues))))
+        return odds / (1 + odds)
+
+    def _learn_cues(self, name: str, parent: str, context: Context, is_there: bool) -> None:
+        """One step of logistic regression."""
+        if abs(error := is_there - self.share(name, parent, context)) >= _NOTABLE_CHANCE:
+            slot = self._slots.setdefault(name, Slot())
+            for word in context.cues:
+                _add(slot.cues, word, _CUE_RATE * error / len(context.cues))
 
     def learn(self, success: Episode, tools: list[ToolSchema]) -> None:
         schemas = {tool["function"]["name"]: Schema.of(tool) for tool in tools}
@@ -70,23 +82,28 @@ class Evidence:
         for turn in success.turns:
             context = Context(messages)
             calls = [call for call in turn.tool_calls if call.name in schemas and not call.error]
+            for tool in schemas if calls else ():
+                self._learn_cues(tool, _SHARED, context, any(call.name == tool for call in calls))
             for call in calls:
                 self._learn_value(call.name, call.arguments, schemas[call.name], context)
+                self._slots[call.name].overlaps += context.overlap(call.arguments)
             self._slots[_SHARED].uses += bool(calls)
             self._slots[_SHARED].parts += len(calls)
             messages += turn.observations
 
-    def tool_share(self, tool: str) -> float:
-        return (self[tool].uses + 0.25) / (self[_SHARED].parts + 1)
+    def tool_share(self, tool: str, context: Context) -> float:
+        return self.share(tool, _SHARED, context)
 
     @property
     def calls_a_turn(self) -> float:
         return self[_SHARED].parts / max(1, self[_SHARED].uses)
 
     def _learn_value(self, name: str, value: Any, schema: Schema, context: Context) -> None:
+        schema = schema.fitting(value)
+        for member in (each for each in schema.members if isinstance(value, dict) and each not in schema.required):
+            self._learn_cues(f"{name}.{member}", name, context, member in value)
         slot = self._slots.setdefault(name, Slot())
         slot.uses += 1
-        schema = schema.fitting(value)
         if isinstance(value, list | dict):
             slot.parts += len(value)
             slot.empties += not value

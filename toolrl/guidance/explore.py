@@ -116,13 +116,17 @@ class Explorer:
         self._seconds = time.perf_counter() - started
 
     def examples_to_imitate(self, groups: list[Group]) -> list[Group]:
-        """A worked example, as a `DEMONSTRATION`, for each failed task on which the model lacked even the form."""
-        formless = [
+        """A worked example, as a `DEMONSTRATION`, for each failed task that shows the model still needs them.
+
+        That is one on which it didn't even call and then finish, or for which help found nothing to imitate.
+        """
+        lacking = [
             group.episodes[0].env
             for group in groups
-            if self._envs and self._needs_help(group) and not any(map(has_answered, group.of(Origin.POLICY)))
+            if self._envs and self._needs_help(group)
+            if not (group.is_imitated and any(map(has_answered, group.of(Origin.POLICY))))
         ]
-        return [Group([each]) for name, own in self._envs.items() for each in own.rehearsal.take(formless.count(name))]
+        return [Group([each]) for name, own in self._envs.items() for each in own.rehearsal.take(lacking.count(name))]
 
     def _needs_help(self, group: Group) -> bool:
         """None of the model's own episodes did well enough. An unscored one says nothing either way."""

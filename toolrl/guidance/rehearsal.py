@@ -1,4 +1,4 @@
-"""Imitates the worked examples themselves, while the model can't yet write a call that runs and then finish."""
+"""Imitates the worked examples themselves, while the model has little else to learn from."""
 
 from dataclasses import replace
 

@@ -3,7 +3,8 @@
 import functools
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import regex
 
@@ -13,6 +14,7 @@ from toolrl.tasks.records import UNSPACED
 PIECE = regex.compile(rf"(?V1)\d+(?:[.,]\d+)*|[\w--{UNSPACED}]+|\S")
 """A number, a word or a mark."""
 _MOST_PIECES = 160
+_MOST_CUES = 24
 _LONGEST_SPAN = 12
 _LONGEST_AFFIX = 2
 _CASES: dict[str, Callable[[str], str]] = {"as is": str, "lower": str.lower, "upper": str.upper, "title": str.title}
@@ -36,6 +38,7 @@ class Span:
 
     text: str
     features: tuple[str, ...]
+    places: frozenset[tuple[int, int]]  # Each piece's line and position.
 
 
 def shape(text: str) -> str:
@@ -66,6 +69,11 @@ class Context:
         return list(dict.fromkeys(piece[0] for line in self._pieces for piece in line if shape(piece[0]) != "mark"))
 
     @functools.cached_property
+    def cues(self) -> list[str]:
+        """The latest words, without case."""
+        return list(dict.fromkeys(word.lower() for word in self.words))[:_MOST_CUES]
+
+    @functools.cached_property
     def spans(self) -> list[Span]:
         found = [
             (age, _span(pieces, start, end, age))
@@ -75,7 +83,8 @@ class Context:
         ]
         lines = Counter(text for _, text in {(age, span.text.lower()) for age, span in found})
         return [
-            Span(span.text, (*span.features, "repeated")) if lines[span.text.lower()] > 1 else span for _, span in found
+            replace(span, features=(*span.features, "repeated")) if lines[span.text.lower()] > 1 else span
+            for _, span in found
         ]
 
     @functools.cached_property
@@ -84,6 +93,20 @@ class Context:
         for span in self.spans:
             found.setdefault(span.text.lower(), []).append(span)
         return found
+
+    @functools.cached_property
+    def _sole_places(self) -> dict[str, frozenset[tuple[int, int]]]:
+        return {text: spans[0].places for text, spans in self._by_text.items() if len(spans) == 1}
+
+    def overlap(self, arguments: dict[str, Any]) -> bool:
+        """Whether two of these arguments must have been copied from the same words."""
+        taken: set[tuple[int, int]] = set()
+        for value in arguments.values():
+            if isinstance(value, str) and (places := self._sole_places.get(value.lower())):
+                if not taken.isdisjoint(places):
+                    return True
+                taken |= places
+        return False
 
     def sources(self, value: str) -> tuple[Form, list[Span]] | None:
         """The spans that a value may have been copied from, and how. None if it wasn't copied."""
@@ -124,4 +147,4 @@ def _span(pieces: list[regex.Match[str]], start: int, end: int, age: int) -> Spa
         features.append(f"joins a {shape(before[0])} before")
     if after and after.start() == last.end():
         features.append(f"joins a {shape(after[0])} after")
-    return Span(text, tuple(features))
+    return Span(text, tuple(features), frozenset((age, position) for position in range(start, end)))

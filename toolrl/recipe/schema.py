@@ -206,7 +206,7 @@ class Guidance(Section):
 
     max_share: float = Field(0.5, gt=0, lt=1)
     """The most that guided episodes make up of a task's episodes, on average."""
-    search: int = Field(1000, ge=0)
+    search: int = Field(3000, ge=0)
     """The most edits of a task's failed calls that a search runs, where tools are safe, local and quick. 0 is off."""
     fade_on: Literal["correct", "answered"] = "correct"
     """What spares a task the help: a correct episode, or any that answers after a call that ran."""

@@ -33,7 +33,7 @@ def train_loop(
                 assign_advantages(group, learner.recipe.train)  # to the model's own episodes
             teachers.add_advantages(groups)  # to those same episodes, by token
             mark_imitated(groups, learner.log_likelihoods)  # gives a weight to at most one guided episode of a task
-            examples = explorer.examples_to_imitate(groups)  # for tasks where it didn't even call and then finish
+            examples = explorer.examples_to_imitate(groups)  # the recipe's own, a few times each, early in the run
 
             batch = to_training_batch(groups + examples, keep_zeros=learner.is_regularized)  # each token's loss
             metrics = learner.step(batch)  # the forward and backward pass, and the optimizer

@@ -27,6 +27,7 @@ _SEEN_IN_A_SAMPLE, _OVERLAPS = 0.15, 4.0  # added to a value's chance; its facto
 _LEAST_CHANCE = 1e-4
 _TEMPLATES, _MOST_PIECES, _WORDS_OFFERED = 8, 40, 16
 _TOOLS_OFFERED, _DEEPEST = 16, 6
+_MOST_LOOKED_AT = 20_000
 
 
 def _surprise(chance: float) -> float:
@@ -107,11 +108,14 @@ class Editor:
         return merged([same_tool, dearer(_OTHER_TOOL, self._any_call())])
 
     def _any_call(self) -> Ranked[ToolCall]:
-        shares = {name: self._evidence.tool_share(name) for name in self._tools}
+        shares = {name: self._evidence.tool_share(name, self._context) for name in self._tools}
         return merged(dearer(cost, self._calls_to(name, NOTHING)) for cost, name in _ranked(shares)[:_TOOLS_OFFERED])
 
     def _calls_to(self, tool: str, arguments: Any) -> Ranked[ToolCall]:
-        return mapped(functools.partial(ToolCall, tool), self._value(tool, self._tools[tool], arguments))
+        edited = self._value(tool, self._tools[tool], arguments)
+        if self._evidence[tool].uses and not self._evidence[tool].overlaps:
+            edited = (each for each in itertools.islice(edited, _MOST_LOOKED_AT) if not self._context.overlap(each[1]))
+        return mapped(functools.partial(ToolCall, tool), edited)
 
     def _value(self, slot: str, schema: Schema, old: Any) -> Ranked[Any]:
         schema = schema.fitting(old)
@@ -136,7 +140,7 @@ class Editor:
             parts.append(merged([kept, dropped, self._renamed(slot, schema, name, value)]))
         for name in (each for each in schema.members if each not in given):
             added = self._member(slot, schema, name, NOTHING)
-            share = self._evidence.share(f"{slot}.{name}", slot)
+            share = self._evidence.share(f"{slot}.{name}", slot, self._context)
             if name in schema.required:
                 parts.append(added)
             elif old is NOTHING:
@@ -150,7 +154,7 @@ class Editor:
         if isinstance(value, dict | list):
             return []
         chances = {
-            ((other, value),): self._evidence.share(f"{slot}.{other}", slot)
+            ((other, value),): self._evidence.share(f"{slot}.{other}", slot, self._context)
             * math.sqrt(self._chances_in(f"{slot}.{other}", member.fitting(value)).get(value, _LEAST_CHANCE))
             for other, member in schema.members.items()
             if other != name and member.fitting(value).kind not in ("object", "array")
