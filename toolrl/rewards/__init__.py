@@ -20,7 +20,7 @@ REWARDS = Registry(
         "no_answer": "toolrl.rewards.answers:NoAnswer",
         "math_verify": "toolrl.rewards.function:MathVerify",
         "reasoning_gym": "toolrl.rewards.function:ReasoningGym",
-        "sql_match": "toolrl.rewards.calls:SqlMatch",
+        "sql_match": "toolrl.rewards.queries:SqlMatch",
         "call_match": "toolrl.rewards.calls:CallMatch",
         "env_score": "toolrl.rewards.answers:EnvScore",
         "judge": "toolrl.rewards.judge:Judge",

@@ -1,22 +1,16 @@
-"""Outcome rewards that judge the calls: by their arguments, or by the rows that a query returns."""
+"""An outcome reward that judges the calls by their names, arguments and order."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Literal
-
-from pydantic import Field
+from typing import Any
 
 from toolrl.episode import ANY_TOOL, Episode, ExpectedCall, Task, ToolCall, ToolSchema, Turn
-from toolrl.errors import ToolError
-from toolrl.rewards.base import Grader, OutcomeReward, RewardSpec
-from toolrl.rewards.matching import same_json, without_fence
-from toolrl.runtime.resources import Resources
-from toolrl.runtime.workers.pool import JobError
-from toolrl.runtime.workers.sqlite import cell_text
-from toolrl.settings import FilePath
-from toolrl.tasks.records import Record
-from toolrl.tools.sql import Database
+from toolrl.rewards.base import OutcomeReward, RewardSpec
+from toolrl.rewards.matching import contains, same_json, without_defaults
+from toolrl.runtime.workers.jobs import as_text
+from toolrl.tasks.function_calls import looks_like_call
 
 
 def _standard(value: Any) -> Any:
@@ -78,6 +72,45 @@ def _could_match(calls: list[ToolCall], expected: list[ExpectedCall]) -> bool:
     )
 
 
+def compared_calls(episode: Episode) -> tuple[list[ToolCall], list[ExpectedCall]]:
+    """Its own and the expected ones, both without arguments that state their defaults. BFCL has a rule of its own."""
+    expected = episode.task.expected_calls or []
+    tools = episode.tools or episode.task.tools or ()
+    if any(each.loose for each in expected):
+        return episode.tool_calls, expected
+    plain = [ExpectedCall.of(without_defaults(each.as_call(), tools)) for each in expected]
+    return [without_defaults(call, tools) for call in episode.tool_calls], plain
+
+
+def _values(value: Any) -> list[Any]:
+    if isinstance(value, dict | list):
+        return [each for member in (value.values() if isinstance(value, dict) else value) for each in _values(member)]
+    return [] if value in (None, "") or isinstance(value, bool) else [value]
+
+
+def is_too_early(episode: Episode) -> bool:
+    """Whether a call passes a value that the log got only from a result, before the episode had that result."""
+    said = " ".join(str(message["content"]) for message in episode.opening or episode.task.messages)
+    logged_results = ""
+    learned = []
+    for turn in episode.task.logged or ():
+        values = [value for call in turn.calls for value in _values(call.arguments)]
+        passed_earlier = as_text([c.arguments for c in _calls_before(episode.task.logged or [], turn)])
+        learned += [v for v in values if contains(logged_results, v) and not contains(f"{said} {passed_earlier}", v)]
+        logged_results += "".join(f" {call.result or ''}" for call in turn.calls)
+    results = ""
+    for turn in episode.turns if learned else ():
+        values = [value for call in turn.tool_calls for value in _values(call.arguments)]
+        if any(value in learned and not contains(results, value) for value in values):
+            return True
+        results += "".join(f" {call.result or ''}" for call in turn.tool_calls)
+    return False
+
+
+def _calls_before(turns: list[Turn], turn: Turn) -> list[ToolCall]:
+    return [call for each in itertools.takewhile(lambda each: each is not turn, turns) for call in each.calls]
+
+
 class CallMatch(OutcomeReward):
     """From 0 to 1 for the expected names, arguments and values. As a check, only all of them will do."""
 
@@ -91,70 +124,19 @@ class CallMatch(OutcomeReward):
         return "it has no expected calls. Name their column in `tasks.calls`" if task.expected_calls is None else None
 
     def score(self, episode: Episode) -> float:
-        expected = episode.task.expected_calls or []
+        calls, expected = compared_calls(episode)
+        tools = episode.tools or episode.task.tools or ()
         broken = any(turn.malformed or turn.cut_off for turn in episode.turns)
-        if not expected:  # a broken call or an empty reply is no way to decline
-            return float(not episode.tool_calls and not broken and bool(episode.answer))
-        if episode.task.logged:  # words that are cut off after the calls don't undo them
-            broken = any(turn.malformed for turn in episode.turns)
-        if not self.partial and not _could_match(episode.tool_calls, expected):
+        if not expected:  # a broken call, one without its tags or an empty reply is no way to decline
+            names = [tool["function"]["name"] for tool in tools]
+            return float(
+                not (calls or broken) and bool(episode.answer) and not looks_like_call(episode.answer or "", names)
+            )
+        if not self.partial and not _could_match(calls, expected):
             return 0.0
-        score = match_calls(episode.tool_calls, expected, episode.task.tools or ())
+        if episode.task.logged:  # words that are cut off after the calls don't undo them
+            broken = any(turn.malformed for turn in episode.turns) or is_too_early(episode)
+        score = match_calls(calls, expected, episode.task.tools or ())
         if self.partial:
             return score / 2 if broken else score
         return float(score > 1 - 1e-9 and not broken)
-
-
-_MOST_ROWS = 100_000
-_NESTED = re.compile(r"'[^']*'|\"[^\"]*\"|\([^()]*\)")
-
-
-def _is_ordered(sql: str) -> bool:
-    while (outer := _NESTED.sub(" ", sql)) != sql:
-        sql = outer
-    return re.search(r"\border\s+by\b", sql, re.IGNORECASE) is not None
-
-
-def _comparable(rows: list[list[Any]], ordered: bool) -> object:
-    cells = [tuple(float(cell_text(cell)) if isinstance(cell, float) else cell for cell in row) for row in rows]
-    return cells if ordered else Counter(cells)
-
-
-class SqlMatch(RewardSpec):
-    """1 for a query with the same rows as the right one. Their order counts if that has an ORDER BY."""
-
-    scopes = ("outcome",)
-    is_local = True
-
-    database: FilePath
-    column: str = "sql"
-    """The task's column with the right query."""
-    source: Literal["call", "answer"] = "call"
-    """The model's query: the last one that it ran, or its final answer."""
-    timeout: float = Field(10.0, gt=0)
-
-    def _right_query(self, task: Task) -> Any:
-        return Record(task.columns, task.origin).find(self.column)
-
-    def check_task(self, task: Task) -> str | None:
-        return None if isinstance(self._right_query(task), str) else f"it has no query in the column `{self.column}`"
-
-    def _query(self, episode: Episode) -> str | None:
-        if self.source == "answer":
-            return episode.answer and without_fence(episode.answer)
-        ran = (call.arguments.get("query") for call in reversed(episode.tool_calls) if call.succeeded)
-        return next((query for query in ran if isinstance(query, str)), None)
-
-    async def open(self, resources: Resources) -> Grader:
-        database = Database(resources, self.database, None, self.timeout)
-
-        async def grade(episode: Episode, turn: Turn | None) -> float | None:
-            right, written = self._right_query(episode.task), self._query(episode)
-            _, expected = await database.query(right, _MOST_ROWS)  # if this fails, the episode is unscored
-            try:
-                _, found = await database.query(written or "", len(expected))
-            except (ToolError, JobError):
-                return 0.0
-            return float(_comparable(found, _is_ordered(right)) == _comparable(expected, _is_ordered(right)))
-
-        return grade

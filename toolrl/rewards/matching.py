@@ -3,8 +3,10 @@
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
+from toolrl.episode import ToolCall, ToolSchema
 from toolrl.rewards.numbers import expected_number, holds_number
 from toolrl.tasks.records import word_breaks
 
@@ -65,6 +67,29 @@ def same_json(left: Any, right: Any) -> bool:
     if isinstance(left, list) and isinstance(right, list):
         return len(left) == len(right) and all(map(same_json, left, right))
     return isinstance(left, bool) == isinstance(right, bool) and left == right
+
+
+def declared_defaults(tool: str, tools: Sequence[ToolSchema]) -> dict[str, Any]:
+    """Of its optional arguments."""
+    schema: Any = next((each["function"]["parameters"] for each in tools if each["function"]["name"] == tool), {})
+    required = schema["required"] if isinstance(schema.get("required"), list) else []
+    members = schema.get("properties", {}).items()
+    return {
+        name: m["default"] for name, m in members if isinstance(m, dict) and "default" in m and name not in required
+    }
+
+
+def without_defaults(call: ToolCall, tools: Sequence[ToolSchema]) -> ToolCall:
+    """Stating an argument's declared default, and leaving it out, are the same call."""
+    defaults = declared_defaults(call.name, tools)
+    stated = {name: v for name, v in call.arguments.items() if name not in defaults or not same_json(v, defaults[name])}
+    return call if len(stated) == len(call.arguments) else ToolCall(call.name, stated)
+
+
+def same_call(left: ToolCall, right: ToolCall, tools: Sequence[ToolSchema]) -> bool:
+    if left.name != right.name:
+        return False
+    return same_json(without_defaults(left, tools).arguments, without_defaults(right, tools).arguments)
 
 
 def without_fence(text: str) -> str:

@@ -7,7 +7,8 @@ from toolrl.episode import Episode, StopReason, Turn
 from toolrl.errors import ToolError, describe
 from toolrl.rewards.base import Grader, GroupGrader, RewardSpec
 from toolrl.runtime.faults import is_outage
-from toolrl.runtime.resources import Resources, Secrets
+from toolrl.runtime.resources import Resources
+from toolrl.runtime.secrets import Secrets
 from toolrl.runtime.workers.pool import JobError
 
 _ROUNDING = 1e-9

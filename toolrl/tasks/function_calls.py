@@ -8,11 +8,12 @@ from typing import Any
 from toolrl.episode import ExpectedCall, ToolCall, ToolSchema, Turn, tool_message
 from toolrl.tasks.python_calls import CALLS_START, read_calls, read_literal
 from toolrl.tasks.records import Record
+from toolrl.tasks.schemas import parameters_schema
 
-ARGUMENT_KEYS = ("arguments", "input", "parameters", "args")
+ARGUMENT_KEYS = ("arguments", "input", "parameters", "args", "tool_kwargs")
 RETURNS = "returns"
-_PYTHON_TYPES = {"dict": "object", "float": "number", "tuple": "array", "list": "array", "int": "integer"}
-_PYTHON_TYPES |= {"str": "string", "bool": "boolean"}
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameter_definitions")
+_NO_CALLS = ("none", "no call", "no calls", "no tool", "n/a", "-")
 
 
 def decoded(value: Any, row: Record, what: str) -> Any:
@@ -35,7 +36,7 @@ def _is_built_in(tool: Any) -> bool:
     """Such as `{"type": "web_search"}`, which the provider ran, and which has no schema."""
     if not isinstance(tool, dict) or tool.get("type") in (None, "function", "custom"):
         return False
-    return not tool.keys() & {"function", "input_schema", *ARGUMENT_KEYS}
+    return not tool.keys() & {"function", *_SCHEMA_KEYS, *ARGUMENT_KEYS}
 
 
 def arguments_of(function: dict[str, Any]) -> Any:
@@ -49,46 +50,49 @@ def declared_only(name: str, arguments: dict[str, Any], tools: list[ToolSchema] 
     return {key: value for key, value in arguments.items() if value is not None or key in declared}
 
 
+def looks_like_call(text: str, tools: list[str]) -> bool:
+    """Whether a text tries to call one of these tools, in some form that no parser took."""
+    name = "(?:" + ("|".join(map(re.escape, tools)) or "(?!)") + ")"
+    as_json = rf"""["'](?:name|tool|tool_name|function|action)["']\s*:\s*["']{name}["']"""
+    return bool(
+        re.search(rf"""{as_json}|(?<![\w.]){name}\(\s*(?:\w+\s*=|["'{{])|^Action: *{name}|<{name}[ >]""", text, re.M)
+    )
+
+
+def _unwrapped(item: Any, row: Record, what: str) -> list[Any]:
+    """A tool may be JSON text, be inside OpenAI's or Bedrock's wrapper, or be one of Gemini's list."""
+    if not isinstance(item := decoded(item, row, what), dict):
+        return item if isinstance(item, list) and item else [item]
+    several = item.get("function_declarations") or item.get("functionDeclarations")
+    return several if isinstance(several, list) else [item.get("function") or item.get("toolSpec") or item]
+
+
 def _functions(value: Any, row: Record, what: str) -> list[dict[str, Any]]:
-    """A list of `{name, ...}`, with or without OpenAI's `function` wrapper."""
-    value = decoded(row.unpadded(value), row, what) or []
+    """A list of `{name, ...}`."""
+    is_none = isinstance(value, str) and value.strip().casefold() in _NO_CALLS
+    value = [] if is_none else decoded(row.unpadded(value), row, what) or []
     items = [item for item in (value if isinstance(value, list) else [value]) if not _is_built_in(item)]
-    functions = [item.get("function", item) if isinstance(item, dict) else None for item in items]
+    functions = [function for item in items for function in _unwrapped(item, row, what)]
     if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
         raise row.error(f"{what} must be a list of objects, each with a `name`.")
-    return functions  # type: ignore[return-value]
+    return functions
 
 
-def _json_schema(schema: Any) -> Any:
-    """Data sets often use Python's type names where JSON Schema has its own."""
-    if not isinstance(schema, dict):
-        return schema
-    schema = {key: value for key, value in schema.items() if value is not None or key in ("default", "const")}
-    if schema.get("type") == "any":
-        del schema["type"]
-    elif isinstance(schema.get("type"), str):
-        schema["type"] = _PYTHON_TYPES.get(schema["type"], schema["type"])
-    if isinstance(schema.get("properties"), dict):
-        members = schema["properties"].items()
-        schema["properties"] = {name: _json_schema(member) for name, member in members if member is not None}
-    if "items" in schema:
-        schema["items"] = _json_schema(schema["items"])
-    return schema
-
-
-def _parameters(value: Any, row: Record) -> dict[str, Any]:
-    schema = decoded(value, row, "a tool's parameters") or {"type": "object", "properties": {}}
-    if not isinstance(schema, dict) or not isinstance(schema.get("properties", {}), dict):
+def _parameters(function: dict[str, Any], row: Record) -> dict[str, Any]:
+    """Under a known key, or else under any that holds a schema and doesn't speak of the result."""
+    others = (key for key, value in function.items() if isinstance(value, dict) and "properties" in value)
+    keys = [*_SCHEMA_KEYS, *(key for key in others if not re.search("output|re(turn|sponse|sult)", key, re.I))]
+    stated = decoded(next(filter(None, map(function.get, keys)), None), row, "a tool's parameters")
+    if (schema := parameters_schema(stated or {}, function.get("required"))) is None:
         raise row.error("a tool's `parameters` must be a JSON Schema object.")
-    return _json_schema(schema)
+    return schema
 
 
 def read_tools(value: Any, row: Record) -> list[ToolSchema]:
     schemas = []
     for function in _functions(value, row, "the tools"):
         described = {"name": function["name"], "description": str(function.get("description") or "")}
-        parameters = _parameters(function.get("parameters") or function.get("input_schema"), row)
-        schemas.append({"type": "function", "function": described | {"parameters": parameters}})
+        schemas.append({"type": "function", "function": described | {"parameters": _parameters(function, row)}})
     return schemas
 
 

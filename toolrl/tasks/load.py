@@ -11,18 +11,15 @@ from typing import Any
 from toolrl.episode import Cell, Message, Task
 from toolrl.errors import InputError, ToolrlError, describe
 from toolrl.runtime.workers.jobs import load_ref
+from toolrl.tasks.decimals import doubt_about, with_decimal_point
 from toolrl.tasks.function_calls import read_chain, read_expected_calls, read_tools
-from toolrl.tasks.logs import conversation_tasks
+from toolrl.tasks.logs.tasks import conversation_tasks
 from toolrl.tasks.python_calls import read_literal
 from toolrl.tasks.readers.bfcl import bfcl_tasks
-from toolrl.tasks.readers.files import read_rows
+from toolrl.tasks.readers.files import label_names, read_rows
 from toolrl.tasks.records import MISSING, LeftOut, Record, placeholders
 from toolrl.tasks.references import read_reference, reference_columns
 from toolrl.tasks.spec import GENERATORS, TasksSpec
-
-_NUMBER_WITH_COMMA = re.compile(r"[-+]?\d[\d. \u00a0\u202f]*,\d+")
-_NUMBER_WITH_DOTS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 def load_tasks(spec: TasksSpec, needs_answer: bool = False, left_out: LeftOut | None = None) -> list[Task]:
@@ -67,7 +64,7 @@ def _rows(spec: TasksSpec, left_out: LeftOut | None = None) -> Iterator[Record]:
         rows = read_rows(spec.path, wanted, sheet=spec.sheet, encoding=spec.encoding, left_out=left_out)
     else:
         rows = _hub_rows(spec) if spec.hub is not None else _generated_rows(spec)
-    return rows if spec.convert is None else _converted(rows, spec.convert)
+    return map(Record.with_label_names, rows) if spec.convert is None else _converted(rows, spec.convert)
 
 
 def _converted(rows: Iterator[Record], ref: str) -> Iterator[Record]:
@@ -100,8 +97,9 @@ def _hub_rows(spec: TasksSpec) -> Iterator[Record]:
         rows = datasets.load_dataset(spec.hub, spec.subset, split=spec.split)
     except Exception as error:  # the library has no common base for a missing, gated or unreachable data set
         raise InputError(f"Could not load the data set {spec.hub}: {describe(error)}") from error
+    labels = label_names(rows.features)
     for number, values in enumerate(rows, 1):
-        yield Record(values, f"{spec.hub}, row {number}", padded=True)
+        yield Record(values, f"{spec.hub}, row {number}", padded=True, labels=labels)
 
 
 def _generated_rows(spec: TasksSpec) -> Iterator[Record]:
@@ -131,7 +129,7 @@ def _task(index: int, row: Record, spec: TasksSpec, needs_answer: bool) -> Task:
         tools=(tools := read_tools(row.get(spec.tools), row) if spec.tools else None),
         expected_calls=(calls := read_expected_calls(row.get(spec.calls), row, tools) if spec.calls else None),
         logged=read_chain(row.get(spec.calls), row, calls) if spec.calls and calls and calls[1:] else None,
-        reference=read_reference(spec.reference, row) if spec.reference else None,
+        reference=read_reference(spec.reference, row, spec.decimal) if spec.reference else None,
     )
 
 
@@ -186,7 +184,11 @@ def _answer(row: Record, spec: TasksSpec, needed: bool) -> Any:
             _extracted(each, spec.answer_pattern, row) for each in (answer if isinstance(answer, list) else [answer])
         ]
         answer = found if isinstance(answer, list) else found[0]
-    return _with_decimal_point(answer, row, spec) if isinstance(answer, str) else answer
+    if not isinstance(answer, str):
+        return answer
+    if doubt := doubt_about(answer, row, spec.decimal):
+        raise row.error(doubt)
+    return with_decimal_point(answer, spec.decimal)
 
 
 def _extracted(answer: Any, pattern: str, row: Record) -> str:
@@ -194,19 +196,3 @@ def _extracted(answer: Any, pattern: str, row: Record) -> str:
     if not (found := match and match[1 if match.re.groups else 0]):
         raise row.error(f"`answer_pattern` finds nothing in the answer: {str(answer)[-80:]!r}")
     return found
-
-
-def _with_decimal_point(answer: str, row: Record, spec: TasksSpec) -> str:
-    has_comma = _NUMBER_WITH_COMMA.fullmatch(answer)
-    if spec.decimal == "," and (has_comma or _NUMBER_WITH_DOTS.fullmatch(answer)):
-        return re.sub(r"[.\s]", "", answer).replace(",", ".")
-    if spec.decimal is not None or row.separator is None:
-        return answer
-    in_doubt = has_comma and (row.separator == ";" or not _THOUSANDS.fullmatch(answer))
-    if in_doubt or (row.separator == ";" and _NUMBER_WITH_DOTS.fullmatch(answer)):
-        doubt = f"the comma in the answer `{answer}` may be a decimal mark"
-        doubt = (
-            doubt if in_doubt else f"the dot in the answer `{answer}` groups thousands if the decimal mark is a comma"
-        )
-        raise row.error(f'{doubt}. Under `tasks`, set `decimal: ","` if it is, or `decimal: "."` if it is not.')
-    return answer

@@ -1,7 +1,7 @@
 """A row of data, and the ways a recipe can point into it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import regex
@@ -64,6 +64,16 @@ class Record:
     origin: str
     separator: str | None = None  # Of a delimited file. Semicolons come from places that write 3,5 for 3.5.
     padded: bool = False  # It comes from Arrow.
+    labels: dict[str, list[str]] | None = None  # By column, the names of the classes that it holds by number.
+
+    def with_label_names(self) -> "Record":
+        def named(value: Any, names: list[str]) -> Any:
+            if isinstance(value, list):
+                return [named(each, names) for each in value]
+            return names[value] if value in range(len(names)) else None  # -1 is a row without a label
+
+        changed = {column: named(self.values[column], names) for column, names in (self.labels or {}).items()}
+        return replace(self, values=self.values | changed, labels=None) if changed else self
 
     def unpadded(self, value: Any) -> Any:
         return without_nulls(value) if self.padded else value

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from toolrl.episode import ToolCall, Turn
+from toolrl.episode import Cell, ToolCall, Turn
+from toolrl.tasks.decimals import doubt_about, ungrouped, with_decimal_point
 from toolrl.tasks.function_calls import decoded, read_expected_calls
 from toolrl.tasks.records import MISSING, Record, placeholders
 from toolrl.tasks.spec import StepTemplate
@@ -20,19 +21,24 @@ def _columns_in(value: Any) -> list[str]:
     return placeholders(value) if isinstance(value, str) else []
 
 
-def _filled(value: Any, row: Record) -> Any:
-    """A template that is one column and nothing else keeps that column's type."""
+def _filled(value: Any, row: Record, decimal: str | None) -> Any:
+    """A template that is one column and nothing else keeps that column's type.
+
+    A cell that may be a number keeps both readings, as only the tool's schema says which it takes.
+    """
     if isinstance(value, dict):
-        return {key: _filled(member, row) for key, member in value.items()}
+        return {key: _filled(member, row, decimal) for key, member in value.items()}
     if isinstance(value, list):
-        return [_filled(member, row) for member in value]
+        return [_filled(member, row, decimal) for member in value]
     if not isinstance(value, str):
         return value
-    if [value] == [f"{{{name}}}" for name in placeholders(value)] and not isinstance(
-        whole := row.get(value[1:-1]), str
-    ):
+    if [value] != [f"{{{name}}}" for name in placeholders(value)]:
+        return row.fill(value)
+    if not isinstance(whole := row.get(value[1:-1]), str) or isinstance(whole, Cell):
         return row.unpadded(whole)
-    return row.fill(value)
+    text = whole.strip()
+    stored, problem = ungrouped(with_decimal_point(text, decimal)), doubt_about(text, row, decimal)
+    return Cell(stored, whole, problem) if problem or stored != text else whole
 
 
 def _turn(step: Any, row: Record, is_last: bool) -> Turn:
@@ -52,7 +58,7 @@ def reference_columns(source: str | list[StepTemplate] | None) -> list[str]:
     return [source] if isinstance(source, str) else _columns_in([step.model_dump() for step in source or ()])
 
 
-def read_reference(source: str | list[StepTemplate], row: Record) -> list[Turn] | None:
+def read_reference(source: str | list[StepTemplate], row: Record, decimal: str | None = None) -> list[Turn] | None:
     """None where the row has none: its cell is empty, or one that a call's template needs."""
     if isinstance(source, str):
         steps = (
@@ -61,6 +67,8 @@ def read_reference(source: str | list[StepTemplate], row: Record) -> list[Turn] 
     elif any(_is_blank(row.find(name)) for step in source for name in _columns_in([step.name, step.arguments])):
         return None
     else:
-        steps = [_filled(step.model_dump(exclude={"text"}), row) | {"text": row.fill(step.text)} for step in source]
+        steps = [
+            _filled(step.model_dump(exclude={"text"}), row, decimal) | {"text": row.fill(step.text)} for step in source
+        ]
     steps = steps if isinstance(steps, list) or not steps else [steps]
     return [_turn(step, row, n == len(steps)) for n, step in enumerate(steps, 1)] if steps else None

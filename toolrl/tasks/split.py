@@ -7,7 +7,6 @@ import json
 from collections.abc import Callable
 
 from toolrl.episode import Task
-from toolrl.errors import InputError
 from toolrl.tasks.records import plain_words
 
 
@@ -51,10 +50,7 @@ def set_aside(tasks: list[Task], count: int) -> tuple[list[Task], list[Task]]:
     for each, task in zip(keys, tasks, strict=True):  # a repeated task counts once, and a conversation stays whole
         alike[each] = [*alike.get(each, ()), task] if task.conversation is not None else [task]
     if len(alike) < 2:
-        raise InputError(
-            "There are too few tasks to set some aside for validation. "
-            "Remove `eval.every` and `minutes`, and set `eval.set_aside: false`."
-        )
+        return tasks, []
     aside: dict[str, list[Task]] = {}
     for each in heapq.nsmallest(min(count, max(1, len(alike) // 5)), alike, key=lambda each: _place(f"v {each}")):
         if not aside or len(alike[each]) <= count:

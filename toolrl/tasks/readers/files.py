@@ -8,7 +8,7 @@ from typing import Any
 
 from toolrl.errors import InputError, describe
 from toolrl.tasks.readers.tables import delimited_rows, excel_rows
-from toolrl.tasks.readers.text import local_copy, read_text
+from toolrl.tasks.readers.text import local_copy, read_text, unfenced
 from toolrl.tasks.records import LeftOut, Record
 
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -46,12 +46,12 @@ def _rows_in(
 ) -> Iterator[Record]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in _JSON:
-        text = read_text(path, encoding, in_lines=suffix != ".json")
+        text = unfenced(read_text(path, encoding, in_lines=suffix != ".json"))
         if left_out is not None and _ONE_OBJECT_A_LINE.search(text):
             return _tolerant_rows(text, path.name, left_out)
         return json_rows(text, path.name)
     if suffix in _DELIMITED:
-        return delimited_rows(read_text(path, encoding, in_lines=True), path.name, wanted)
+        return delimited_rows(unfenced(read_text(path, encoding, in_lines=True)), path.name, wanted)
     if suffix in (".xlsx", ".xlsm"):
         return excel_rows(path, wanted, sheet)
     if suffix == ".parquet":
@@ -112,8 +112,22 @@ def _parquet_rows(path: Path) -> Iterator[Record]:
     import pyarrow.parquet
 
     try:
-        rows = pyarrow.parquet.read_table(path).to_pylist()
+        table = pyarrow.parquet.read_table(path)
+        rows = table.to_pylist()
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{path.name}: not a readable Parquet file: {error}") from error
+    labels = None
+    if b"huggingface" in (table.schema.metadata or {}):
+        import datasets
+
+        labels = label_names(datasets.Features.from_arrow_schema(table.schema))
     for number, values in enumerate(rows, 1):
-        yield Record(values, f"{path.name}, row {number}", padded=True)
+        yield Record(values, f"{path.name}, row {number}", padded=True, labels=labels)
+
+
+def label_names(features: Any) -> dict[str, list[str]]:
+    """For each column of a data set that is a `ClassLabel`, or a list of them."""
+    import datasets
+
+    inner = {column: getattr(feature, "feature", feature) for column, feature in (features or {}).items()}
+    return {column: feature.names for column, feature in inner.items() if isinstance(feature, datasets.ClassLabel)}

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import itertools
 import logging
 import re
 import tempfile
@@ -20,6 +21,8 @@ LARGEST_FILE = 4 * 10**9
 _LONGEST_LINE = 6 * LARGEST_ROW  # JSON may spell a character in six bytes
 _BLOCK = 2**20
 _GZIP = b"\x1f\x8b"
+_FENCE = re.compile(r"^```\w*[ \t,;]*(?=\r?$)", re.MULTILINE)
+_LINES_ABOVE_A_FENCE = 5
 _DETECTION: dict[str, Any] = {"encoding_era": chardet.EncodingEra.MODERN_WEB, "prefer_superset": True}
 detected: dict[Path, str] = {}
 """The encoding that each file was found to have, for the dry run to report."""
@@ -66,6 +69,18 @@ def read_text(path: Path, encoding: str | None = None, in_lines: bool = False) -
         raise InputError(
             f"{path.name}, line {line}: the text is not valid {encoding}. Save the file as UTF-8, or set `encoding`."
         ) from None
+
+
+def unfenced(text: str) -> str:
+    """Rows copied from a chat, without their Markdown fence or the words around it. Lines keep their numbers."""
+    fences = list(itertools.islice(_FENCE.finditer(text), 3)) if "```" in text else []
+    if (
+        len(fences) == 2
+        and '"' not in (before := text[: fences[0].end()])
+        and before.count("\n") < _LINES_ABOVE_A_FENCE
+    ):
+        return "\n" * before.count("\n") + text[fences[0].end() : fences[1].start()]
+    return text[: fences[0].start()] if len(fences) == 1 and not text[fences[0].end() :].strip() else text
 
 
 def local_copy(location: str, refresh: bool = False) -> Path:

@@ -1,7 +1,4 @@
-"""Logged conversations, as OpenAI's two APIs, Anthropic or ShareGPT would have them, as tasks.
-
-There is one for each thing that the user said, which expects the calls that followed.
-"""
+"""Logged conversations as tasks: one for each thing that the user said, which expects the calls that followed."""
 
 import contextlib
 import hashlib
@@ -16,7 +13,10 @@ from typing import Any
 from toolrl.episode import ExpectedCall, Message, Task, ToolCall, ToolSchema, Turn, tool_message
 from toolrl.errors import InputError
 from toolrl.tasks.function_calls import declared_only, read_tools
-from toolrl.tasks.messages import Unusable, decoded, listed, read_conversation, tagged, text_of
+from toolrl.tasks.logs.conversation import read_conversation
+from toolrl.tasks.logs.envelopes import model_calls, open_envelope
+from toolrl.tasks.logs.messages import Said, read_message
+from toolrl.tasks.logs.values import Unusable, decoded, listed, tagged
 from toolrl.tasks.records import MISSING, LeftOut, Record, plain_words
 from toolrl.tasks.spec import TasksSpec
 
@@ -42,27 +42,6 @@ class _Log:
         return "\n".join(map(plain_words, asked[:count]))
 
 
-def _beside(row: Record, column: str, *names: str) -> Any:
-    """The first of these that is there, next to the messages or at the top of the row."""
-    parent = column.rpartition(".")[0]
-    found = (row.find(f"{place}.{name}".lstrip(".")) for name in names for place in (parent, ""))
-    return next((value for value in found if value is not MISSING and value), None)
-
-
-def _replies(response: Any) -> list[Any]:
-    """The assistant's messages in a response that was logged beside its request, each with why it ended."""
-    if isinstance(response, str) and response.lstrip().startswith("{"):
-        response = decoded(response, "the response is not valid JSON")
-    if not isinstance(response, dict):
-        return []
-    if isinstance(message := Record(response, "").find("choices.0.message"), dict):
-        return [{"finish_reason": response["choices"][0].get("finish_reason")} | message]
-    if isinstance(items := response.get("output"), list):
-        cut = {"status": "incomplete"} if response.get("status") == "incomplete" else {}
-        return [item | cut if isinstance(item, dict) else item for item in items]
-    return [response] if response.get("role") == "assistant" else []
-
-
 def _schemas_in(system: str) -> list[Any]:
     """Between `<tools>` tags, as a list or one on each line, or else as a bare list."""
     if "<tools>" not in system and (start := re.search(r'\[\s*\{\s*"(?:name|type)"', system)):
@@ -78,29 +57,27 @@ def _schemas_in(system: str) -> list[Any]:
     return []
 
 
-def _read(row: Record, spec: TasksSpec) -> _Log:
-    column = spec.conversations or ""
-    if (messages := row.find(column)) is MISSING:
-        raise Unusable(f"there is no column `{column}`, only {', '.join(sorted(map(str, row.values)))[:80]}")
-    response = _beside(row, column, "response") or {key: _beside(row, column, key) for key in ("output", "status")}
-    replies = _replies(row.unpadded(response))
-    if replies and isinstance(messages, str) and not messages.lstrip().startswith("["):  # the Responses API's `input`
-        messages = [{"role": "user", "content": messages}]
-    messages = decoded(row.unpadded(messages), "the messages are not valid JSON")
-    if isinstance(messages, list):
-        system = {"role": "system", "content": text_of(_beside(row, column, "system", "instructions"))}
-        messages = [system, *messages, *replies]
-    said = (reader := read_conversation(messages)).said
-    tools = _beside(row, column, *([spec.tools] if spec.tools else ["tools", "functions"]))
-    prompt = first["content"] if said and isinstance(first := said[0], dict) and first["role"] == "system" else ""
-    if ("<tools>" in prompt or tools is None) and (described := _schemas_in(prompt)):
-        # That prompt describes another model's call format, and the template will describe this one's.
-        own = prompt.partition("# Tools")[0].strip() if "# Tools" in prompt else ""
-        tools, said[:1] = tools or described, [{"role": "system", "content": own}] * bool(own)
+def _tools_of(row: Record, stated: Any, messages: list[Said]) -> list[ToolSchema] | None:
+    """A system prompt that lists them is cut, as it describes another model's call format."""
+    first = next((said for said in messages if said.text.strip()), Said("user"))
+    prompt = first.text if first.role == "system" else ""
+    if ("<tools>" in prompt or stated is None) and (described := _schemas_in(prompt)):
+        first.text = prompt.partition("# Tools")[0] if "# Tools" in prompt else ""
+        stated = stated or described
     try:
-        log = _Log(row, said, None if tools is None else read_tools(tools, row), reader.context)
+        return None if stated is None else read_tools(stated, row)
     except InputError as error:
         raise Unusable(str(error).removeprefix(f"{row.origin}: ").partition(":")[0].rstrip(".")) from None
+
+
+def _read(row: Record, column: str, tools_column: str | None) -> _Log:
+    envelope = open_envelope(row, column, tools_column)
+    if envelope.unread_reply:
+        raise Unusable(f"its `{envelope.unread_reply}` can't be read as a reply")
+    messages = [said for message in envelope.messages for said in read_message(message)]
+    tools = _tools_of(row, envelope.tools, messages)
+    conversation = read_conversation(messages, tools)
+    log = _Log(row, conversation.said, tools, conversation.context)
     if log.tools is not None and {call.name for call in log.calls} - {tool["function"]["name"] for tool in log.tools}:
         raise Unusable("it calls a tool that is not among its tools")
     for call in log.calls:
@@ -138,13 +115,23 @@ def _exchanges(log: _Log) -> Iterator[tuple[list[Message], list[Turn]]]:
             history += [turn.to_message(), *turn.observations]
 
 
-def conversation_tasks(rows: Iterable[Record], spec: TasksSpec, left_out: LeftOut) -> Iterator[Task]:
-    logs = []
-    for row in rows:
+def _logs_in(row: Record, spec: TasksSpec, left_out: LeftOut) -> Iterator[_Log]:
+    try:
+        asked = list(model_calls(row, spec.conversations or ""))
+    except Unusable as reason:
+        left_out.add(str(reason), row.origin)
+        return
+    for record, column in asked:
         try:
-            logs.append(_read(row, spec))
+            yield _read(record, column, spec.tools)
         except Unusable as reason:
-            left_out.add(str(reason), row.origin)
+            left_out.add(str(reason), record.origin)
+        except RecursionError:
+            left_out.add("it is nested too deeply", record.origin)
+
+
+def conversation_tasks(rows: Iterable[Record], spec: TasksSpec, left_out: LeftOut) -> Iterator[Task]:
+    logs = [log for row in rows for log in _logs_in(row, spec, left_out)]
     inferred = _inferred_tools(call for log in logs if log.tools is None for call in log.calls)
     # Logs often hold one conversation at several lengths, so it is known by how it opens.
     openings = Counter(log.opening(1) for log in logs)
