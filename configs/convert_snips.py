@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import fsspec
+from toolrl import local_copy
 
 
 def snake_case(name: str) -> str:
@@ -22,8 +22,7 @@ def arguments(words: list[str], tags: list[str]) -> dict[str, str]:
 
 
 def _lines(location: str) -> list[str]:
-    with fsspec.open(location, "r", encoding="utf-8") as file:
-        return file.read().splitlines()
+    return local_copy(location).read_text(encoding="utf-8").splitlines()
 
 
 def tasks(count: int, seed: int, folder: str, split: str) -> Iterator[dict[str, Any]]:

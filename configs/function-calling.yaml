@@ -6,10 +6,10 @@ env:
   system: Call a tool if one fits. If none does, say so.
   tasks:
     bfcl: # the answers are found in possible_answer/, beside these
-      - https://raw.githubusercontent.com/ShishirPatil/gorilla/57665f5a8f2df96293b5fa15324aafc04a5ee42a/berkeley-function-call-leaderboard/bfcl_eval/data/BFCL_v4_simple_python.json
-      - https://raw.githubusercontent.com/ShishirPatil/gorilla/57665f5a8f2df96293b5fa15324aafc04a5ee42a/berkeley-function-call-leaderboard/bfcl_eval/data/BFCL_v4_multiple.json
-      - https://raw.githubusercontent.com/ShishirPatil/gorilla/57665f5a8f2df96293b5fa15324aafc04a5ee42a/berkeley-function-call-leaderboard/bfcl_eval/data/BFCL_v4_parallel.json
-      - https://raw.githubusercontent.com/ShishirPatil/gorilla/57665f5a8f2df96293b5fa15324aafc04a5ee42a/berkeley-function-call-leaderboard/bfcl_eval/data/BFCL_v4_irrelevance.json
+      - https://raw.githubusercontent.com/ShishirPatil/gorilla/6ea57973c7a6097fd7c5915698c54c17c5b1b6c8/berkeley-function-call-leaderboard/bfcl_eval/data/BFCL_v4_simple_python.json
+      - https://raw.githubusercontent.com/ShishirPatil/gorilla/6ea57973c7a6097fd7c5915698c54c17c5b1b6c8/berkeley-function-call-leaderboard/bfcl_eval/data/BFCL_v4_multiple.json
+      - https://raw.githubusercontent.com/ShishirPatil/gorilla/6ea57973c7a6097fd7c5915698c54c17c5b1b6c8/berkeley-function-call-leaderboard/bfcl_eval/data/BFCL_v4_parallel.json
+      - https://raw.githubusercontent.com/ShishirPatil/gorilla/6ea57973c7a6097fd7c5915698c54c17c5b1b6c8/berkeley-function-call-leaderboard/bfcl_eval/data/BFCL_v4_irrelevance.json
   holdout: 0.2
   examples:
     - prompt: Who wrote the novel Middlemarch?

@@ -19,7 +19,8 @@ from toolrl.recipe.schema import Recipe
 from toolrl.rollout.context import open_context
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.rollout.script import play_script, read_script
-from toolrl.runs.folder import default_run_folder, find_checkpoint
+from toolrl.runs.folder import default_run_folder
+from toolrl.runs.names import find_checkpoint
 from toolrl.runs.observer import Observer
 from toolrl.runtime.openai_client import Endpoint
 from toolrl.settings import is_url
@@ -55,9 +56,9 @@ def evaluate(
     trust: bool = False,
 ) -> Evaluation:
     """Measure a run, a checkpoint, a model folder, a hub id or a served model on the held-out tasks."""
-    subject = Subject.find(checkpoint)
+    subject = Subject.find(checkpoint, observer)
     return subject.saved or measure(
-        subject, choose_recipe(subject.recipe, recipe, overrides, trust), observer, reliance
+        subject, choose_recipe(subject.recipe, recipe, overrides, trust), observer, reliance, overrides
     )
 
 
@@ -72,12 +73,14 @@ def compare(
     trust: bool = False,
 ) -> Comparison:
     """Measure two models on one recipe, which by default is the first one's, and pair their results by task."""
-    subjects = Subject.find(checkpoint), Subject.find(against)
+    subjects = Subject.find(checkpoint, observer), Subject.find(against, observer)
     own = [subject.recipe for subject in subjects if subject.recipe]
     if recipe is None and len({repr(load_recipe(each, check_files=False).environments) for each in own}) > 1:
         observer.warn(f"The two were trained in different environments. Both are measured on that of {checkpoint}.")
     chosen = functools.cache(lambda: choose_recipe(own[0] if own else None, recipe, overrides, trust))
-    found = compare_results(*(each.saved or measure(each, chosen(), observer, reliance) for each in subjects))
+    found = compare_results(
+        *(each.saved or measure(each, chosen(), observer, reliance, overrides) for each in subjects)
+    )
     if found.unlike:
         observer.warn(f"The two differ in their {' and '.join(found.unlike)} too, which may explain a difference.")
     return found
@@ -93,7 +96,7 @@ def sample(
 ) -> list[Group]:
     """Roll out a group for each of the first training tasks, as the first step of training would."""
     loaded = _loaded(recipe)
-    with open_context(loaded, find_checkpoint(checkpoint).model if checkpoint else None) as context:
+    with open_context(loaded, find_checkpoint(checkpoint, observer).model if checkpoint else None) as context:
         with open_sampler(context, observer) as sampler:
             runner = RolloutRunner(sampler, context.envs)
             groups = SyncRollouts(runner, sampler.engine, {}).sample_groups(tasks, step=1)

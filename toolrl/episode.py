@@ -61,6 +61,14 @@ class Origin(StrEnum):
     """A reference, a log or an example. The warm start imitates it."""
 
 
+class Fault(StrEnum):
+    """Who is to blame for a failed call. `runtime/faults.py` has the rule."""
+
+    MODEL = "model"
+    WORLD = "world"
+    IN_DOUBT = "in_doubt"
+
+
 @dataclass(frozen=True, slots=True)
 class ExpectedCall:
     """A call that a function-calling task counts as right."""
@@ -128,6 +136,7 @@ class ToolCall:
     is_thought: bool = False
     """A use of the built-in scratchpad, or of an agent's tool for the answer. Neither counts as calling a tool."""
     ran: bool = field(default=False, compare=False)  # It passed the checks on its arguments, and reached its tool.
+    fault: Fault | None = field(default=None, compare=False)
 
     @property
     def succeeded(self) -> bool:
@@ -152,6 +161,12 @@ class ChatRequest:
     max_tokens: int | None = None
     sampling: dict[str, Any] = field(default_factory=dict)
     """The agent's own settings, which training ignores."""
+    allowed: tuple[str, ...] | None = None
+    """The only tools that it may call, if that is not all of them."""
+    strict: tuple[str, ...] = ()
+    """The tools whose arguments must fit their schemas."""
+    truncates: bool = False
+    """Its oldest messages may be dropped, if they don't fit the context."""
     follows: int | None = field(default=None, compare=False)
     """The episode's turn that it goes on from, with nothing rewritten. None starts a new training row."""
     added: list[Message] = field(default_factory=list, compare=False)
@@ -277,6 +292,8 @@ class Episode:
     stop_reason: StopReason = StopReason.MAX_TURNS
     answer: str | None = None
     origin: Origin = Origin.POLICY
+    tools: list[ToolSchema] | None = field(default=None, repr=False)
+    """Those that it was offered, where its task expects calls."""
     help: str | None = None
     """The kind that a guided episode had, such as `search`."""
     state: Any = None

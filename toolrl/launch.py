@@ -10,19 +10,24 @@ from toolrl.checks.disk import check_disk
 from toolrl.checks.dry_run import check_environments
 from toolrl.checks.memory import check_memory
 from toolrl.distributed.process_group import ProcessGroup
+from toolrl.episode import ToolSchema
 from toolrl.errors import InputError
 from toolrl.evaluation.compare import TrainResult
 from toolrl.evaluation.evaluate import Evaluation
 from toolrl.evaluation.subjects import files_digest, tasks_digest
 from toolrl.findings import Finding
+from toolrl.modeling.source import weight_files
 from toolrl.recipe.load import RECIPE_FILE, migration_notes
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.context import RolloutContext, open_context
-from toolrl.runs.folder import INPUTS_FILE, RunFolder
+from toolrl.runs.folder import INPUTS_FILE, TOOLS_FILE, RunFolder
+from toolrl.runs.migrate import READERS, is_read_as_today
 from toolrl.runs.observer import Observer
 from toolrl.runs.resume import check_resume
 from toolrl.runs.trust import remember
 from toolrl.runtime.debug_log import DEBUG_LOG, debug_log
+from toolrl.runtime.faults import Patience
+from toolrl.runtime.files import read_json
 
 
 def _check_folder(run: RunFolder, recipe: Recipe, resume: bool, observer: Observer) -> Recipe:
@@ -59,7 +64,8 @@ def launch(
     run = RunFolder(ranks.broadcast(lambda: out), writes=ranks.is_main)
     observer = observer if ranks.is_main else Observer()
     recipe = ranks.broadcast(lambda: _check_folder(run, recipe, resume, observer))
-    with debug_log() as open_log, open_context(recipe) as context, contextlib.ExitStack() as stack:
+    patience = Patience(recipe.train.patience, observer.warn)
+    with debug_log() as open_log, open_context(recipe, patience=patience) as context, contextlib.ExitStack() as stack:
         inputs = describe_inputs(context)
         if any(each != inputs["tasks"] for each in ranks.all_gather(lambda: inputs["tasks"])):
             raise InputError("The processes have loaded different tasks. Each machine needs the same data.")
@@ -69,6 +75,7 @@ def launch(
             stack.enter_context(run.locked())
             # Another run may have taken the folder meanwhile.
             check_inputs(run, inputs, observer) if resume else run.check_free()
+            _check_tools(run, context, observer)
             remember(recipe, run.path)
 
         ranks.broadcast(claim)
@@ -98,7 +105,34 @@ def describe_inputs(context: RolloutContext) -> dict[str, Any]:
             tasks[f"the {kind} tasks of `{env.name}`"] = {"from": where, "count": len(own), "hash": tasks_digest(own)}
             data |= {where: files_digest([Path(where)])} if where not in data and Path(where).is_file() else {}
     files = [Path(path) for path in _python_files(context.recipe.model_dump(mode="json"))]
-    return {"tasks": tasks, "data": data, "code": {str(path): files_digest([path]) for path in files if path.is_file()}}
+    code = {str(path): files_digest([path]) for path in files if path.is_file()}
+    model = context.recipe.model.name
+    weights = files_digest(weight_files(model)) if Path(model).is_dir() else None
+    return {"tasks": tasks, "data": data, "code": code, "weights": weights, "readers": READERS}
+
+
+def _check_tools(run: RunFolder, context: RolloutContext, observer: Observer) -> None:
+    """The model has learned their names, so a change of those is refused. Other wording may be a repair."""
+    saved = read_json(run.path / TOOLS_FILE)
+    knows_arguments = is_read_as_today(read_json(run.path / INPUTS_FILE))
+
+    def signatures(tools: list[ToolSchema]) -> set[str]:
+        functions = [tool["function"] for tool in tools]
+        arguments = [sorted(each["parameters"].get("properties", ())) * knows_arguments for each in functions]
+        return {f"{each['name']}({', '.join(own)})" for each, own in zip(functions, arguments, strict=True)}
+
+    for env in (each for each in context.envs if each.name in saved):
+        then, now = saved[env.name]["tools"], env.interface()["tools"]
+        gone, new = signatures(then) - signatures(now), signatures(now) - signatures(then)
+        if (gone or new) and (knows_arguments or not env.spec.tasks.expects_calls):
+            changes = [f"\n  {how}: {', '.join(sorted(own)[:5])}" for how, own in (("gone", gone), ("new", new)) if own]
+            raise InputError(f"The tools differ from those of {run.path}:{''.join(changes)}\n{_anew(run)}")
+        if json.loads(json.dumps(now)) != then:
+            observer.warn(f"The tools' schemas have changed since {run.path} last trained.")
+
+
+def _anew(run: RunFolder) -> str:
+    return f"Restore it, or start a new run from this one's weights: --set model={run.newest_model() or run.last}"
 
 
 def check_inputs(run: RunFolder, now: dict[str, Any], observer: Observer, remedy: str = "") -> None:
@@ -121,13 +155,15 @@ def check_inputs(run: RunFolder, now: dict[str, Any], observer: Observer, remedy
         if (old := then["tasks"].get(name, new))["hash"] == new["hash"]:
             continue
         how = f"were {old['count']:,}, are {new['count']:,}" if old["count"] != new["count"] else "edited or reordered"
-        if is_untouched(new["from"]):
+        is_unknown = not (is_read_as_today(then) or new["from"] in now["data"]) and old["count"] == new["count"]
+        if is_untouched(new["from"]) or is_unknown:
             observer.warn(f"This version of toolrl reads {new['from']} differently, so {name} have changed ({how}).")
         else:
             changes.append(f"\n  {name}, from {new['from']}: {how}")
+    if then.get("weights") not in (None, now["weights"]):
+        changes.append("\n  the weights of the model that it started from")
     if changes:
-        anew = f"Restore it, or start a new run from this one's weights: --set model={run.path}/checkpoints/step-N"
-        raise InputError(f"The data differs from that of {run.path}:{''.join(changes)}\n{remedy or anew}")
+        raise InputError(f"The data differs from that of {run.path}:{''.join(changes)}\n{remedy or _anew(run)}")
     for path, digest in now["code"].items():
         if then["code"].get(path, digest) != digest:
             observer.warn(f"{path} has changed since this run last trained.")

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import hmac
 import itertools
+import json
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.types import ASGIApp
 
 from toolrl.chat.calls import LLAMA_JSON
@@ -19,6 +19,7 @@ from toolrl.chat.transcript import Transcript
 from toolrl.endpoint.app import listening, make_app
 from toolrl.endpoint.exchange import ApiError, Exchange, Reply
 from toolrl.endpoint.histories import Histories
+from toolrl.endpoint.local_only import LocalOnly
 from toolrl.endpoint.parameters import unsupported
 from toolrl.engines.base import Engine, GenerationRequest
 from toolrl.episode import ChatRequest, Turn
@@ -28,13 +29,23 @@ from toolrl.modeling.source import ModelSource
 from toolrl.recipe.load import load_recipe, read_recipe
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.replies import Draft
-from toolrl.runs.folder import find_checkpoint
+from toolrl.runs.names import find_checkpoint
 from toolrl.runs.observer import Observer
 from toolrl.runs.trust import require_trust
 from toolrl.runtime.event_loop import EventLoopThread
 from toolrl.runtime.http import is_loopback
 
 _DEFAULT_MAX_TOKENS, _TOKENS_A_PIECE, _CONVERSATIONS_KEPT = 1024, 8, 256
+_MOST_CHARACTERS_A_TOKEN = 32  # on average, over a whole prompt
+
+
+def _without_oldest(request: ChatRequest) -> ChatRequest | None:
+    """Less the oldest quarter of its exchanges. None if there is only one."""
+    starts = [n for n, message in enumerate(request.messages) if message["role"] == "user"]
+    if len(starts) < 2:
+        return None
+    kept = request.messages[starts[max(1, len(starts) // 4)] :]
+    return replace(request, messages=request.messages[: starts[0]] + kept)
 
 
 def _text_so_far(draft: Draft) -> str:
@@ -57,11 +68,21 @@ class ModelBackend:
         self._histories = Histories[tuple[Transcript, Turn]](_CONVERSATIONS_KEPT)
         self._places = asyncio.Semaphore(context.recipe.generation.max_batch or engine.max_batch)
         self._numbers = itertools.count()
+        self._open: dict[int, Exchange] = {}
+        self._refusal: ApiError | None = None
+
+    async def shut_down(self) -> None:
+        """Each open request gets an error that its client can read, and retry elsewhere."""
+        self._refusal = ApiError("The server is shutting down.", code="server_shutdown", status=503)
+        for exchange in self._open.values():
+            exchange.events.put_nowait(self._refusal)
 
     def refused(self, error: ApiError) -> None:
         pass
 
     def submit(self, exchange: Exchange) -> None:
+        if self._refusal:
+            raise self._refusal
         if others := exchange.request.sampling.keys() - {"temperature", "top_p", "seed"}:
             raise unsupported(min(others), "It samples by `temperature` and `top_p` alone.")
         loop = asyncio.get_running_loop()
@@ -81,7 +102,25 @@ class ModelBackend:
             loop.call_soon_threadsafe(exchange.events.put_nowait, event)
 
         work = self._engine_loop.start(answer())
-        exchange.received.add_done_callback(lambda _: work.cancel())
+        self._open[id(exchange)] = exchange
+        exchange.received.add_done_callback(lambda _: (work.cancel(), self._open.pop(id(exchange))))
+
+    def _fitting(self, request: ChatRequest) -> tuple[ChatRequest, Transcript]:
+        """A text that can't fit is not even tokenized, as that would hold up every client."""
+        limit = self._context.max_context
+        room = limit - min(request.max_tokens or self._context.recipe.generation.max_new_tokens, limit // 2)
+        while True:
+            size = len(json.dumps([request.messages, request.tools, request.schema], ensure_ascii=False))
+            transcript = self._transcript(request) if size < _MOST_CHARACTERS_A_TOKEN * limit else None
+            shorter = _without_oldest(request) if request.truncates else None
+            if transcript and (len(transcript.ids) <= room or not shorter):
+                return request, transcript
+            if not shorter:
+                message = (
+                    f"The model's maximum context length is {limit} tokens, and the request is {size:,} characters."
+                )
+                raise ApiError(message, "messages", "context_length_exceeded")
+            request = shorter
 
     def _transcript(self, request: ChatRequest) -> Transcript:
         if found := self._histories.find(request):
@@ -105,7 +144,8 @@ class ModelBackend:
         return replace(found, temperature=0.0) if is_greedy else replace(found, top_p=sampling["top_p"])
 
     async def _reply(self, request: ChatRequest, say: Callable[[str], object]) -> Reply:
-        chat, transcript = self._context.chat, self._transcript(request)
+        chat = self._context.chat
+        request, transcript = self._fitting(request)
         draft, said = Draft(chat, self._engine, self._generation(request, transcript.ids), request, [], []), ""
         is_constrained = bool(request.required or (request.schema and not request.tools))
         say("")
@@ -127,9 +167,9 @@ class ModelBackend:
         return Reply(turn, secrets.token_hex(), draft.cached_tokens)
 
 
-def _open_context(checkpoint: str | Path, overrides: Sequence[str], trust: bool) -> RolloutContext:
+def _open_context(checkpoint: str | Path, overrides: Sequence[str], trust: bool, observer: Observer) -> RolloutContext:
     """Of the model's recipe, only how it samples is used. No tool, agent or task file is opened."""
-    found = find_checkpoint(checkpoint)
+    found = find_checkpoint(checkpoint, observer)
     if found.recipe:
         recipe = load_recipe(found.recipe, overrides, check_files=False)
         own = load_recipe(found.recipe, check_files=False)
@@ -157,9 +197,10 @@ def serve_model(
         raise InputError(
             f"Anyone who can reach {host} could use the model. Give it a key, with --api-key-env VARIABLE."
         )
-    context = _open_context(checkpoint, overrides, trust)
+    observer = observer or Observer()
+    context = _open_context(checkpoint, overrides, trust, observer)
     with contextlib.ExitStack() as stack:
-        engine = stack.enter_context(open_sampler(context, observer or Observer())).engine
+        engine = stack.enter_context(open_sampler(context, observer)).engine
         engine.keep_prompts(_CONVERSATIONS_KEPT)
         # A forward pass holds up its loop, so connections are served on another.
         backend = ModelBackend(context, engine, stack.enter_context(contextlib.closing(EventLoopThread())))
@@ -171,7 +212,6 @@ def serve_model(
             return backend
 
         app: ASGIApp = make_app(backend_for, Path(checkpoint).name or "toolrl")
-        if not key and ":" not in host:  # or a web page could reach it, by pointing its own name at this machine
-            app = TrustedHostMiddleware(app, ["localhost", "127.0.0.1", host])
         stack.callback(lambda: http.wait_for(opened.aclose()))
-        yield http.wait_for(opened.enter_async_context(listening(app, host, port)))
+        stack.callback(lambda: http.wait_for(backend.shut_down()))
+        yield http.wait_for(opened.enter_async_context(listening(app if key else LocalOnly(app), host, port)))

@@ -19,15 +19,22 @@ _FLOAT = re.compile(r"[-+]?(((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?
 _STANDARD_TAG = re.compile(r"tag:yaml.org,2002:(str|map|seq)")
 
 
+class _TooLarge(Exception):
+    """It has more values than the limit."""
+
+
 class _Loader(yaml.SafeLoader):
     """Leaves plain scalars untagged: YAML 1.1 would read `no` as false, `010` as 8 and `1e-5` as text."""
 
-    _composed = 0
+    def __init__(self, text: str, most_values: int) -> None:
+        super().__init__(text)
+        self._most_values = most_values
+        self._composed = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._composed += 1
-        if self._composed > 2 * MOST_VALUES or (self._composed > MOST_VALUES and isinstance(index, int)):
-            raise ValueError(f"it holds over {MOST_VALUES:,} values")
+        if self._composed > self._most_values * (1 if isinstance(index, int) else 2):
+            raise _TooLarge
         return super().compose_node(parent, index)
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
@@ -51,14 +58,18 @@ class Document:
     lines: dict[Place, int] = field(default_factory=dict)
     typed: dict[Place, str] = field(default_factory=dict)
     """The text of each value that was read as a number or a bool, for keys that turn out to want text."""
+    _scale: int = 1
     _count: int = 0
     _characters: int = 0
 
     @classmethod
-    def parse(cls, text: str, source: str) -> "Document":
-        document = cls(source)
+    def parse(cls, text: str, source: str, scale: int = 1) -> "Document":
+        """`scale` multiplies the limits on its size, which suit a recipe."""
+        document = cls(source, _scale=scale)
         try:
-            root = yaml.compose(text, _Loader)
+            root = _Loader(text, scale * MOST_VALUES).get_single_node()
+        except _TooLarge:
+            raise InputError(f"{source}: it holds over {scale * MOST_VALUES:,} values, which is the limit.") from None
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
             hint = " Indent with spaces." if "\\t" in str(error.problem) else ""
@@ -76,14 +87,14 @@ class Document:
 
     def _add_text(self, node: yaml.Node) -> None:
         self._characters += len(node.value)
-        if self._characters > MOST_CHARACTERS:
-            raise self._error(node.start_mark.line, f"over {MOST_CHARACTERS:,} characters, once aliases are expanded.")
+        if self._characters > (most := self._scale * MOST_CHARACTERS):
+            raise self._error(node.start_mark.line, f"over {most:,} characters, once aliases are expanded.")
 
     def _read(self, node: yaml.Node, place: Place, depth: int = 0) -> Any:
         line = node.start_mark.line
         self._count += 1
-        if self._count > MOST_VALUES or depth > DEEPEST:
-            raise self._error(line, f"over {MOST_VALUES:,} values or {DEEPEST} levels, once aliases are expanded.")
+        if self._count > (most := self._scale * MOST_VALUES) or depth > DEEPEST:
+            raise self._error(line, f"over {most:,} values or {DEEPEST} levels, once aliases are expanded.")
         self._add_text(node)
         if node.tag and not _STANDARD_TAG.fullmatch(node.tag):
             raise self._error(line, f"YAML tags such as {node.tag} are not supported. Put quotes around text.")

@@ -1,10 +1,12 @@
 """`toolrl serve --model`, through the official client, which is made to check every field of what it gets."""
 
+import asyncio
 import json
 import re
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -229,3 +231,70 @@ def test_the_command_serves_with_a_key_and_ends_on_a_signal(plain_model, monkeyp
         finally:
             server.send_signal(signal.SIGTERM)
         assert server.wait(30) == 0
+
+
+def post(client, route="chat/completions", headers=None, **body):
+    return httpx.post(f"{client.base_url}{route}", content=json.dumps(body), headers=headers, timeout=60)
+
+
+def test_without_a_key_no_web_page_and_no_other_host_is_answered(random):
+    for headers, status in ({"Origin": "https://a.example"}, 403), ({"Host": "host.docker.internal"}, 400):
+        reply = post(random, headers=headers | {"Content-Type": "text/plain"}, messages=ASKED)
+        assert reply.status_code == status and "--api-key-env" in reply.json()["error"]["message"]
+    assert post(random, headers={"Origin": "http://localhost:3000"}, messages=ASKED, max_tokens=1).status_code == 200
+
+
+def test_a_chain_of_definitions_and_a_huge_prompt_are_refused_before_any_work(random, monkeypatch):
+    chain = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(1000)} | {"d1000": {}}
+    schema = {"type": "object", "properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": chain}
+    form = {"type": "json_schema", "json_schema": {"name": "deep", "schema": schema}}
+    assert "levels deep" in post(random, messages=ASKED, response_format=form).json()["error"]["message"]
+    tool = {"type": "function", "function": {"name": "deep", "parameters": schema}}
+    assert post(random, messages=ASKED, tools=[tool], tool_choice="required", max_tokens=9).status_code in (200, 400)
+    monkeypatch.setattr(ChatFormat, "encode", None)
+    reply = post(random, messages=[{"role": "user", "content": "word " * 780_000}])
+    assert reply.json()["error"]["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        {"tools": [{"type": "function", "function": PICK["function"] | {"name": "calculator", "strict": True}}]},
+        {
+            "tools": [tiny.CALCULATOR, PICK],
+            "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [PICK]}},
+        },
+    ],
+)
+def test_a_strict_tool_and_allowed_tools_hold_a_model_that_would_call_otherwise(taught, terms, monkeypatch):
+    habit = ChatFormat.render
+    monkeypatch.setattr(ChatFormat, "render", lambda self, said, tools, **o: habit(self, said, [tiny.CALCULATOR], **o))
+    reply = chat(taught, False, messages=ASKED, parallel_tool_calls=False, max_tokens=150, **terms)
+    (made,) = reply.choices[0].message.tool_calls
+    assert json.loads(made.function.arguments)["size"] in ("s", "m")
+
+
+def test_a_set_in_a_schema_that_is_not_strict_and_truncation_are_taken(random):
+    schema = {"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True, "maxItems": 2}
+    for strict, status in (False, 200), (True, 400):
+        form = {"type": "json_schema", "json_schema": {"name": "set", "schema": schema, "strict": strict}}
+        assert post(random, messages=ASKED, response_format=form).status_code == status
+    long = [{"role": role, "content": "word " * 400} for _ in range(40) for role in ("user", "assistant")] + ASKED
+    for truncation, status in ("disabled", 400), ("auto", 200):
+        reply = post(random, "responses", input=long, truncation=truncation, max_tool_calls=2, max_output_tokens=1)
+        assert reply.status_code == status
+
+
+def test_a_request_in_flight_at_the_end_gets_an_error_that_it_can_read(plain_model, monkeypatch):
+    begun = threading.Event()
+
+    async def never(self, request):
+        begun.set()
+        await asyncio.sleep(60)
+
+    monkeypatch.setattr(LocalEngine, "generate", never)
+    with ThreadPoolExecutor() as pool:
+        with serve_model(plain_model, overrides=["model.dtype=float32"]) as url:
+            reply = pool.submit(post, client_of(url), messages=ASKED)
+            assert begun.wait(30)
+        assert (reply.result().status_code, reply.result().json()["error"]["code"]) == (503, "server_shutdown")

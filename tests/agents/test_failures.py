@@ -112,3 +112,57 @@ def test_a_prompt_reaches_a_command_as_text(project):
         with_agent(project, source, command=[sys.executable, "agent.py", *words])
         assert project.play(["7"], env={"tasks": tasks})[0].state == state
     assert not (project.folder / "hit").exists()
+
+
+@pytest.mark.parametrize("prompt", ["--log=notes.txt", "-3+7?", "-h"])
+def test_a_prompt_never_becomes_an_option_of_the_command(project, prompt):
+    source = """
+    import argparse
+    parser = argparse.ArgumentParser()
+    parser.add_argument("prompt")
+    parser.add_argument("--log", type=argparse.FileType("w"))
+    text = parser.parse_args().prompt
+    ask([user(text)])
+    print(text)
+    """
+    with_agent(project, source, command=["python", "agent.py", "{prompt}"])
+    notes = project.write("notes.txt", "Keep.")
+    tasks = project.tasks([{"prompt": each, "answer": 1} for each in (prompt, "b", "c")])
+    (episode,) = project.play(["1"], env={"tasks": tasks})
+    assert (episode.answer, notes.read_text()) == (prompt, "Keep.")
+
+
+def test_an_agent_that_caches_the_models_replies_is_stopped_at_once_and_named(sums):
+    source = """
+    import shelve
+    def run(prompt):
+        with shelve.open("cache") as cache:
+            if prompt not in cache:
+                cache[prompt] = solve(prompt)
+            return cache[prompt]
+    """
+    with_agent(sums, source, workers=1)
+    with pytest.raises(toolrl.InputError, match="cache=False"):
+        sums.train("uncached")
+    sums.base["env"]["examples"] = [{"prompt": "Say 4.", "answer": "4"}]
+    sums.base["env"]["tasks"] = sums.tasks([{"prompt": f"New {n}", "answer": 4} for n in range(9)])
+    assert not toolrl.dry_run(sums.recipe()).has("error")
+    with pytest.raises(toolrl.InputError, match="cache=False"):
+        sums.train()
+    assert not (sums.folder / "run").exists()
+
+
+def test_results_are_read_by_schema_and_shown_in_the_order_of_their_calls(project):
+    source = """
+    def run(prompt):
+        messages = [user(prompt), reply := ask([user(prompt)], temperature=0)]
+        calls = [*enumerate(reply.get("tool_calls") or ())][::-1]
+        said = [{"role": "tool", "tool_call_id": c["id"], "content": f"R{n}"} for n, c in calls]
+        return ask(messages + said)["content"]
+    """
+    (episode,) = with_agent(project, source).play(
+        [call("calculator", expression="1") + call("calculator", expression=2), "7"]
+    )
+    assert [each["content"] for each in episode.turns[1].request.messages[2:]] == ["R0", "R1"]
+    assert [each.succeeded for each in episode.tool_calls] == [True, False]
+    assert any("The agent sets temperature." in each.message for each in toolrl.dry_run(project.recipe()).findings)

@@ -43,6 +43,8 @@ def test_a_sound_run_sets_off_none(seed):
     [
         ("reward_without_accuracy", lambda step: {"accuracy": 0.0}),
         ("calls_collapse", lambda step: {"call_rate": float(step < 20)}),
+        ("cut_offs_rise", lambda step: {"cut_off_rate": float(step > 1)}),
+        ("reward_ignores_check", lambda step: {"checked_pairs": 8, "right_preferred": 4}),
         ("calls_run_away", lambda step: {"calls": step / 5, "accuracy": 0.2, "reward": 0}),
         ("entropy_collapse", lambda step: {"flat_share": 0.9, "accuracy": 0.2, "reward": 0}),
         ("flat_groups", lambda step: {"flat_share": 1.0} if step < 9 else {}),

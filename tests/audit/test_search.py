@@ -3,6 +3,7 @@
 import pytest
 
 import toolrl
+from tests.support.recipes import public_data
 
 PARTS = '''
 import json, random, re
@@ -109,3 +110,27 @@ def test_a_sound_world_and_a_balanced_choice_are_left_in_peace(project):
     assert warnings(project, world("Desk")) == []
     verdicts = {"tasks": {"generator": "parts.py:verdicts", "count": 280}, "tools": ["parts.py:parity"], "examples": []}
     assert warnings(project, verdicts) == []
+
+
+@pytest.mark.parametrize(
+    ("case", "found"),
+    [
+        ("empty-rows", ["returns no rows"]),
+        ("visible-test", ["a number from the prompt"]),
+        ("sound-shuffled-choices", []),
+    ],
+)
+def test_an_empty_result_and_a_visible_test_are_caught_and_shuffled_choices_are_not(plain_model, case, found):
+    recipe = toolrl.load_recipe(public_data(f"../cases/rewards/{case}/recipe.yaml"), [f"model={plain_model}"])
+    said = [each.message for each in toolrl.dry_run(recipe).findings if each.level != "info"]
+    assert len(said) == len(found) and all(words in message for words, message in zip(found, said, strict=True))
+
+
+def test_choices_whose_first_is_always_right_are_caught(project):
+    names = ["Ash", "Birch", "Cedar", "Elm", "Fir", "Oak", "Pine"]
+    rows = [
+        {"prompt": f"Of {names[n % 7]} or {names[n % 7 - 1]}, which is the best for job {n}?", "answer": names[n % 7]}
+        for n in range(60)
+    ]
+    said = [each.message for each in warnings(project, {"tasks": project.tasks(rows), "examples": []})]
+    assert any("by its place in the prompt" in message for message in said)

@@ -125,3 +125,49 @@ def test_a_refusal_is_no_wrong_answer_and_shows_no_part_of_a_key(recipe, monkeyp
     refusal = 400, {}, f"string too long{' ' * 250}{'k' * 100}"
     with web_server(lambda *_: refusal) as (url, _), pytest.raises(toolrl.WorkError, match=r"too long +\$\{KEY}"):
         toolrl.evaluate(toolrl.Endpoint(url=url, model="m", api_key="${KEY}"), recipe)
+
+
+def measured(recipe, answer):
+    with web_server(answer) as (url, seen):
+        return toolrl.evaluate(toolrl.Endpoint(url=url, model="m", retries=0), recipe), seen
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "reason"),
+    [
+        (400, {"type": "exceed_context_size_error", "message": "It exceeds the available size."}, "context_full"),
+        (400, {"message": "Trop long."}, "context_full"),
+        (500, {"message": "Failed to parse input."}, "env_crashed"),
+    ],
+)
+def test_a_request_that_is_too_much_for_the_server_is_wrong_and_not_left_out(recipe, status, error, reason):
+    def answer(request, number):
+        asked = request.body["messages"][0]["content"]
+        if "?" not in asked:
+            return completion("Yes.")
+        return (status, {}, {"error": error}) if re.search(r"\b1\d plus", asked) else solver()(request, number)
+
+    result, _ = measured(recipe, answer)
+    assert result.metrics["accuracy"].mean == 0.5 and result.stop_reasons[reason] == 10
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        (400, {}, [{"error": {"message": 'Invalid JSON payload received. Unknown name "seed": Cannot find field.'}}]),
+        (422, {}, {"detail": [{"type": "extra_forbidden", "loc": ["body", "seed"]}]}),
+    ],
+)
+def test_a_server_that_takes_no_seed_and_signs_its_calls_is_measured(recipe, refusal):
+    signature = {"extra_content": {"google": {"thought_signature": "c2ln"}}}
+
+    def answer(request, number):
+        sent = [call for message in request.body["messages"] for call in message.get("tool_calls", ())]
+        if "seed" in request.body or any(call | signature != call for call in sent):
+            return refusal
+        reply = solver()(request, number)
+        for call in reply["choices"][0]["message"]["tool_calls"] or ():
+            call |= signature
+        return reply
+
+    assert measured(recipe, answer)[0].metrics["accuracy"].mean == 1

@@ -39,7 +39,7 @@ def test_it_shows_results_curves_findings_and_episodes_as_text(sums):
     assert sums.run("report", run, other, "--out", "report.html").returncode == 0
     with opened(sums.folder / "report.html") as page:
         expect(page.locator(".big")).to_have_count(2)
-        expect(page.locator("canvas")).to_have_count(6)
+        expect(page.locator("canvas")).to_have_count(8)
         expect(page.locator("main")).to_contain_text("measured with different tasks")
         expect(page.locator(".finding").first).to_contain_text("constant_answer")
         page.get_by_label("Kind").select_option("Training")

@@ -6,7 +6,7 @@ import pytest
 
 import toolrl
 from tests.support.recipes import call
-from tests.support.servers import free_port, listening, running_children
+from tests.support.servers import free_port, listening, running_children, web_server
 from toolrl.envs.environment import open_environments
 from toolrl.episode import ToolCall
 from toolrl.errors import InputError
@@ -87,3 +87,47 @@ def test_an_http_server_that_restarts_is_found_again(project):
 def test_a_server_that_does_not_start_is_explained(project, command, cause):
     with pytest.raises(InputError, match=f"(?s)can't be used.*{cause}"):
         project.calls({"type": "mcp", "command": command}, "7")
+
+
+def legacy_server(fault):
+    """One of the kind that has sessions. `fault` may answer a call in its place, given the call's number."""
+    calls, sessions = [], []
+
+    def answer(request, number):
+        message = request.body if request.method == "POST" else {}
+        method, headers = message.get("method"), {"Content-Type": "application/json"}
+        if method == "initialize":
+            sessions.append(number)
+            headers["Mcp-Session-Id"] = str(number)
+            result = {
+                "protocolVersion": "2025-06-18",
+                "capabilities": {"tools": {}},
+                "serverInfo": {"name": "old", "version": "1"},
+            }
+        elif method == "tools/list":
+            schema = {"type": "object", "properties": {"name": {"type": "string", "pattern": r"^\p{L}+$"}}}
+            result = {"tools": [{"name": "look", "inputSchema": schema, "annotations": {"readOnlyHint": True}}]}
+        elif method == "tools/call":
+            calls.append(message)
+            if failed := fault(len(calls)):
+                return failed
+            result = {"content": [{"type": "text", "text": "1 found, for Åse"}], "structuredContent": {"room": 1}}
+        else:
+            return (202 if message and "id" not in message else 405), {}, ""
+        return 200, headers, {"jsonrpc": "2.0", "id": message["id"], "result": result}
+
+    return web_server(answer), calls, sessions
+
+
+@pytest.mark.parametrize(("status", "sessions_opened"), [(400, 2), (429, 1), (502, 1), (503, 1)])
+def test_a_lost_session_and_a_busy_server_are_tried_again(project, status, sessions_opened):
+    server, calls, sessions = legacy_server(lambda number: number == 1 and (status, {}, "no"))
+    with server as (url, _):
+        (made,) = project.calls({"type": "mcp", "url": url}, call("look", name="Åse"))
+    assert made.result == '1 found, for Åse\n{"room": 1}' and (len(calls), len(sessions)) == (2, sessions_opened)
+
+
+def test_a_server_that_stays_busy_is_the_worlds_fault(project):
+    with legacy_server(lambda number: (503, {}, ""))[0] as (url, _):
+        (episode,) = project.play([call("look"), "7"], env={"tools": [{"type": "mcp", "url": url}]})
+    assert "HTTP 503" in episode.unscored

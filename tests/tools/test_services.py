@@ -12,7 +12,7 @@ from tests.tools.test_mcp import STDIO
 from toolrl.chat.format import ChatFormat
 from toolrl.episode import ToolCall
 from toolrl.recipe.starter import Ingredients, from_ingredients
-from toolrl.runtime.resources import Secrets
+from toolrl.runtime.secrets import Secrets
 from toolrl.tools.mcp import result_text
 
 

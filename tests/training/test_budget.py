@@ -12,7 +12,7 @@ from tests.training.test_references import with_references
 from toolrl.evaluation.evaluate import Evaluation
 from toolrl.evaluation.metrics import Estimate
 from toolrl.recipe.load import dump_recipe
-from toolrl.runs.folder import find_checkpoint
+from toolrl.runs.names import find_checkpoint
 from toolrl.runs.resume import with_saved_settings
 from toolrl.training import budget, monitor
 

@@ -1,6 +1,7 @@
 """On-policy distillation: `env.teacher`, and the merges that use it."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -128,3 +129,19 @@ def test_a_teacher_with_other_ids_is_refused_and_other_stops_are_named(sums):
     assert any(
         each.level == "warning" and "ends a turn on <|im_end|>, <|im_start|>" in each.message for each in findings
     )
+
+
+def test_a_distillation_is_reused_only_for_the_same_weights(sums):
+    def merged():
+        shutil.rmtree(sums.folder / "all", ignore_errors=True)
+        made = toolrl.merge([sums.folder / "a", sums.folder / "b"], sums.folder / "all", "distill")
+        return load_file(made.path / "model.safetensors")["model.norm.weight"]
+
+    sums.base["eval"] = {"set_aside": False, "tasks": 2}
+    for name in "ab":
+        sums.train(name, env={"name": name}, train={"steps": 1})
+    first = merged()
+    assert torch.equal(merged(), first) and len([*sums.folder.glob("all-distill*")]) == 1
+    shutil.rmtree(sums.folder / "a")
+    sums.train("a", env={"name": "a"}, train={"steps": 1, "seed": 5})
+    assert not torch.equal(merged(), first)

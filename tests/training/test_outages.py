@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ import torch
 
 import toolrl
 from tests.kills import kill_and_resume
+from tests.outages import broken_runs
 from tests.support.recipes import Listener, call
 from tests.support.servers import completion, running_children, web_server
 from tests.tools.test_mcp import STDIO
@@ -187,3 +189,79 @@ def test_a_wild_learning_rate_and_another_trainers_keys_are_named(project):
 @pytest.mark.slow
 def test_a_run_with_a_warm_start_that_is_killed_at_random_resumes_exactly(project):
     assert len(kill_and_resume(project, 3)) == 3
+
+
+@pytest.mark.slow
+def test_100_outages_across_all_phases_change_no_weight_and_no_result(sums):
+    assert broken_runs(sums, runs=20, moments=5) == ["waited", "waited", "waited", "resumed"] * 5
+
+
+def with_references(project):
+    project.write("tools.py", FLAKY)
+    reference = [{"name": "calculator", "arguments": {"expression": "2+2"}}]
+    rows = [{"prompt": f"Question {n}", "answer": 4, "reference": reference} for n in range(40)]
+    return {"tools": ["tools.py:calculator"], "tasks": project.tasks(rows) | {"reference": "reference"}}
+
+
+def test_references_wait_for_a_tool_that_refuses_connections(sums):
+    class Outage(Listener):
+        def begin(self, phase, total, done=0):
+            if phase == "Playing references":
+                threading.Timer(1.5, sums.write("down", "ConnectionRefusedError").unlink).start()
+
+    sums.train(env=with_references(sums), warm_start={"epochs": 1}, train={"steps": 0}, observer=(heard := Outage()))
+    assert [warning.partition(",")[0] for warning in heard.warnings] == ["Waiting for up to 300 s"]
+
+
+def test_an_outage_in_the_last_evaluation_is_never_recorded_even_after_a_resume(sums):
+    class Outage(Listener):
+        def begin(self, phase, total, done=0):
+            if phase == "Evaluating after":
+                sums.write("down", "RuntimeError")
+
+    sums.write("tools.py", FLAKY)
+    sections = {"env": {"tools": ["tools.py:calculator"]}, "train": {"patience": 0.2}, "eval": {"set_aside": False}}
+    for resume in (False, True):
+        with pytest.raises(toolrl.WorkError, match="the backend is away"):
+            sums.train(resume=resume, observer=Outage(), **sections)
+    assert [line["phase"] for line in sums.metrics(kind="eval")] == ["before"]
+    (sums.folder / "down").unlink()
+    assert sums.train(resume=True, **sections).after.metrics["tool_error_rate"].mean == 0
+
+
+def test_errors_that_read_alike_are_still_the_models_mistakes(sums):
+    source = 'def calculator(expression: str) -> int:\n    """Evaluate an arithmetic expression."""\n'
+    sums.write(
+        "tools.py", source + "    if expression != '9':\n        raise RuntimeError('there is no order ' + expression)"
+    )
+    tool = {"type": "function", "ref": "tools.py:calculator", "side_effects": True}
+    example = {"prompt": "Nine.", "calls": [{"name": "calculator", "arguments": {"expression": "9"}}], "answer": "9"}
+    sums.train(env={"tools": [tool], "examples": [example]}, train={"guidance": False, "patience": 0})
+    assert all(line["tool_error_rate"] > 0.5 and not line["unscored"] for line in sums.metrics())
+
+
+def test_a_task_whose_calls_always_get_a_503_is_left_out_and_stops_nothing(project):
+    def model(request, number):
+        said = request.body["messages"]
+        return completion("7") if said[1:] else completion(None, ("get", json.dumps({"q": said[0]["content"]})))
+
+    with (
+        web_server(lambda request, _: (503, {}, "") if "is+5+" in request.path else "7") as (api, _),
+        web_server(model) as (url, _),
+    ):
+        tool = {"type": "http", "name": "get", "url": api, "arguments": {"q": "string"}, "retries": 0}
+        recipe = project.recipe(env={"tools": [tool], "eval_tasks": project.base["env"]["tasks"]})
+        result = toolrl.evaluate(toolrl.Endpoint(url=url, model="m"), recipe)
+    assert result.metrics["unscored_rate"].mean == 1 / 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_a_signal_to_a_pipeline_saves_the_run_though_its_reader_is_gone(sums, number):
+    command = [sys.executable, "-m", "toolrl", "train", sums.recipe(train={"steps": 999}), "--out", sums.folder / "run"]
+    heed = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, preexec_fn=heed) as process:
+        wait_until(lambda: RunFolder(sums.folder / "run").metrics("train"))
+        process.stdout.close()
+        process.send_signal(number)
+    assert process.returncode == 130 and list(RunFolder(sums.folder / "run").checkpoints()) == [len(sums.metrics())]

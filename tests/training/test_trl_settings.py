@@ -1,13 +1,13 @@
 import dataclasses
 
 import pytest
-import torch
 from trl import GRPOConfig
 
 import toolrl
-from tests.support.recipes import Listener
-from tests.training.test_run import weights
+from toolrl.recipe.load import dump_recipe
 from toolrl.recipe.trl_settings import RL_KEYS
+from toolrl.runs.migrate import HEADER
+from toolrl.yaml_document import Document, to_yaml
 
 UNUSED = {
     "shuffle_dataset": False,
@@ -15,30 +15,36 @@ UNUSED = {
     "importance_sampling_level": "sequence",
     "top_entropy_quantile": 0.2,
     "epsilon": 0.1,
+    "lr_scheduler_type": "reduce_lr_on_plateau",
 }
+TEACHER = {"teacher": "http://127.0.0.1:9"}
 
 
 def test_every_key_that_is_said_to_work_is_trls():
     assert set(RL_KEYS) <= {field.name for field in dataclasses.fields(GRPOConfig)}
 
 
-def test_keys_without_an_effect_load_with_a_warning_and_change_nothing(sums):
-    plain, odd = sums.train("plain"), sums.train("odd", observer=(listener := Listener()), train={"trl": UNUSED})
-    assert [key for key in UNUSED if not any(f"`train.trl.{key}` has no effect" in w for w in listener.warnings)] == []
-    torch.testing.assert_close(weights(odd.run / "final"), weights(plain.run / "final"), atol=0, rtol=0)
+@pytest.mark.parametrize("key", UNUSED)
+def test_a_key_without_an_effect_is_refused_with_the_reason(project, key):
+    with pytest.raises(toolrl.InputError, match=rf"train\.trl\.{key}: this would have no effect, as \w+"):
+        toolrl.load_recipe(project.recipe(train={"trl": {key: UNUSED[key]}}))
 
 
-@pytest.mark.parametrize(
-    ("sections", "unused"),
-    [
-        ({"train": {"max_staleness": 1, "trl": {"epsilon": 0.1, "beta": 0.1, "weight_decay": 0.1}}}, []),
-        ({"train": {"trl": {"lr_scheduler_type": "reduce_lr_on_plateau"}}}, ["train.trl.lr_scheduler_type"]),
-        (
-            {"warm_start": {"teacher": "http://127.0.0.1:9", "trl": {"max_grad_norm": 2, "padding_free": True}}},
-            ["warm_start.trl.padding_free"],
-        ),
-    ],
-)
-def test_the_dry_run_names_just_those(project, sections, unused):
-    findings = toolrl.dry_run(project.recipe(**sections)).findings
-    assert [each.message.split("`")[1] for each in findings if each.code == "unused_setting"] == unused
+def test_the_warm_start_takes_only_the_optimizers_keys(project):
+    assert toolrl.load_recipe(project.recipe(train={"max_staleness": 1, "trl": {"epsilon": 0.1}})).train.trl
+    assert toolrl.load_recipe(project.recipe(warm_start=TEACHER | {"trl": {"max_grad_norm": 2}})).warm_start.trl
+    with pytest.raises(toolrl.InputError, match=r"warm_start\.trl\.padding_free: this would have no effect"):
+        toolrl.load_recipe(project.recipe(warm_start=TEACHER | {"trl": {"padding_free": True}}))
+
+
+@pytest.mark.parametrize(("lora", "rates"), [(False, (3e-5, 1e-4)), (True, (3e-4, 5e-4))])
+def test_a_stored_run_loses_those_keys_and_keeps_the_rate_that_null_meant(project, lora, rates):
+    today = toolrl.load_recipe(project.recipe(model={"lora": lora}, warm_start=TEACHER))
+    stored = Document.parse(dump_recipe(today).removeprefix(HEADER), "stored").value
+    stored["train"] |= {"learning_rate": None, "trl": UNUSED | {"beta": 0.1}}
+    stored["warm_start"] |= {"learning_rate": None, "trl": {"padding_free": True}}
+    recipe = toolrl.load_recipe(project.write("stored.yaml", to_yaml(stored)))
+    assert (recipe.train.learning_rate, recipe.warm_start.learning_rate) == rates
+    assert (recipe.train.trl, recipe.warm_start.trl) == ({"beta": 0.1}, {})
+    with pytest.raises(toolrl.InputError, match="expected `auto` or a number"):
+        toolrl.load_recipe(project.recipe(train={"learning_rate": None}))

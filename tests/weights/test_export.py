@@ -2,8 +2,10 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
@@ -11,6 +13,9 @@ from transformers import AutoModelForCausalLM
 import toolrl
 from tests.support import tiny
 from tests.support.recipes import call
+from toolrl.modeling.source import ModelSource
+from toolrl.recipe.schema import ModelSpec
+from toolrl.weights.export.sentencepiece import add_sentencepiece
 
 WITHOUT_TOOLRL = """
 import json, sys
@@ -69,3 +74,25 @@ def test_what_cannot_be_exported_leaves_nothing_behind(project):
     assert "qwen3_coder" in toolrl.export(xml, project.folder / "out").commands["vllm"]
     with pytest.raises(toolrl.InputError, match="not an empty folder"):
         toolrl.export(xml, project.folder / "out")
+
+
+def test_ollama_gets_a_sentencepiece_models_own_tokenizer(project):
+    tokenizer = tiny.tokenizer()
+    tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer.backend_tokenizer.decoder = tokenizers.decoders.Metaspace()
+    base = Path(tiny.save(project.folder / "base", tiny.model(), tokenizer))
+    trained = tiny.save(project.folder / "trained", tiny.model(), tokenizer)
+    source, spec = ModelSource.find(trained), ModelSpec.model_construct(name=str(base), revision=None)
+    with pytest.raises(toolrl.InputError, match="split this model's text wrongly"):
+        add_sentencepiece(source, spec, project.folder)
+    (base / "tokenizer.model").write_bytes(b"pieces")
+    add_sentencepiece(source, spec, project.folder)
+    assert (project.folder / "tokenizer.model").read_bytes() == b"pieces"
+
+
+def test_the_modelfile_has_what_ollama_needs_to_prefer_it_to_the_jinja(project):
+    made = toolrl.export(project.base["model"]["name"], project.folder / "out", project.recipe(), format="ollama")
+    template = (made.path / "Modelfile").read_text()
+    assert all(
+        needed in template for needed in ('eq .Role "tool"', ".Tools", ".ToolCalls", "<think>{{ .Thinking }}</think>")
+    )

@@ -10,6 +10,7 @@ from typing import Any
 
 from toolrl.episode import ToolCall, ToolSchema, Turn
 from toolrl.tasks.python_calls import read_calls
+from toolrl.tasks.schemas import types_of
 
 OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
 OPEN_THINK, CLOSE_THINK = "<think>", "</think>"
@@ -105,11 +106,9 @@ def _python_body(text: str, start: int, tools: list[ToolSchema]) -> tuple[list[T
         raise BrokenCall(str(error)[:200]) from None
 
 
-def _typed_value(text: str, schema: Any) -> Any:
+def _typed_value(text: str, name: str, parameters: dict[str, Any]) -> Any:
     """XML holds only text, so the schema says whether `007` is meant as text."""
-    options = [schema, *schema.get("anyOf", [])] if isinstance(schema, dict) else []
-    kinds = [option.get("type") for option in options if isinstance(option, dict)]
-    kinds = [each for kind in kinds for each in (kind if isinstance(kind, list) else [kind])]
+    kinds = types_of(parameters.get("properties", {}).get(name), parameters)
     if "string" in kinds and not ("null" in kinds and text in ("null", "None")):
         return text
     try:  # the templates write these three as Python does
@@ -121,12 +120,12 @@ def _typed_value(text: str, schema: Any) -> Any:
 def _xml_body(text: str, start: int, tools: list[ToolSchema]) -> tuple[ToolCall, int]:
     if not (function := _FUNCTION.match(text, start)):
         raise BrokenCall("the call must start with <function=NAME>")
-    schemas = {tool["function"]["name"]: tool["function"]["parameters"].get("properties", {}) for tool in tools}
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
     arguments, position = {}, function.end()
     while parameter := _PARAMETER.match(text, position):
         if "\n<parameter=" in parameter[2]:
             raise BrokenCall("a parameter is not closed with </parameter>")
-        arguments[parameter[1]] = _typed_value(parameter[2], schemas.get(function[1], {}).get(parameter[1]))
+        arguments[parameter[1]] = _typed_value(parameter[2], parameter[1], schemas.get(function[1], {}))
         position = parameter.end()
     if not (end := _FUNCTION_END.match(text, position)):
         raise BrokenCall("expected <parameter=NAME>...</parameter> or </function>")

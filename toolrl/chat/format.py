@@ -47,7 +47,8 @@ class ChatFormat:
         tool_prompt: str | None = "full",
     ) -> None:
         """A `tool_prompt` of None keeps the one that a trained model's template was saved with, and its options."""
-        self.tokenizer, saved = tokenizer, tokenizer.chat_template
+        self.tokenizer = tokenizer
+        self.saved_template = saved = tokenizer.chat_template
         self.options = options or {}
         self._escaper = SpecialTokenEscaper(tokenizer)
         own = tokenizer.chat_template = templates.own_template(tokenizer)

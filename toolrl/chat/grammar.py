@@ -9,6 +9,7 @@ from toolrl.chat.calls import CLOSE_THINK
 from toolrl.chat.format import ChatFormat
 from toolrl.episode import ChatRequest, ToolCall, Turn
 from toolrl.errors import InputError
+from toolrl.tasks.schemas import is_too_deep
 
 _NAME, _ARGUMENTS = "zQ7nameQ7z", {"zQ7keyQ7z": 1}
 # With free whitespace, a model that doesn't want to write JSON writes spaces up to its cap.
@@ -45,13 +46,17 @@ def _json(schema: dict[str, Any], **options: Any) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": _SPACING | options})
 
 
-def _arguments(parameters: dict[str, Any]) -> str:
-    """A tool's schema is enforced as far as it can be. The agent checks the rest."""
+def _as_far_as_possible(schema: dict[str, Any], otherwise: dict[str, Any]) -> str:
+    """The agent checks what llguidance can't enforce, such as `uniqueItems`."""
     from llguidance import LLMatcher
 
+    rule = _json(schema, lenient=True, coerce_one_of=True)
+    return _json(otherwise) if is_too_deep(schema) or LLMatcher.validate_grammar(f"start: {rule}") else rule
+
+
+def _arguments(parameters: dict[str, Any]) -> str:
     closed = {"additionalProperties": False} if "properties" in parameters else {}
-    rule = _json(closed | parameters | {"type": "object"}, lenient=True, coerce_one_of=True)
-    return _json({"type": "object"}) if LLMatcher.validate_grammar(f"start: {rule}") else rule
+    return _as_far_as_possible(closed | parameters | {"type": "object"}, {"type": "object"})
 
 
 def _calls(chat: ChatFormat, request: ChatRequest) -> tuple[str, bool]:
@@ -88,7 +93,7 @@ def grammar_for(chat: ChatFormat, request: ChatRequest) -> Grammar:
     if request.required:
         rules, is_whole = _calls(chat, request)
     else:
-        rules, is_whole = f"start: GAP? answer\nanswer: {_json(request.schema or {})}", True
+        rules, is_whole = f"start: GAP? answer\nanswer: {_as_far_as_possible(request.schema or {}, {})}", True
     tokenizer = _tokenizer(chat)
     matcher = LLMatcher(tokenizer, rules + "\nGAP: /[ \\n]{1,2}/", log_level=0)
     if matcher.is_error():

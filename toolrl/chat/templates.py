@@ -66,6 +66,12 @@ def with_tool_prompt(template: str, tool_prompt: str) -> str:
     return "".join([*lines, _SHORT_TOOLS, _END_OF_DEFAULTS, template])
 
 
+def saved_tool_prompt(tokenizer: Any) -> str:
+    """The one that a model was trained with, as `with_tool_prompt` recorded it."""
+    found = re.search(r"set toolrl_tool_prompt = '(\w+)'", str(tokenizer.chat_template))
+    return found[1] if found else "full"
+
+
 def with_toolrl_format(template: str | None, render_with: Callable[[str], Render]) -> str:
     template = template or _FOR_BASE_MODELS
     try:

@@ -18,16 +18,20 @@ def check_disk(context: RolloutContext, run: RunFolder) -> list[Finding]:
     recipe, train, saved = context.recipe, context.recipe.train, run.checkpoints()
     if (done := max(saved, default=0)) >= train.most_steps and train.steps:
         return []
+    if train.keep_checkpoints and len(saved) > train.keep_checkpoints:  # pruning them makes the room
+        return []
     size = trained_parameters(recipe, Shape.of(context.source.config)) * _BYTES_A_PARAMETER
     free = shutil.disk_usage(next(each for each in (run.path, *run.path.absolute().parents) if each.exists())).free
-    warm = size / 3 * (recipe.warm_start is not None and not run.warm_start.exists())
-    if free < (least := size * (1 if saved else 2) + warm + _FOR_THE_REST):
+    weights = size / 3
+    beside = weights * ((recipe.warm_start is not None and not run.warm_start.exists()) + (not run.best.exists()))
+    if free < (least := size * (1 if saved else 2) + beside + _FOR_THE_REST):
+        remedy = "set `train.keep_checkpoints: 1`" if len(saved) > 1 else "choose another --out, or set `model.lora`"
         raise InputError(
             f"{run.path} has {free / 1e9:.2f} GB free, and the run's checkpoints need {least / 1e9:.2f} GB. "
-            "Free some room, choose another --out, or set `model.lora: true`."
+            f"Free some room, or {remedy}."
         )
-    count = min((train.most_steps - done) // train.save_every, train.checkpoints_kept or train.most_steps) + 2
-    if free < count * size + warm:
+    count = min((train.most_steps - done) // train.save_every, train.keep_checkpoints or train.most_steps) + 3
+    if train.keeps_several and free < count * size + beside:
         message = f"{count} checkpoints of {size / 1e9:.2f} GB won't fit in the {free / 1e9:.2f} GB that is free."
         return [Finding("disk", "warning", f"{message} Set `train.keep_checkpoints`.")]
     return []

@@ -9,6 +9,7 @@ from toolrl.checks.audit.run import audit
 from toolrl.checks.duration import estimate_seconds
 from toolrl.checks.imitation import check_expected_calls, check_references, check_warm_start
 from toolrl.checks.memory import check_memory
+from toolrl.envs.agents.session import HAS_A_CACHE, NEVER_CALLED
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode
 from toolrl.errors import InputError
@@ -18,7 +19,6 @@ from toolrl.guidance.explore import evidence_of_examples
 from toolrl.guidance.search.search import why_search_is_off
 from toolrl.recipe.load import texts_in
 from toolrl.recipe.schema import Recipe, Train
-from toolrl.recipe.trl_settings import OPTIMIZER_KEYS, RL_KEYS, unused_settings
 from toolrl.rollout.agent_probe import probe_agent
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.examples import example_problem
@@ -29,6 +29,7 @@ from toolrl.training.teacher_sources import check_teacher
 
 _FEW_HELD_OUT = 30
 _WILD_RATE, _USUAL = 0.01, "The usual range is 1e-6 to 1e-3."
+_UNSET_SAMPLING = {"temperature": None, "top_p": 1.0}
 _STAND_IN = "(its thinking)"
 
 
@@ -84,12 +85,8 @@ def tool_modes(env: Environment) -> dict[str, str]:
 
 def check_environments(context: RolloutContext) -> list[Finding]:
     """The checks and the audit, which `train` makes too."""
-    train, warm = context.recipe.train, context.recipe.warm_start
-    load_estimator(train.advantage)
-    unused = unused_settings(train.trl, RL_KEYS, "train.trl", is_async=train.max_staleness > 0)
-    unused += unused_settings(warm.trl, OPTIMIZER_KEYS, "warm_start.trl") if warm else []
-    findings = [Finding("unused_setting", "warning", message) for message in unused]
-    findings += [Finding("tool_left_out", "warning", note) for note in context.envs[0].resources.notes]
+    load_estimator(context.recipe.train.advantage)
+    findings = [Finding("tool_left_out", "warning", note) for note in context.envs[0].resources.notes]
     findings += _rate_findings(context.recipe) + _encoding_findings(context.recipe)
     for env in context.envs:
         checked = _agent_findings(context, env) if env.agent else _tool_findings(env)
@@ -144,9 +141,14 @@ def _agent_findings(context: RolloutContext, env: Environment) -> _Found:
     names = ", ".join(tool_modes(env)) or "it offers the model none"
     message = f"toolrl can't intercept an agent's own tools, so they run live, with whatever the model sends: {names}."
     found: _Found = [("live_tools", "info", message)]
+    if any(NEVER_CALLED in (example.unscored or "") for example in env.examples):
+        found.append(("agent_failed", "error", HAS_A_CACHE))
     if (length := len(context.prompt_ids(env, task))) >= context.max_context:
         message = f"The agent's first request is {length:,} tokens, and the context holds {context.max_context:,}."
         found.append(("agent_failed", "error", f"{message} Shorten it, or raise `generation.max_context`."))
+    if own := [name for name, unset in _UNSET_SAMPLING.items() if request.sampling.get(name, unset) != unset]:
+        message = f"The agent sets {' and '.join(own)}. Training and evaluation ignore that, and use the recipe's."
+        found.append(("agent_sampling", "info", message))
     if unserved := ", ".join(sorted(request.sampling.keys() - {"temperature", "top_p", "seed"})):
         message = f"The agent sets {unserved}. Training ignores that, and `toolrl serve --model` refuses it."
         found.append(("agent_sampling", "info", message))

@@ -95,7 +95,8 @@ def estimate_seconds(context: RolloutContext, hardware: "Hardware") -> dict[str,
         episodes, trained = groups * train.group_size, groups * train.group_size * (tokens.written + tokens.results)
         step = sampling(tokens, groups, episodes, tokens.written)
         step += backward * (tokens.shared + _NOT_FLAT * (groups * tokens.own + trained)) + weight * 3 * update
-        validations = train.most_steps // recipe.eval.every + 1 if recipe.eval.every else 0
+        every = recipe.steps_between_validations(sum(len(each.validation_tasks) for each in context.envs))
+        validations = math.ceil(train.most_steps / every) + 1 + bool(warm) if every else 0
         count = len(env.validation_tasks)
         seconds["RL"] += train.most_steps * step + validations * sampling(tokens, count, count, tokens.written)
     if train.minutes:

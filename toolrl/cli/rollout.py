@@ -37,7 +37,7 @@ def rollout(
     from toolrl.display.episodes import diagnosis_view, episode_panel
     from toolrl.display.progress import show_progress
     from toolrl.recipe.load import load_recipe
-    from toolrl.runs.folder import find_checkpoint
+    from toolrl.runs.names import find_checkpoint
     from toolrl.runs.trust import require_trust
 
     if sum((dry_run, script is not None, checkpoint is not None)) > 1:
@@ -101,14 +101,16 @@ def chat(
 ) -> None:
     """Talk to a model, with its tools."""
     from toolrl.display.episodes import speakers, turn_lines
+    from toolrl.display.progress import PlainProgress
     from toolrl.episode import StopReason
     from toolrl.evaluation.subjects import choose_recipe, open_sampler
     from toolrl.rollout.context import open_context
     from toolrl.rollout.script import Conversation
-    from toolrl.runs.folder import find_checkpoint
+    from toolrl.runs.names import find_checkpoint
     from toolrl.runs.observer import Observer
 
-    console, found = make_console(), find_checkpoint(checkpoint)
+    console = make_console()
+    found = find_checkpoint(checkpoint, PlainProgress(console))
     loaded = choose_recipe(found.recipe, recipe, overrides or (), trust)
     wanted = loaded.environments[0] if env is None else loaded.environment(env)
     if remember and wanted.agent:

@@ -64,6 +64,7 @@ _RECIPE = typer.Argument(help=RECIPE_HELP, autocompletion=complete_recipe, show_
 
 def _serve_model(model: str, host: str, port: int, key: str, overrides: list[str], trust: bool) -> None:
     from toolrl.display.progress import show_progress
+    from toolrl.endpoint.exchange import URL_VARIABLES
     from toolrl.serving import serve_model
 
     console, stop = make_console(stderr=True), threading.Event()
@@ -72,7 +73,8 @@ def _serve_model(model: str, host: str, port: int, key: str, overrides: list[str
             url = stack.enter_context(serve_model(model, host, port, key, overrides, trust, observer))
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
-        console.print(labelled("Serving", f"{model}. Point an agent at it with OPENAI_BASE_URL={url}"), soft_wrap=True)
+        variables = " ".join(f"{name}={url}" for name in URL_VARIABLES) + f" OPENAI_API_KEY={'...' if key else 'none'}"
+        console.print(labelled("Serving", f"{model}. Point an agent at it with {variables}"), soft_wrap=True)
         stop.wait()
 
 
@@ -87,7 +89,7 @@ def serve(
     overrides: Overrides = None,
 ) -> None:
     """Serve a trained model with --model. With a recipe, start a vLLM server for training to sample from."""
-    from toolrl.runtime.resources import Secrets
+    from toolrl.runtime.secrets import Secrets
 
     if model is not None and recipe is None and not show:
         key = Secrets().fill(f"${{{api_key_env}}}") if api_key_env else ""
@@ -106,7 +108,7 @@ def serve(
     hardware = Hardware.detect(loaded.model.dtype, loaded.model.device)
     placed, options = server_placement(loaded, gpu_count() if hardware.is_cuda else 0, os.environ)
     command, variables = server_command(loaded, source, hardware, options, host, port), SERVER_VARIABLES | placed
-    command += ["--middleware", "toolrl.engines.server_guard.RequireKey"] if key else []
+    command += ["--middleware", "toolrl.engines.vllm.guard.RequireKey"] if key else []
     if not (is_loopback(host) or key):
         warning = f"Anyone who can reach {host}:{port} can load weights and call into its workers. Set --api-key-env."
         console.print(labelled("Warning", warning, "bold yellow"))

@@ -28,7 +28,10 @@ def train(
     from toolrl.distributed.launch import run_processes
     from toolrl.distributed.process_group import own_rank
     from toolrl.recipe.load import find_recipe, load_recipe
-    from toolrl.runs.folder import RunFolder, default_run_folder, enclosing_run
+    from toolrl.runs.best import Choice
+    from toolrl.runs.folder import RunFolder, default_run_folder
+    from toolrl.runs.names import enclosing_run
+    from toolrl.training.verdict import advice
 
     loaded, home = load_recipe(recipe, overrides or ()), find_recipe(recipe).parent
     if processes > 1 and "WORLD_SIZE" not in os.environ:
@@ -50,23 +53,15 @@ def train(
             raise
         stages = {"before": result.before, "warm_start": result.warm_start, "after": result.after}
         evaluations = {name: each.to_json() for name, each in stages.items() if each}
-        print_json({"run": str(result.run), "seconds": result.seconds, "best_step": result.best_step, **evaluations})
+        best = {"best_step": result.best_step, "is_untrained": result.is_untrained}
+        print_json({"run": str(result.run), "seconds": result.seconds, **best, **evaluations})
     console.print(*evaluation_tables({name.replace("_", " ").capitalize(): e for name, e in stages.items() if e}))
     console.print(Group(*failures_view(result.after)))
     console.print(labelled(f"Trained in {duration(result.seconds)}", out / "final"), soft_wrap=True)
-    if loaded.train.minutes:
-        console.print(
-            labelled(
-                "That is the best on validation", f"step {result.best_step}" if result.best_step else "the warm start"
-            )
-        )
-    elif result.best_step not in (None, loaded.train.steps):
-        console.print(labelled(f"Best on validation, at step {result.best_step}", out / "best"), soft_wrap=True)
+    if result.best_step is not None:
+        console.print(labelled("That is the best on validation", Choice(result.best_step, result.is_untrained)))
     learned = result.after.metrics["accuracy"].mean > result.before.metrics["accuracy"].mean
     if not learned:
-        collapsed = any(finding["code"] == "update_too_large" for finding in RunFolder(out).findings())
-        advice = "the learning rate is too high. Start again with `train.learning_rate: auto`."
-        advice = advice if collapsed else "train for more steps, or look at where its episodes go wrong."
-        console.print(labelled("No gain", advice))
-    following = f"toolrl chat {folder}" if learned else f"toolrl rollout --checkpoint {folder}"
+        console.print(labelled("No gain", advice(RunFolder(out), loaded)))
+    following = f"toolrl chat {folder}" if learned else f"toolrl rollout --checkpoint {shlex.quote(str(out / 'last'))}"
     console.print(labelled("Next", following), soft_wrap=True)

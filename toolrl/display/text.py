@@ -1,5 +1,6 @@
 """Text from tasks, tools and models, made safe to show: it is never markup, and never moves the cursor."""
 
+import os
 import re
 
 from rich.console import Console
@@ -19,8 +20,16 @@ def one_line(text: object, style: str = "") -> Text:
     return line
 
 
+class _LastingConsole(Console):
+    """Rich would exit when its reader is gone, as `tee` is after Ctrl-C. A run has first to be saved."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def make_console(stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    console = _LastingConsole(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = max(console.width, 120)
     return console

@@ -8,6 +8,9 @@ from typing import Any, Protocol
 
 from toolrl.episode import ChatRequest, Turn
 
+URL_VARIABLES = ("OPENAI_BASE_URL", "OPENAI_API_BASE")
+"""Where agents look for the endpoint. LlamaIndex and LiteLLM read the second."""
+
 
 class ApiError(Exception):
     """A refusal, which the client gets in OpenAI's form."""

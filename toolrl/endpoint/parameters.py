@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from toolrl.endpoint.exchange import ApiError
 from toolrl.episode import ChatRequest, Message, ToolSchema, call_id
+from toolrl.tasks.schemas import DEEPEST_SCHEMA, is_too_deep
 
 # These ask for bookkeeping, or hint at effort. A reply is right without them.
 _WITHOUT_EFFECT = {
@@ -60,18 +61,23 @@ class Parameters(BaseModel):
     ) -> ChatRequest:
         """`form` is the `response_format`, in either API's shape."""
         tools = [_tool(tool) for tool in self.tools]
-        required = _required_tools(self.tool_choice, [tool["function"]["name"] for tool in tools])
+        names = [tool["function"]["name"] for tool in tools]
+        choice, allowed = _mode_and_allowed(self.tool_choice, names)
+        required = _required_tools(choice, allowed or names)
+        strict = [name for name, tool in zip(names, self.tools, strict=True) if _inner(tool, "function").get("strict")]
         extra = self.model_extra or {}
         return ChatRequest(
             plain_messages(messages),
             [] if self.tool_choice == "none" else tools,
             required,
-            self.parallel_tool_calls and isinstance(self.tool_choice, str),
+            self.parallel_tool_calls and isinstance(choice, str),
             _schema(form),
             stop,
             max_tokens,
             {"temperature": self.temperature, "top_p": self.top_p, "seed": self.seed}
             | {name: extra[name] for name, neutral in _OTHER_SAMPLING.items() if extra.get(name, neutral) != neutral},
+            tuple(allowed) or None,
+            tuple(strict),
         )
 
 
@@ -93,6 +99,18 @@ def _tool(tool: dict[str, Any]) -> ToolSchema:
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
+def _mode_and_allowed(choice: str | dict[str, Any], names: list[str]) -> tuple[str | dict[str, Any], list[str]]:
+    """`allowed_tools` is a plain choice, among some of the tools."""
+    if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
+        return choice, []
+    mode, listed = (_inner(choice, "allowed_tools").get(key) for key in ("mode", "tools"))
+    is_list = isinstance(listed, list) and all(isinstance(each, dict) for each in listed)
+    allowed = [_inner(each, "function").get("name") for each in listed or ()] if is_list else []
+    if mode not in ("auto", "required") or not allowed or any(name not in names for name in allowed):
+        raise ApiError("`allowed_tools` needs a `mode`, `auto` or `required`, and some of the `tools`.", "tool_choice")
+    return mode, list(map(str, allowed))
+
+
 def _required_tools(choice: str | dict[str, Any], names: list[str]) -> tuple[str, ...]:
     if choice in ("auto", "none"):
         return ()
@@ -101,7 +119,7 @@ def _required_tools(choice: str | dict[str, Any], names: list[str]) -> tuple[str
             raise ApiError("`tool_choice` is `required`, and there are no `tools`.", "tool_choice")
         return tuple(names)
     if not isinstance(choice, dict) or choice.get("type") != "function":
-        raise unsupported("tool_choice", "Give `auto`, `none`, `required` or one function.")
+        raise unsupported("tool_choice", "Give `auto`, `none`, `required`, `allowed_tools` or one function.")
     if (name := _inner(choice, "function").get("name")) not in names:
         raise ApiError(f"`tool_choice` names `{str(name)[:80]}`, which is not among the `tools`.", "tool_choice")
     return (name,)
@@ -113,9 +131,12 @@ def _schema(form: Any) -> dict[str, Any] | None:
         return None if kind == "text" else {"type": "object"}
     if kind != "json_schema" or not isinstance(schema := _inner(form, "json_schema").get("schema"), dict):
         raise unsupported("response_format", "Give `text`, `json_object`, or `json_schema` with a `schema`.")
+    if is_too_deep(schema):
+        raise unsupported("response_format", f"Its schema is over {DEEPEST_SCHEMA} levels deep, with its references.")
     from llguidance import LLMatcher
 
-    if problem := LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(json.dumps(schema))):
+    leniency: Any = {} if _inner(form, "json_schema").get("strict") else {"lenient": True, "coerce_one_of": True}
+    if problem := LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(json.dumps(schema), leniency)):
         raise unsupported("response_format", f"Its schema can't be enforced: {problem[:300]}")
     return schema
 
@@ -144,6 +165,14 @@ def _call(call: Any, position: int) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         raise ApiError(f"The arguments of a call to `{function['name'][:80]}` are not a JSON object.", "messages")
     return {"id": call_id(position), "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _place_of(message: Message, messages: list[Message]) -> int:
+    """A result goes in the order of the calls, as a template shows no ids."""
+    place = len(messages)
+    while message["role"] == "tool" and messages[place - 1].get("tool_call_id", "") > message["tool_call_id"]:
+        place -= 1
+    return place
 
 
 def plain_messages(sent: list[Message]) -> list[Message]:
@@ -175,7 +204,7 @@ def plain_messages(sent: list[Message]) -> list[Message]:
             continue
         elif role == "system" and [earlier["role"] for earlier in messages] == ["system"]:  # many templates take one
             message["content"] = f"{messages.pop()['content']}\n\n{message['content']}"
-        messages.append(message)
+        messages.insert(_place_of(message, messages), message)
     if not messages:
         raise ApiError("There are no messages.", "messages")
     return messages

@@ -5,7 +5,8 @@ import json
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -19,13 +20,15 @@ _MOST_STORED = 2000
 
 
 class _Parameters(Parameters):
-    only_as: ClassVar[dict[str, Any]] = {"background": False, "top_logprobs": 0, "truncation": "disabled"}
+    only_as: ClassVar[dict[str, Any]] = {"background": False, "top_logprobs": 0}
 
     input: str | list[dict[str, Any]] = Field(default_factory=list)
     instructions: str = ""
     max_output_tokens: int | None = Field(None, ge=1)
     previous_response_id: str | None = None
     text: dict[str, Any] = Field(default_factory=dict)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    max_tool_calls: int | None = Field(None, ge=1)  # It counts only built-in tools, and there are none.
     include: list[str] = Field(default_factory=list)
 
 
@@ -81,7 +84,8 @@ class Response:
             *(_recall(stored, i.get("id"), dict, "input") if i.get("type") == "item_reference" else i for i in items),
         ]
         messages = [{"role": "system", "content": sent.instructions}, *_as_messages(self._items)]
-        self.request = sent.request(messages, sent.text.get("format"), sent.max_output_tokens)
+        request = sent.request(messages, sent.text.get("format"), sent.max_output_tokens)
+        self.request = replace(request, truncates=sent.truncation == "auto")
         self.is_streamed, self._stored, self._said = sent.stream, stored, ""
         self._name, self._created, self._numbers = uuid.uuid4().hex, int(time.time()), itertools.count()
 
@@ -105,13 +109,16 @@ class Response:
 
     def _response(self, status: str) -> dict[str, Any]:
         echoed = {"model", "tool_choice", "parallel_tool_calls", "temperature", "top_p", "max_output_tokens"}
-        return self._sent.model_dump(include={*echoed, "previous_response_id"}) | {
+        functions = [tool["function"] for tool in self.request.tools]
+        return self._sent.model_dump(include={*echoed, "previous_response_id", "truncation", "max_tool_calls"}) | {
             "id": f"resp_{self._name}",
             "object": "response",
             "created_at": self._created,
             "status": status,
             "instructions": self._sent.instructions or None,
-            "tools": [{"type": "function", "strict": False, **tool["function"]} for tool in self.request.tools],
+            "tools": [
+                {"type": "function", "strict": each["name"] in self.request.strict, **each} for each in functions
+            ],
             "text": {"format": {"type": "text"}} | self._sent.text,
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage")),

@@ -9,13 +9,15 @@ from toolrl.envs.agents.agent import Agent, FunctionAgent
 from toolrl.envs.spec import EnvSpec
 from toolrl.envs.users import User
 from toolrl.envs.worlds import World
-from toolrl.episode import ANY_TOOL, THINK_TOOL, Episode, Message, Task, ToolSchema
+from toolrl.episode import ANY_TOOL, THINK_TOOL, Episode, Message, Task, ToolCall, ToolSchema
 from toolrl.errors import InputError, suggest
 from toolrl.rewards import REWARDS
 from toolrl.rewards.base import RewardSpec
 from toolrl.rewards.rubric import Rubric
 from toolrl.runtime.event_loop import EventLoopThread
-from toolrl.runtime.resources import Resources, Secrets
+from toolrl.runtime.faults import Patience
+from toolrl.runtime.resources import Resources
+from toolrl.runtime.secrets import Secrets
 from toolrl.tasks.load import load_tasks, tasks_of_rows
 from toolrl.tasks.records import LeftOut
 from toolrl.tasks.spec import TasksSpec
@@ -47,13 +49,15 @@ class Environment:
     """With the logs that this model's context or template can't take, which a served model may."""
     validation_tasks: list[Task] = field(default_factory=list)
     examples: list[Episode] = field(default_factory=list)
-    """The worked episodes, once `rollout/guidance.py` has played them."""
+    """The worked episodes, once `rollout/examples.py` has played them."""
     references: dict[int, Episode] = field(default_factory=dict)
     """Those that are right, by their training task's index, once `rollout/references.py` has played them."""
     left_out: LeftOut = field(default_factory=LeftOut)
     ablation: Ablation | None = None
     """Set to find out whether a model relies on its tools."""
     agent: Agent | None = None
+    worked: dict[str, tuple[Task, list[ToolCall]]] = field(default_factory=dict)
+    """For each tool, the latest calls that ended in a success of it. They are its test for an outage."""
 
     @property
     def name(self) -> str:
@@ -141,9 +145,11 @@ class Environment:
 
 
 @contextmanager
-def open_environments(specs: list[EnvSpec], validation_tasks: int = 0) -> Iterator[list[Environment]]:
+def open_environments(
+    specs: list[EnvSpec], validation_tasks: int = 0, patience: Patience | None = None
+) -> Iterator[list[Environment]]:
     """On leaving, every worker is killed and every connection closed."""
-    event_loop, resources = EventLoopThread(), Resources()
+    event_loop, resources = EventLoopThread(), Resources(patience)
     try:
         yield [event_loop.wait_for(_open(spec, resources, event_loop, validation_tasks)) for spec in specs]
     finally:

@@ -3,14 +3,15 @@
 from dataclasses import replace
 
 from toolrl.envs.environment import Environment
-from toolrl.episode import ANY_TOOL, Episode, StopReason, Task, ToolCall, Turn
-from toolrl.rewards.matching import same_json
+from toolrl.episode import ANY_TOOL, Episode, StopReason, Task, ToolCall, ToolSchema, Turn
+from toolrl.rewards.matching import same_call
 
 
 class Replay:
     """Answers a model's calls from a log. Nothing is run."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, tools: list[ToolSchema]) -> None:
+        self._tools = tools
         self._logged = [call for turn in task.logged or () for call in turn.calls]
         self._unused = list(self._logged)
 
@@ -18,7 +19,7 @@ class Replay:
         """A call that the log makes twice gets its results in turn, and after that the last again."""
 
         def matches(logged: ToolCall) -> bool:
-            return logged.name == call.name and same_json(logged.arguments, call.arguments)
+            return same_call(logged, call, self._tools)
 
         place = next((n for n, logged in enumerate(self._unused) if matches(logged)), None)
         found = next(filter(matches, reversed(self._logged)), None) if place is None else self._unused.pop(place)

@@ -11,9 +11,9 @@ from typing import Any
 from toolrl.envs.environment import Environment
 from toolrl.envs.replay import Replay
 from toolrl.envs.worlds import Instance
-from toolrl.episode import Episode, Message, StopReason, Task, ToolCall, Turn, tool_message
+from toolrl.episode import Episode, Fault, Message, StopReason, Task, ToolCall, Turn, tool_message
 from toolrl.errors import ToolError, describe
-from toolrl.runtime.faults import Lost, is_outage, names_an_address
+from toolrl.runtime.faults import Lost, is_outage
 from toolrl.runtime.workers.pool import JobError
 from toolrl.tools.base import Tool
 from toolrl.tools.executor import Executor, argument_problems, unknown_tool
@@ -25,13 +25,13 @@ class Session:
     def __init__(
         self, env: Environment, task: Task, with_user: bool = True, with_limits: bool = True, scored: bool = True
     ) -> None:
-        self.episode = Episode(task, env.name)
+        self.episode = Episode(task, env.name, tools=None if task.expected_calls is None else env.schemas(task))
         self.env, self._scored, self._world_lost = env, scored, False
         self._user = env.user if with_user else None
         self._executors = dict(env.executors)
         self._instance: Instance | None = None
         self._stack = AsyncExitStack()
-        self._replay = Replay(task) if task.logged else None
+        self._replay = Replay(task, env.schemas(task)) if task.logged else None
         self._dialogue: list[Message] = []
         self._with_limits, self._turns_left, self._deadline = with_limits, 0, 0.0
 
@@ -101,8 +101,7 @@ class Session:
             self._replay.answer(call)
         elif executor:
             error = await executor.execute(call, self.episode.task)
-            # The model reads the error either way. An HTTP tool's arguments can't change its host.
-            if error and is_outage(error) and (executor.tool.remote or not names_an_address(call.arguments)):
+            if call.fault == Fault.WORLD:  # the model reads the error either way
                 self.episode.leave_unscored(f"the tool `{call.name}` is unavailable: {call.error}", outage=True)
             self._world_lost = isinstance(error, Lost) and call.name not in self.env.executors
         else:

@@ -128,6 +128,8 @@ class TrainResult:
     after: Evaluation
     seconds: float
     best_step: int | None = None
-    """With `eval.every` or `train.minutes`: the step whose model is in the run's `best/`. 0 is the warm start."""
+    """The step of the run's best model on validation, which `after` is of. 0 is the warm start, or no training."""
     warm_start: Evaluation | None = None
     """With `warm_start`: the evaluation between the two stages."""
+    is_untrained: bool = False
+    """No trained model matched the untrained one on validation, so the run stands for that."""

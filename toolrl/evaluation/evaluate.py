@@ -149,4 +149,4 @@ def evaluate_with(
 
 def validate(runner: RolloutRunner, observer: Observer) -> Evaluation:
     """On the tasks set aside from training, so that choosing a checkpoint never sees the reported ones."""
-    return replace(_scored(runner.run(_requests(runner, runner.envs, validation=True)), observer), by_task={})
+    return _scored(runner.run(_requests(runner, runner.envs, validation=True)), observer)

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from toolrl.episode import ANY_TOOL, Episode, ExpectedCall, ToolCall
 from toolrl.evaluation.diagnosis import fate
-from toolrl.rewards.calls import match_calls
+from toolrl.rewards.calls import compared_calls, is_too_early, match_calls
 
 _LONGER = "Train for longer"
 ADVICE = {
     "no_call": "Give the tasks a `reference` and set `warm_start: true`, or add `env.examples` like these tasks.",
     "needless_call": "Add training tasks like these, in which no call, or no further call, is right.",
     "missing_call": "Add training tasks that need several calls, and check `generation.max_new_tokens`.",
+    "call_too_early": "It passed a value that only a result could tell it. Add training tasks with dependent calls.",
     "wrong_tool": "Add training tasks for `{tool}`, or make its name and description tell it from the others.",
     "wrong_argument_name": f"{_LONGER}, or show the names with `tool_prompt: compact`. Rename any that are alike.",
     "missing_argument": "Add training tasks that use `{argument}`, and check that the data always has it there.",
@@ -51,8 +52,11 @@ def _argument_cause(call: ToolCall, expected: ExpectedCall, episode: Episode) ->
     return None
 
 
-def _against_expected(episode: Episode, expected: list[ExpectedCall]) -> Cause | None:
-    calls, tools = list(episode.tool_calls), episode.task.tools or ()
+def _against_expected(episode: Episode) -> Cause | None:
+    calls, expected = compared_calls(episode)
+    tools = episode.task.tools or ()
+    if episode.task.logged and is_too_early(episode):
+        return Cause("call_too_early", calls[0].name)
     if not expected:
         return Cause("needless_call", calls[0].name) if calls else None
     if not calls:
@@ -86,7 +90,7 @@ def cause_of(episode: Episode) -> Cause:
     if any(turn.malformed for turn in episode.turns) and (expected is not None or not calls):
         return Cause("malformed")
     if expected is not None:
-        return _against_expected(episode, expected) or Cause("wrong_answer" if episode.answer else "no_answer")
+        return _against_expected(episode) or Cause("wrong_answer" if episode.answer else "no_answer")
     if (ended := fate(episode.to_json())) in ("bad_arguments", "tool_error"):
         return _from_the_error(calls[0])
     return Cause(ended, calls[-1].name if calls and ended in ("wrong_answer", "result_ignored") else None)

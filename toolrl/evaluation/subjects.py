@@ -19,9 +19,10 @@ from toolrl.rollout.context import RolloutContext, open_context
 from toolrl.rollout.engine_policy import EngineSampler
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.rollout.served import ServedSampler
-from toolrl.runs.folder import find_checkpoint
+from toolrl.runs.names import find_checkpoint
 from toolrl.runs.observer import Observer
 from toolrl.runs.trust import require_trust
+from toolrl.runtime.faults import Patience
 from toolrl.runtime.openai_client import Endpoint
 from toolrl.settings import is_url
 from toolrl.tasks.readers.text import read_text
@@ -122,7 +123,7 @@ class Subject:
     recipe: Path | None = None  # The one that it was trained with.
 
     @classmethod
-    def find(cls, name: str | Path | Endpoint) -> "Subject":
+    def find(cls, name: str | Path | Endpoint, observer: Observer) -> "Subject":
         if isinstance(name, Endpoint) or is_url(str(name)):
             return cls(endpoint=name if isinstance(name, Endpoint) else Endpoint(url=str(name)))
         if Path(name).suffix.lower() == ".json" and Path(name).is_file():
@@ -132,7 +133,7 @@ class Subject:
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError, AssertionError) as error:
                 raise InputError(f"{name} is not a result from `toolrl eval --json` ({describe(error)}).") from None
             return cls(saved=saved)
-        found = find_checkpoint(name)
+        found = find_checkpoint(name, observer)
         return cls(weights=found.model, recipe=found.recipe)
 
 
@@ -174,12 +175,22 @@ def provenance_of(context: RolloutContext, trained: Path | None = None) -> dict[
     return provenance(context.recipe, context.envs, files_digest(files), context.chat.template)
 
 
-def measure(subject: Subject, recipe: Recipe, observer: Observer, reliance: bool = False) -> Evaluation:
+def measure(
+    subject: Subject, recipe: Recipe, observer: Observer, reliance: bool = False, overrides: Sequence[str] = ()
+) -> Evaluation:
+    """A model is shown its tools as it was trained to see them, unless the `overrides` say how."""
+    keeps_tool_prompt = any("tool_prompt" in each for each in overrides)
+    patience = Patience(recipe.train.patience, observer.warn)
     if subject.endpoint is not None:
-        with open_environments(recipe.environments) as envs:
+        with open_environments(recipe.environments, patience=patience) as envs:
             served = ServedSampler(recipe, envs[0], subject.endpoint)
             observer.note("Served model", served.model)
             about = provenance(recipe, envs, f"served: {served.model}", None)
             return evaluate_with(RolloutRunner(served, envs), observer, about, reliance=reliance)
-    with open_context(recipe, subject.weights, guides=False) as context, open_sampler(context, observer) as sampler:
-        return evaluate_with(RolloutRunner(sampler, context.envs), observer, provenance_of(context), reliance=reliance)
+    with open_context(recipe, subject.weights, guides=False, patience=patience) as opened:
+        context = opened if keeps_tool_prompt else opened.as_trained()
+        if context is not opened:
+            observer.note("Tool prompt", f"{context.trained_tool_prompt}, which is what {subject.weights} knows")
+        with open_sampler(context, observer) as sampler:
+            runner = RolloutRunner(sampler, context.envs)
+            return evaluate_with(runner, observer, provenance_of(context), reliance=reliance)

@@ -8,7 +8,7 @@ from typing import Any
 from toolrl.evaluation.metrics import Estimate
 from toolrl.evaluation.subjects import Subject, choose_recipe, measure
 from toolrl.recipe.schema import Recipe
-from toolrl.runs.folder import find_checkpoint
+from toolrl.runs.names import find_checkpoint
 from toolrl.runs.observer import Observer
 
 BASE, MERGE = "(base)", "(merge)"

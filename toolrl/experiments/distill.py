@@ -11,7 +11,8 @@ from toolrl.errors import InputError
 from toolrl.experiments.validation import Accuracies, accuracies
 from toolrl.launch import launch
 from toolrl.recipe.schema import Recipe
-from toolrl.runs.folder import RunFolder, find_checkpoint
+from toolrl.runs.folder import RunFolder
+from toolrl.runs.names import find_checkpoint
 from toolrl.runs.observer import Observer
 from toolrl.runtime.files import read_json
 from toolrl.weights.merge.merge import MERGE_FILE, Parent, write_merge

@@ -1,20 +1,24 @@
 """`toolrl merge`: a merge of the weights, with any episodes that it takes to choose a scale or to distil."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from toolrl.errors import InputError
-from toolrl.evaluation.subjects import choose_recipe
+from toolrl.evaluation.subjects import choose_recipe, digest, files_digest
 from toolrl.experiments.distill import distil, steps_taken, student_recipe
 from toolrl.experiments.validation import Accuracies, choose_scale, own_accuracies, warn_of_lost_skills
+from toolrl.modeling.source import weight_files
 from toolrl.recipe.load import load_recipe, overridden_keys
 from toolrl.recipe.schema import Recipe
-from toolrl.runs.folder import find_checkpoint
+from toolrl.runs.names import find_checkpoint
 from toolrl.runs.observer import Observer
-from toolrl.runtime.files import read_json, require_free
+from toolrl.runtime.files import read_json, require_free, write_atomically
 from toolrl.weights.merge.merge import MERGE_FILE, joint_recipe, open_parents, write_merge
 from toolrl.weights.merge.method import Merge, Method, Scale
+
+_INPUTS_FILE = "specialists.json"
 
 
 def merge_models(
@@ -52,7 +56,7 @@ def merge_models(
         own_figures = own_accuracies([model])
         if figure := own_figures.get(env) or (len(own_figures) == 1 and next(iter(own_figures.values()))):
             specialists[env] = figure
-    work = out.with_name(f"{out.name}-distill")
+    work = _work_folder(out, models) if method.name == "distill" else out
     start = work / "start" if method.name == "distill" else out
     if start.exists() and start != out:
         begun = read_json(start / MERGE_FILE)
@@ -76,6 +80,19 @@ def merge_models(
         observer.note("The distillation's run", str(work / "run"))
     warn_of_lost_skills(found, specialists, observer)
     return made
+
+
+def _work_folder(out: Path, models: list[str]) -> Path:
+    """A distillation goes on only from the same weights. One that began from others is left as it is."""
+    inputs = {model: files_digest(weight_files(model)) for model in models}
+    work = out.with_name(f"{out.name}-distill")
+    begun = read_json(work / _INPUTS_FILE) if work.exists() else inputs
+    if not begun or any(begun.get(model, own) != own for model, own in inputs.items()):
+        work = out.with_name(f"{work.name}-{digest(inputs)[:8]}")
+    if not (work / _INPUTS_FILE).exists():
+        work.mkdir(parents=True, exist_ok=True)
+        write_atomically(work / _INPUTS_FILE, json.dumps(inputs, indent=2))
+    return work
 
 
 def _with_stated(student: Recipe, played: Recipe, overrides: Sequence[str]) -> Recipe:

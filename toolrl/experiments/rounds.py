@@ -60,8 +60,6 @@ class Rounds:
             if not any(env.examples or env.tasks.is_solved for env in recipe.environments):
                 raise InputError("A shared start needs `examples`, references or a `warm_start` to learn from.")
             recipe = recipe.model_copy(update={"warm_start": WarmStart()})
-        if not (folder / _PLAN_FILE).exists() and "set_aside" not in recipe.eval.model_fields_set:
-            recipe = recipe.model_copy(update={"eval": recipe.eval.model_copy(update={"set_aside": True})})
         recipe = with_saved_settings(recipe, folder / _PLAN_FILE)
         replace(method, scale=1.0 if scale == "auto" else scale)  # which checks it
         if not 0 <= momentum < 1:

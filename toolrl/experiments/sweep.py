@@ -20,6 +20,7 @@ from toolrl.recipe.load import RECIPE_FILE, load_recipe
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.context import open_context
 from toolrl.runs.folder import RunFolder
+from toolrl.runs.migrate import last_step_of
 from toolrl.runs.observer import Observer
 from toolrl.runs.resume import check_resume, with_saved_settings
 from toolrl.settings import Section
@@ -93,9 +94,9 @@ class _Trial:
             saved = load_recipe(self.run.path, check_files=False).train
             if (saved.minutes, saved.steps) != (train.minutes, train.steps):  # it is to be made longer
                 return None
-        return self.evaluation(
-            "after", (train.steps or 0) if train.minutes is None else self.run.step_of(self.run.final)
-        )
+        closing = [line for line in self.run.metrics("eval") if line["phase"] == "after"]
+        is_finished = closing and (train.minutes or last_step_of(closing[-1]) == train.steps)
+        return Evaluation.from_json(closing[-1]) if is_finished else None
 
 
 def _choices(vary: str) -> tuple[str, list[str]]:

@@ -13,8 +13,9 @@ from toolrl.recipe.load import load_recipe
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.context import open_context
 from toolrl.rollout.runner import RolloutRunner
-from toolrl.runs.folder import find_checkpoint
+from toolrl.runs.names import find_checkpoint
 from toolrl.runs.observer import Observer
+from toolrl.runtime.faults import Patience
 from toolrl.runtime.files import PARTIAL
 
 _SCALES_TRIED = 5
@@ -34,8 +35,9 @@ def mean_accuracy(found: Accuracies) -> float:
 
 def validated(model: Path, recipe: Recipe, observer: Observer) -> Accuracies:
     recipe = recipe.model_copy(update={"eval": recipe.eval.model_copy(update={"set_aside": True})})
+    patience = Patience(recipe.train.patience, observer.warn)
     with (
-        open_context(recipe, str(model.absolute()), guides=False) as context,
+        open_context(recipe, str(model.absolute()), guides=False, patience=patience) as context,
         open_sampler(context, Observer()) as sampler,
     ):
         return accuracies(validate(RolloutRunner(sampler, context.envs), observer), recipe)
@@ -45,7 +47,8 @@ def own_accuracies(models: Sequence[str]) -> Accuracies:
     """What each specialist's run last measured, so that no episode is played again."""
     found: Accuracies = {}
     for each in map(find_checkpoint, filter(os.path.isdir, models)):
-        if each.run and each.recipe and (lines := [n for n in each.run.metrics("eval") if n["step"] == each.step]):
+        lines = [line for line in each.run.metrics("eval") if line["step"] == each.step] if each.run else []
+        if each.recipe and lines:
             found |= accuracies(Evaluation.from_json(lines[-1]), load_recipe(each.recipe, check_files=False))
     return found
 

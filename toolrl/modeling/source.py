@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -106,3 +107,12 @@ class ModelSource:
         if wanted and limit and wanted > limit:
             raise InputError(f"`generation.max_context` is {wanted}, but the model's limit is {limit}.")
         return wanted or min(limit or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+
+
+def copy_model(source: ModelSource, target: Path) -> None:
+    """Its adapter if it has one, and else its weights, with what loads them. Not its tokenizer."""
+    name, revision = (source.adapter, None) if source.adapter else (source.base, source.revision)
+    folder = Path(name) if source.adapter else model_folder(name, revision)
+    patterns = ("config.json", "generation_config.json", ADAPTER_CONFIG, "*.index.json", "*.py")
+    for file in (*weight_files(name, revision), *(file for pattern in patterns for file in folder.glob(pattern))):
+        shutil.copyfile(file, target / file.name)

@@ -1,5 +1,6 @@
 """A recipe's sections, apart from `env`."""
 
+import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -17,18 +18,13 @@ from pydantic import (
 
 from toolrl.envs.spec import EnvSpec
 from toolrl.errors import InputError, suggest
-from toolrl.recipe.trl_settings import WHOLE_DISTRIBUTION, check_trl_settings
+from toolrl.recipe.trl_settings import OPTIMIZER_KEYS, RL_KEYS, WHOLE_DISTRIBUTION, check_trl_settings, require_effect
 from toolrl.runtime.openai_client import Endpoint
 from toolrl.settings import ModelName, Section, locate, locate_ref, refuse
 from toolrl.tasks.spec import TasksSpec
 
-_SET_BY_TOOLRL = (
-    *("output_dir", "max_length", "packing", "dataset_kwargs", "chat_template_path", "assistant_only_loss"),
-    *("save_strategy", "num_train_epochs", "learning_rate", "per_device_train_batch_size"),
-)
-
-
 NO_LIMIT = 10**9
+_EPISODES_FOR_A_VALIDATED = 10
 _EPOCHS_BEFORE_RL, _MOST_BEFORE_RL = 3, 0.8
 
 
@@ -39,7 +35,7 @@ def _learning_rate(value: Any, validate: Callable[[Any], Any]) -> Any:
         raise ValueError(f"expected `auto` or a number above 0, got {value!r:.60}") from None
 
 
-LearningRate = Annotated[Literal["auto"] | PositiveFloat | None, WrapValidator(_learning_rate)]
+LearningRate = Annotated[Literal["auto"] | PositiveFloat, WrapValidator(_learning_rate)]
 
 
 class Teacher(Endpoint):
@@ -69,16 +65,15 @@ class WarmStart(Section):
     batch_size: int = Field(8, ge=1)
     """Rows for each update, in each process."""
     learning_rate: LearningRate = "auto"
-    """`auto` follows the size of the model's weights. A number is used as given. `null` is 1e-4, or 5e-4 for LoRA."""
+    """`auto` follows the size of the model's weights. A number is used as given."""
     trl: dict[str, Any] = Field(default_factory=dict)
-    """The optimizer, schedule and clipping keys of TRL's `SFTConfig`, such as `weight_decay`."""
+    """The optimizer, schedule and clipping keys of TRL's trainers, such as `weight_decay`."""
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
         if self.logs and not self.logs.expects_calls:
             refuse("logs", "name the column of messages, as in {path: logs.jsonl, conversations: messages}")
-        if taken := next((key for key in self.trl if key in _SET_BY_TOOLRL), None):
-            refuse(("trl", taken), "toolrl sets this, from the other keys of `warm_start`. Remove this key")
+        require_effect(self.trl, OPTIMIZER_KEYS)
         return self
 
 
@@ -87,7 +82,8 @@ ESTIMATORS = ("turn_return", "mt_grpo", "grpo_outcome", "grpo_merged", "rloo", "
 
 Alarm = Literal[
     "reward_without_accuracy", "reward_conflict", "calls_collapse", "calls_run_away", "entropy_collapse",
-    "flat_groups", "sampler_drift", "update_too_large", "no_success",
+    "flat_groups", "sampler_drift", "update_too_large", "no_success", "accuracy_collapse", "cut_offs_rise",
+    "reward_ignores_check",
 ]  # fmt: skip
 
 
@@ -218,12 +214,12 @@ class Train(Section):
     steps: int | None = Field(40, ge=0)
     """Of RL. 0 stops after the warm start. With `minutes`, the default is as many as fit."""
     minutes: float | None = Field(None, gt=0)
-    """The time for the warm start, RL and validation together. The run ends with its best model on validation."""
+    """The time for the warm start, RL and validation together."""
     tasks_per_step: int = Field(8, ge=1)
     group_size: int = Field(4, ge=2)
     """Episodes sampled for each task."""
     learning_rate: LearningRate = "auto"
-    """`auto` keeps each update within a trust region. A number is used as given. `null` is 3e-5, or 3e-4 for LoRA."""
+    """`auto` keeps each update within a trust region. A number is used as given."""
     advantage: Annotated[str, AfterValidator(_estimator)] = "turn_return"
     """`turn_return`, `mt_grpo`, `grpo_outcome`, `grpo_merged`, `rloo`, `gigpo`, or your own `file.py:name`."""
     alpha: float = Field(1.0, ge=0, le=1)
@@ -257,12 +253,12 @@ class Train(Section):
     save_minutes: float = Field(2.0, gt=0)
     """The most work that a crash may lose. Only the newest of these further checkpoints is kept."""
     patience: float = Field(300.0, ge=0)
-    """Seconds to wait for a tool or a judge that is down, before the run is saved and stopped."""
+    """Seconds to wait for a tool or a judge that is down, in training or evaluation, before saving and stopping."""
     keep_checkpoints: int | None = Field(None, ge=1)
-    """Keep only the newest ones, and the best. The default keeps all, or one with `minutes`."""
+    """Keep this many of the newest, and the best. The default keeps one, or all that your own `save_every` makes."""
     seed: int = Field(0, ge=0, lt=2**32)
     trl: dict[str, Any] = Field(default_factory=dict)
-    """Keys of TRL's `GRPOConfig`, such as `beta` or `max_grad_norm`. One that has no effect here gets a warning."""
+    """Keys of TRL's `GRPOConfig`, such as `beta` or `max_grad_norm`. One that would have no effect is refused."""
 
     _check_trl = field_validator("trl")(check_trl_settings)
 
@@ -275,9 +271,10 @@ class Train(Section):
         return value
 
     @model_validator(mode="after")
-    def _has_an_end(self) -> Self:
+    def _usable(self) -> Self:
         if self.steps is None and self.minutes is None:
             refuse("steps", "give a number of steps, or `minutes`")
+        require_effect(self.trl, RL_KEYS, is_async=self.max_staleness > 0)
         return self
 
     @property
@@ -287,11 +284,16 @@ class Train(Section):
     @property
     def saves_by_steps(self) -> bool:
         """Where only the clock ends a run, it alone says when to save, unless the recipe does."""
-        return self.steps is not None or self.save_every != Train.model_fields["save_every"].default
+        return self.steps is not None or self._has_own_interval
 
     @property
-    def checkpoints_kept(self) -> int | None:
-        return self.keep_checkpoints or (None if self.saves_by_steps else 1)
+    def keeps_several(self) -> bool:
+        """Whether the recipe asks for more checkpoints than the newest."""
+        return self._has_own_interval or (self.keep_checkpoints or 1) > 1
+
+    @property
+    def _has_own_interval(self) -> bool:
+        return self.save_every != Train.model_fields["save_every"].default
 
     def token_budget(self, on_gpu: bool) -> int:
         return self.micro_batch_tokens or (8192 if on_gpu else 1024)
@@ -315,11 +317,11 @@ class Eval(Section):
     temperature: float = Field(0.0, ge=0)
     """0 is greedy."""
     every: int | None = Field(None, ge=1)
-    """Steps between validations, which choose the run's `best/`. By default none, or by the clock with `minutes`."""
+    """Steps between validations, which choose the run's model. By default they cost a tenth of the episodes or time."""
     validation_tasks: int = Field(64, ge=1)
     """The most training tasks of each environment that are set aside for that."""
-    set_aside: bool = False
-    """Keep those tasks out of training even if the run never validates, so that a merge can be chosen on them."""
+    set_aside: bool = True
+    """`false` trains on those too, and ends with the last model, unless `every` or `train.minutes` is given."""
 
 
 class Recipe(Section):
@@ -390,12 +392,15 @@ class Recipe(Section):
         return 1.0 if only_calls else _MOST_BEFORE_RL, warm.epochs or _EPOCHS_BEFORE_RL
 
     @property
-    def validates(self) -> bool:
-        return bool(self.eval.every or self.train.minutes)
-
-    @property
     def validation_tasks(self) -> int:
-        return self.eval.validation_tasks if self.validates or self.eval.set_aside else 0
+        return self.eval.validation_tasks if self.eval.set_aside or self.eval.every or self.train.minutes else 0
+
+    def steps_between_validations(self, tasks: int) -> int | None:
+        """For this many validation tasks. None leaves it to the clock."""
+        if self.eval.every or self.train.minutes:
+            return self.eval.every
+        episodes = self.train.tasks_per_step * self.train.group_size
+        return max(1, math.ceil(_EPISODES_FOR_A_VALIDATED * tasks * self.eval.samples / episodes))
 
     @property
     def tool_prompt(self) -> str:
@@ -416,4 +421,4 @@ class Recipe(Section):
         """With `auto`, the highest that it takes."""
         if self.train.learning_rate == "auto":
             return 5e-4 if self.model.lora else 5e-5
-        return self.train.learning_rate or (3e-4 if self.model.lora else 3e-5)
+        return self.train.learning_rate

@@ -1,7 +1,8 @@
-"""Which of TRL's settings work in a recipe, which are refused, and which load but have no effect."""
+"""Which of TRL's settings work in a recipe. Any other is refused, with the reason."""
 
 from typing import Any
 
+from toolrl.errors import suggest
 from toolrl.settings import refuse
 
 WHOLE_DISTRIBUTION = "training samples from the whole distribution, or its gradient is biased. Remove this key"
@@ -45,6 +46,7 @@ OPTIMIZER_KEYS = (
     *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),
 )
 """These work in `warm_start.trl` too."""
+_SCHEDULE_KEYS = ("lr_scheduler_type", "lr_scheduler_kwargs")
 _CLIPPING_KEYS = ("epsilon", "epsilon_high", "delta")
 RL_KEYS = (
     *OPTIMIZER_KEYS,
@@ -61,7 +63,6 @@ _WHY_UNUSED = {
     "shuffle_dataset": "tasks are always shuffled, by `train.seed`",
     "vllm_": "toolrl starts vLLM itself, with `generation.vllm` and `generation.server`",
     "gradient_accumulation_steps": "an update takes `warm_start.batch_size` rows",
-    "lr_scheduler_type": "this schedule waits for a validation loss, and there is none",
 }
 
 
@@ -73,22 +74,25 @@ def our_name(key: str) -> str | None:
     return (others | {each: f"train.trl.{each}" for each in RL_KEYS} | known).get(key)
 
 
-def working_settings(settings: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
-    needs_loss = settings.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
-    return {key: settings[key] for key in keys if key in settings and not (needs_loss and key.startswith("lr_sch"))}
-
-
-def unused_settings(settings: dict[str, Any], keys: tuple[str, ...], place: str, is_async: bool = False) -> list[str]:
-    """A warning for each that has no effect."""
-    working, reasons = working_settings(settings, keys), {}
-    for key in (key for key in settings if key not in working):
+def without_effect(settings: dict[str, Any], keys: tuple[str, ...], is_async: bool = False) -> dict[str, str]:
+    """Those of the settings that would do nothing, each with the reason. `keys` are the ones that can work."""
+    reasons = {}
+    for key in (key for key in settings if key not in keys):
         known = (reason for start, reason in _WHY_UNUSED.items() if key.startswith(start))
         reasons[key] = next(known, "toolrl has its own training loop, which doesn't read it")
-    if working.get("loss_type") == "cispo":
-        reasons |= {key: "`cispo` clips at `epsilon_high` alone" for key in ("epsilon", "delta") if key in working}
+    if settings.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy"):
+        reasons |= dict.fromkeys(_SCHEDULE_KEYS, "this schedule waits for a validation loss, and there is none")
+    if settings.get("loss_type") == "cispo":
+        reasons |= dict.fromkeys(("epsilon", "delta"), "`cispo` clips at `epsilon_high` alone")
     elif not is_async:
-        reasons |= {key: "the ratio is 1 while `train.max_staleness` is 0" for key in _CLIPPING_KEYS if key in working}
-    return [f"`{place}.{key}` has no effect: {reason}. Remove it." for key, reason in reasons.items()]
+        reasons = dict.fromkeys(_CLIPPING_KEYS, "the ratio is 1 while `train.max_staleness` is 0") | reasons
+    return {key: reason for key, reason in reasons.items() if key in settings}
+
+
+def require_effect(settings: dict[str, Any], keys: tuple[str, ...], is_async: bool = False) -> None:
+    for key, reason in without_effect(settings, keys, is_async).items():
+        hint = "" if key in keys or not (near := suggest(key, keys)).startswith("Did") else f" {near}"
+        refuse(("trl", key), f"this would have no effect, as {reason}. Remove it.{hint}".removesuffix("."))
 
 
 def check_trl_settings(settings: dict[str, Any]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ _KINDS = {
     "validation": "Validation",
     "warm": "Held-out after the warm start",
     "teacher": "Teacher",
+    "warm_validation": "Validation of the warm start",
 }
 _INDEXED = ("run", "kind", "step", "env", "fate", "guided")
 
@@ -62,7 +63,7 @@ def _summary(run: RunFolder, name: str) -> dict[str, Any]:
         "recipe": _recipe(run),
         "curves": {key: [line.get(key) for line in steps] for key in keys},
         "evaluations": [line for line in results if line.get("kind") == "eval"],
-        "validations": [line for line in results if line.get("kind") == "validation"],
+        "validations": list({line["step"]: line for line in results if line.get("kind") == "validation"}.values()),
         "findings": run.findings(),
     }
 
@@ -167,8 +168,8 @@ def _is_a_report(path: Path) -> bool:
 
 def write_report(runs: list[Path], out: Path, observer: Observer) -> int:
     """Returns how many episodes it holds."""
-    if out.is_dir() or (out.exists() and out.suffix not in (".html", ".htm") and not _is_a_report(out)):
-        raise InputError(f"{out} exists and is not a report. Name an .html file with --out.")
+    if out.is_dir() or (out.exists() and not _is_a_report(out)):
+        raise InputError(f"{out} exists and is not a report. Name another file with --out.")
     data = ReportData.read(runs)
     for problem in data.problems[:_PROBLEMS_SHOWN]:
         observer.warn(problem)

@@ -1,10 +1,12 @@
 """Everything that a recipe needs short of weights: the model's chat format and the open environments."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from toolrl.chat.format import ChatFormat
+from toolrl.chat.templates import saved_tool_prompt
 from toolrl.chat.transcript import RequestTranscripts, Transcript
 from toolrl.envs.environment import Environment, open_environments
 from toolrl.episode import ChatRequest, Episode, Message, Task, ToolSchema, Turn, tool_message
@@ -13,6 +15,7 @@ from toolrl.modeling.source import ModelSource
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.examples import play_examples
 from toolrl.rollout.lengths import drop_unplayable
+from toolrl.runtime.faults import Patience
 
 
 def _after_examples(earlier: list[Message], opening: list[Message]) -> list[Message]:
@@ -40,6 +43,20 @@ class RolloutContext:
     chat: ChatFormat
     envs: list[Environment]
     max_context: int  # The most tokens in an episode's context.
+    trained_tool_prompt: str = "full"  # The one that the model knows.
+
+    def as_trained(self) -> "RolloutContext":
+        """For measuring a model as it is. One that never learned short prompts gets the whole schemas, if they fit."""
+        if self.trained_tool_prompt == self.recipe.tool_prompt:
+            return self
+        spec, tokenizer = self.recipe.model, copy.deepcopy(self.source.tokenizer)
+        tokenizer.chat_template = self.chat.saved_template
+        chat = ChatFormat(
+            tokenizer, self.source.stop_ids, spec.tool_format, spec.template_options, self.trained_tool_prompt
+        )
+        own = replace(self, chat=chat)
+        lengths = (len(own.prompt_ids(env, task)) for env in self.envs for task in env.eval_tasks[:1])
+        return own if max(lengths, default=0) < self.max_context - self.recipe.generation.max_new_tokens else self
 
     def transcript(
         self, env: Environment, task: Task, opening: list[Message], before: list[int] | None = None
@@ -100,20 +117,24 @@ class RolloutContext:
 
 
 @contextmanager
-def open_context(recipe: Recipe, model: str | None = None, guides: bool = True) -> Iterator[RolloutContext]:
-    """`model` takes the place of the recipe's, as a checkpoint does.
+def open_context(
+    recipe: Recipe, model: str | None = None, guides: bool = True, patience: Patience | None = None
+) -> Iterator[RolloutContext]:
+    """`model` takes the place of the recipe's, as a checkpoint does. With `patience`, outages are waited out.
 
     Where nothing `guides` episodes, examples only speed up sampling, which is no reason to run one with side effects.
     """
-    with open_environments(recipe.environments, recipe.validation_tasks) as envs:
+    with open_environments(recipe.environments, recipe.validation_tasks, patience) as envs:
         for env in envs:
             env.examples = play_examples(env, side_effects=guides)
         spec, name = recipe.model, model or recipe.model.name
         source = ModelSource.find(name, spec.revision if name == spec.name else None, spec.trust_remote_code)
+        trained_tool_prompt = saved_tool_prompt(source.tokenizer)
         chat = ChatFormat(
             source.tokenizer, source.stop_ids, spec.tool_format, spec.template_options, recipe.tool_prompt
         )
-        context = RolloutContext(recipe, source, chat, envs, source.context(recipe.generation.max_context))
+        max_context = source.context(recipe.generation.max_context)
+        context = RolloutContext(recipe, source, chat, envs, max_context, trained_tool_prompt)
         for env in envs:
             drop_unplayable(context, env)
         yield context

@@ -8,6 +8,7 @@ from toolrl.envs.replay import logged_episode
 from toolrl.envs.spec import Example
 from toolrl.episode import Episode, ExpectedCall, Task, ToolCall, Turn
 from toolrl.rewards.answers import AnswerReward
+from toolrl.rollout.outages import play_through_outages
 from toolrl.rollout.policies import ScriptedPolicy
 from toolrl.rollout.runner import run_episode
 from toolrl.tasks.function_calls import read_tools
@@ -58,11 +59,16 @@ def _logged_examples(env: Environment) -> list[Episode]:
 
 def play_examples(env: Environment, side_effects: bool) -> list[Episode]:
     """The recipe's examples, with results from the real tools. Without any, a few logs stand in."""
-    played = [
-        env.event_loop.wait_for(_play_example(env, example, number))
+
+    async def play(numbered: list[tuple[int, Example]]) -> list[Episode]:
+        return [await _play_example(env, example, number) for number, example in numbered]
+
+    playable = [
+        (number, example)
         for number, example in enumerate(env.spec.examples, 1)
         if side_effects or not any(env.has_side_effects(call.name) for call in example.calls)
     ]
+    played = env.event_loop.wait_for(play_through_outages(playable, play, [env]))
     return played or _logged_examples(env)
 
 

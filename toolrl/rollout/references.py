@@ -10,35 +10,31 @@ from typing import Any
 
 from toolrl.envs.agents.session import new_session
 from toolrl.envs.environment import Environment
-from toolrl.episode import Episode, StopReason, Task, ToolCall, Turn
+from toolrl.episode import Cell, Episode, StopReason, Task, ToolCall, Turn
 from toolrl.rewards.matching import contains
+from toolrl.rollout.outages import play_through_outages
 from toolrl.rollout.policies import ScriptedPolicy
 from toolrl.rollout.runner import run_episode
 from toolrl.runtime.workers.jobs import as_text
 from toolrl.tasks.records import LeftOut
+from toolrl.tasks.schemas import alternatives, types_of
 
 _AT_ONCE = 16
-
-
-def _options(schema: Any, root: dict[str, Any], depth: int = 0) -> list[dict[str, Any]]:
-    """A schema, what it refers to, and its alternatives."""
-    if not isinstance(schema, dict) or depth > 4:
-        return []
-    others = [root.get("$defs", {}).get(str(schema.get("$ref")).rpartition("/")[2]), *schema.get("anyOf", ())]
-    return [schema, *(option for other in others for option in _options(other, root, depth + 1))]
+_BATCH = 32  # The clock is read, and the tools are tested, after each.
 
 
 def _typed(value: Any, schema: Any, root: dict[str, Any]) -> Any:
     """A table's cells are all text, and a JSON file may hold a number where the tool takes text."""
-    options = _options(schema, root)
+    options = alternatives(schema, root)
     if isinstance(value, list):
         items = next((option["items"] for option in options if "items" in option), None)
         return [_typed(item, items, root) for item in value]
     if isinstance(value, dict):
         known: dict[str, Any] = next((option["properties"] for option in options if "properties" in option), {})
         return {name: _typed(member, known.get(name), root) for name, member in value.items()}
-    listed = [option.get("type") for option in options]
-    kinds = {kind for each in listed for kind in (each if isinstance(each, list) else [each])} - {None, "null"}
+    kinds = types_of(schema, root) - {"null"}
+    if isinstance(value, Cell) and (value.problem or not kinds or "string" in kinds):
+        return value.shown or str(value)
     if isinstance(value, str) and kinds and "string" not in kinds:
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value.lower() if "boolean" in kinds else value)
@@ -86,23 +82,28 @@ def play_references(
     most_seconds: float = float("inf"),
 ) -> dict[int, Episode]:
     """The right ones, by their task's index. The others are counted in `left_out`."""
-    played, waiting, deadline = dict[int, Episode](), iter(tasks), time.monotonic() + most_seconds
+    played: list[Episode] = []
+    places = asyncio.Semaphore(min(_AT_ONCE, env.capacity or _AT_ONCE))
+    deadline = time.monotonic() + most_seconds
 
-    async def worker() -> None:
-        while (time.monotonic() < deadline or not played) and (task := next(waiting, None)):
+    async def play_one(task: Task) -> Episode:
+        async with places:
             session = new_session(env, task, with_user=False)
-            played[task.index] = await run_episode(ScriptedPolicy(_turns(env, task)), session, rewards=False)
+            return await run_episode(ScriptedPolicy(_turns(env, task)), session, rewards=False)
+
+    async def play(some: list[Task]) -> list[Episode]:
+        return await asyncio.gather(*map(play_one, some))
+
+    while len(played) < len(tasks) and (time.monotonic() < deadline or not played):
+        batch = tasks[len(played) : len(played) + _BATCH]
+        for episode in env.event_loop.wait_for(play_through_outages(batch, play, [env])):
+            played.append(episode)
             on_episode()
-
-    async def play_all() -> None:
-        await asyncio.gather(*(worker() for _ in range(min(_AT_ONCE, env.capacity or _AT_ONCE))))
-
-    env.event_loop.wait_for(play_all())
     kept = {}
-    for index, episode in sorted(played.items()):
+    for episode in sorted(played, key=lambda each: each.task.index):
         if problem := reference_problem(env, episode):
             cause = next((call.error for call in episode.tool_calls if call.error), episode.unscored or episode.failure)
             left_out.add(problem, episode.task.origin + (f": {cause[:150]}" if cause else ""))
         else:
-            kept[index] = episode
+            kept[episode.task.index] = episode
     return kept

@@ -1,4 +1,4 @@
-"""Holds a sampled turn to what its request asks for: a required call, a JSON schema, one call only, stop sequences.
+"""Holds a sampled turn to what its request asks for: a required or strict call, a schema, one call, stop sequences.
 
 A grammar is enforced by rejection. The model samples freely, and only a token that breaks the grammar is drawn again,
 from those that fit. That is an exact sample of the constrained model, with any engine. The free tokens keep their own
@@ -15,8 +15,22 @@ from toolrl.chat.grammar import Grammar, grammar_for
 from toolrl.engines.base import Engine, GenerationRequest
 from toolrl.episode import ChatRequest, Turn
 from toolrl.runtime.seeds import seed_of
+from toolrl.tools.executor import argument_problems
 
 _SHORTEST_RUN = 4
+
+
+def _breaks_its_terms(turn: Turn, request: ChatRequest) -> bool:
+    """Whether it calls a tool that is not allowed, or a strict one with arguments that don't fit."""
+    if turn.malformed:
+        return bool(request.strict) and not turn.cut_off
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in request.tools}
+    if (request.allowed or request.strict) and any(c.name not in (request.allowed or schemas) for c in turn.calls):
+        return True
+    try:
+        return any(argument_problems(schemas[c.name], c.arguments) for c in turn.calls if c.name in request.strict)
+    except Exception:  # the client's schema is not valid JSON Schema, so there is nothing to hold it to
+        return False
 
 
 @dataclass
@@ -80,12 +94,23 @@ class Draft:
     async def finish(self) -> Turn:
         request, turn = self.request, self._read()
         may_call = request.tools and (turn.calls or turn.malformed)
+        is_broken = may_call and not request.required and _breaks_its_terms(turn, request)
+        if is_broken:
+            names = tuple(tool["function"]["name"] for tool in request.tools)
+            request = replace(request, required=request.allowed or names)
         if self.engine.can_constrain and (request.required or (request.schema and not may_call)):
             if self.after_thinking() is None and self.has_stopped:  # it ended inside its thinking
                 kept = len(self.ids) - 1
                 self.ids = self.ids[:kept] + self.chat.close_thinking
                 self.logprobs = self.logprobs[:kept] + [None] * len(self.chat.close_thinking)
             if (start := self.after_thinking()) is not None:
+                # Words before the call stay, as they may have been streamed already.
+                spoken = turn.content.partition("<")[0].strip() if is_broken else ""
+                start = (
+                    self._length_with(spoken, start)
+                    if spoken and spoken in self.chat.decode(self.ids[start:])
+                    else start
+                )
                 await self._enforce(grammar_for(self.chat, request), start)
         if request.tools and not request.parallel_calls and len(self._read().calls) > 1:
             self._keep_first_call()

@@ -11,6 +11,7 @@ from toolrl.envs.agents.session import new_session
 from toolrl.envs.environment import Environment
 from toolrl.envs.session import Session
 from toolrl.episode import Episode, Origin, StopReason
+from toolrl.rollout.outages import play_through_outages
 from toolrl.rollout.policies import Policy, RolloutRequest, Sampler
 from toolrl.runtime.event_loop import run_to_end
 
@@ -60,7 +61,14 @@ class RolloutRunner:
         return list(itertools.chain(*parts))
 
     async def run_async(self, requests: list[RolloutRequest], on_episode: OnEpisode = lambda _: None) -> list[Episode]:
-        """As `run`, on this rank alone."""
+        """As `run`, on this rank alone. `on_episode` hears of each request once, even if an outage repeats it."""
+        listeners = itertools.chain([on_episode], itertools.repeat(lambda episode: None))
+        is_sampled = any(request.temperature for request in requests)
+        return await play_through_outages(
+            requests, lambda some: self._play(some, next(listeners)), self.envs, together=is_sampled
+        )
+
+    async def _play(self, requests: list[RolloutRequest], on_episode: OnEpisode) -> list[Episode]:
         episodes: dict[int, Episode] = {}
         numbers = [next(self._numbers) for _ in requests]
         waiting = dict(zip(numbers, requests, strict=True))

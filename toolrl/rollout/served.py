@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 from toolrl.chat.calls import JSON_IN_TAGS, BrokenCall, checked_call
@@ -13,10 +14,11 @@ from toolrl.episode import ChatRequest, Episode, Message, StopReason, ToolSchema
 from toolrl.errors import ToolError, WorkError
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.policies import Policy, RolloutRequest, Sampler
-from toolrl.runtime.openai_client import Endpoint, OpenAIClient, Refused, require_words
+from toolrl.runtime.faults import is_outage
+from toolrl.runtime.openai_client import Endpoint, OpenAIClient, Refused, ServerError, require_words
 from toolrl.runtime.seeds import seed_of
 
-_TOO_LONG = re.compile(r"context (length|window)|maximum context|(prompt|input) is too long", re.IGNORECASE)
+_SHORT_TEXT = 8
 _UNREAD_CALL = re.compile(r"</?tool_call>|<function=|<\|python_tag\|>")
 
 
@@ -89,12 +91,17 @@ def _as_asked(request: ChatRequest, names: dict[str, str]) -> dict[str, Any]:
     body: dict[str, Any] = {"stop": list(request.stop)} if request.stop else {}
     if request.required:
         named = {"type": "function", "function": with_names({"name": request.required[0]}, names)}
-        body["tool_choice"] = "required" if len(request.required) == len(request.tools) else named
+        body["tool_choice"] = "required" if request.required[1:] or not request.tools[1:] else named
     if request.tools and not request.parallel_calls:
         body["parallel_tool_calls"] = False
     if request.schema:
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
     return body
+
+
+def _call_key(call: dict[str, Any]) -> str:
+    arguments = call["function"].get("arguments") or {}
+    return json.dumps([call["function"]["name"], json.loads(arguments) if type(arguments) is str else arguments])
 
 
 class ServedSampler(Sampler):
@@ -119,14 +126,20 @@ class ServedPolicy(Policy):
     """Sends the whole conversation for each turn."""
 
     def __init__(self, sampler: ServedSampler, request: RolloutRequest) -> None:
-        self._sampler, self._request = sampler, request
+        self._sampler = sampler
+        self._request = request
+        self._extras: dict[str, Any] = {}  # By call. Gemini signs its calls, and wants the signatures back.
+
+    def _with_extras(self, message: Message) -> Message:
+        calls = [call | self._extras.get(_call_key(call), {}) for call in message.get("tool_calls", ())]
+        return message | {"tool_calls": calls} if calls else message
 
     async def next_turn(self, episode: Episode) -> Turn | StopReason:
         env, asked = self._request.env, episode.pending
         messages, tools = (asked.messages, asked.tools) if asked else (episode.messages, env.schemas(episode.task))
         names = wire_names(tools)
         body = {
-            "messages": [with_names(message, names) for message in for_the_wire(messages)],
+            "messages": [self._with_extras(with_names(message, names)) for message in for_the_wire(messages)],
             "temperature": self._request.temperature,
             "top_p": 1.0,
             "max_tokens": self._sampler.max_tokens,
@@ -139,14 +152,38 @@ class ServedPolicy(Policy):
             if self._sampler.may_reason:
                 require_words(reply)
             turn = read_turn(reply)
+            for sent in reply["choices"][0]["message"].get("tool_calls") or ():
+                if "extra_content" in sent and not (turn.malformed or turn.cut_off):
+                    self._extras[_call_key(sent)] = {"extra_content": sent["extra_content"]}
             for call in turn.calls:
                 call.name = next((ours for ours, theirs in names.items() if theirs == call.name), call.name)
             return turn
 
         try:
-            return await env.event_loop.run(self._sampler.client.ask(body, read))
+            return await env.event_loop.run(self._ask(body, read))
         except ToolError as error:
-            if isinstance(error, Refused) and _TOO_LONG.search(str(error)):
-                return StopReason.CONTEXT_FULL
-            episode.unscored = env.secrets.hide(f"the model's server failed: {error}")  # no fault of the model's
+            episode.leave_unscored(env.secrets.hide(f"the model's server failed: {error}"), is_outage(error))
             return StopReason.ENV_FAILED
+
+    async def _ask(self, body: dict[str, Any], read: Callable[[dict[str, Any]], Turn]) -> Turn | StopReason:
+        """A failure counts against the model if the server takes the same request with short texts."""
+        try:
+            return await self._sampler.client.ask(body, read)
+        except Refused as error:
+            if error.is_too_long or (error.status in (400, 422) and await self._takes_it_shortened(body)):
+                return StopReason.CONTEXT_FULL
+            raise
+        except ServerError:
+            if not await self._takes_it_shortened(body):
+                raise
+        try:
+            return await self._sampler.client.ask(body, read)
+        except ServerError:  # llama.cpp answers so when it can't parse the model's call
+            return StopReason.ENV_CRASHED
+
+    async def _takes_it_shortened(self, body: dict[str, Any]) -> bool:
+        messages = [each | {"content": (each["content"] or "")[:_SHORT_TEXT]} for each in body["messages"]]
+        try:
+            return await self._sampler.client.ask(body | {"messages": messages, "max_tokens": 1}, bool)
+        except ToolError:
+            return False

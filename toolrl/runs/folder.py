@@ -9,7 +9,7 @@ import platform
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ from toolrl.errors import InputError
 from toolrl.findings import Finding
 from toolrl.recipe.load import RECIPE_FILE, dump_recipe
 from toolrl.recipe.schema import Recipe
+from toolrl.runs.best import Choice, best_validation
+from toolrl.runs.migrate import migrate_validations, unmarked_best_step
 from toolrl.runtime.debug_log import DEBUG_LOG
 from toolrl.runtime.files import PARTIAL, flush, new_folder, read_json, write_atomically
 
@@ -28,6 +30,7 @@ FORMAT_VERSION = 1
 TOOLS_FILE = "tools.json"
 INPUTS_FILE = "inputs.json"
 PROGRESS_FILE = "progress.json"
+CHOICE_FILE = "choice.json"
 _LIBRARIES = ("toolrl", "torch", "transformers", "trl", "peft", "vllm")
 _ONLY_FOR_RESUMING = ("*.pt", "*.pth", "training_args.bin", "trainer_state.json", PROGRESS_FILE)
 
@@ -56,12 +59,6 @@ def episode_lines(episodes: list[Episode]) -> str:
     return "".join(json.dumps(episode.to_json(), default=str) + "\n" for episode in episodes)
 
 
-def best_step(validations: list[dict[str, Any]]) -> int | None:
-    """Of equals, the latest. The untrained model is no checkpoint. Under a budget, 0 is the warm start."""
-    trained = [line for line in validations if line["step"] or line.get("phase") == "warm_start"]
-    return max((line["metrics"]["accuracy"]["mean"], line["step"]) for line in trained)[1] if trained else None
-
-
 class RunFolder:
     """Reads and writes the files of one run."""
 
@@ -71,6 +68,7 @@ class RunFolder:
         self.warm_start = path / "warm_start"
         self.final = path / "final"
         self.best = path / "best"
+        self.last = path / "last"
         self._metrics, self._findings = Journal(path / "metrics.jsonl"), Journal(path / "findings.jsonl")
 
     @property
@@ -125,6 +123,9 @@ class RunFolder:
     def metrics(self, kind: str | None = None) -> list[dict[str, Any]]:
         return [record for record in self._metrics.read() if kind in (None, record.get("kind"))]
 
+    def validations(self) -> list[dict[str, Any]]:
+        return migrate_validations(self.metrics("validation"), self.warm_start.exists())
+
     def add_finding(self, step: int, finding: Finding) -> None:
         if self._writes:
             self._findings.add({"step": step, **finding.to_json()})
@@ -143,22 +144,26 @@ class RunFolder:
         found = ((re.fullmatch(rf"{kind}-(\d+)", path.name), path) for path in self.path.glob("checkpoints/*"))
         return dict(sorted((int(match[1]), path) for match, path in found if match))
 
-    def model(self) -> Path | None:
-        """The one that the run stands for: its newest, or under a budget its best on validation."""
-        if self.best.is_dir() and any("seconds_spent" in line for line in self.metrics("validation")):
-            return self.best
-        return next(filter(Path.is_dir, [*reversed(self.checkpoints().values()), self.final, self.warm_start]), None)
+    def best_choice(self) -> Choice | None:
+        """None if the run has not validated."""
+        line = best_validation(self.validations())
+        return Choice.of(line) if line else None
 
-    def step_of(self, model: Path) -> int | None:
-        """For a checkpoint, `final/`, `best/` or `warm_start/`."""
-        if model == self.warm_start:
-            return 0
-        steps = {path: step for step, path in self.checkpoints().items()}
-        if model in steps:
-            return steps[model]
+    def newest_model(self) -> Path | None:
+        candidates = [*reversed(self.checkpoints().values()), self.last, self.final, self.warm_start]
+        return next(filter(Path.is_dir, candidates), None)
+
+    def choice_in(self, model: Path) -> Choice | None:
+        """Which model one of the run's folders holds."""
+        if stated := read_json(model / CHOICE_FILE):
+            return Choice(stated.get("step", 0), stated.get("is_untrained", False))
+        steps: dict[Path, int | None] = {path: step for step, path in self.checkpoints().items()}
+        steps[self.warm_start] = 0
         if model == self.best:
-            return best_step(self.metrics("validation"))
-        return max((line["step"] for line in self.metrics("eval")), default=None) if model == self.final else None
+            steps[model] = unmarked_best_step(self.metrics("validation"))
+        elif model == self.final:
+            steps[model] = max((line["step"] for line in self.metrics("eval")), default=None)
+        return None if (step := steps.get(model)) is None else Choice(step)
 
     @contextlib.contextmanager
     def new_model(self, path: Path) -> Iterator[Path | None]:
@@ -178,21 +183,40 @@ class RunFolder:
                 _discard(path)
 
     def drop_interim(self, newest: int, best: int | None = None) -> None:
-        """Removes earlier checkpoints that were made only by the clock."""
+        """Removes earlier checkpoints that the recipe did not ask to keep."""
         for step, path in self.checkpoints().items():
             with contextlib.suppress(InputError):
                 if step < newest and step != best and read_json(path / PROGRESS_FILE).get("interim"):
                     _discard(path)
 
-    def publish(self, step: int, target: Path) -> None:
-        """A checkpoint's model, or at 0 the warm start's, as `final/` or `best/`, with no second copy on the disk."""
-        partial, ignored = self.path / f"{PARTIAL}{target.name}", shutil.ignore_patterns(*_ONLY_FOR_RESUMING)
-        shutil.copytree(
-            self.checkpoint(step) if step else self.warm_start, partial, ignore=ignored, copy_function=_link_or_copy
-        )
+    def publish(self, model: Choice, target: Path, source: Path | None = None) -> None:
+        """Puts a model's weights in `best/`, `final/` or `last/`, with no second copy on the disk."""
+        source = source or (self.checkpoint(model.step) if model.step else self.warm_start)
+        partial = self.path / f"{PARTIAL}{target.name}"
+        ignored = shutil.ignore_patterns(*_ONLY_FOR_RESUMING, CHOICE_FILE)
+        shutil.copytree(source, partial, ignore=ignored, copy_function=_link_or_copy)
+        (partial / CHOICE_FILE).write_text(json.dumps(asdict(model)), encoding="utf-8")
         if target.exists():
             _discard(target)
         partial.rename(target)
+
+    def keep_best(self, best: Choice | None) -> None:
+        """Brings `best/` up to date with a trained model. The untrained one is written only when the run ends."""
+        if best is None or best.is_untrained or (self.best.is_dir() and self.choice_in(self.best) == best):
+            return
+        if not best.step or best.step in self.checkpoints():
+            self.publish(best, self.best)
+
+    @contextlib.contextmanager
+    def untrained_as_best(self) -> Iterator[Path]:
+        """A folder to fill with the untrained model."""
+        folder = self.path / f"{PARTIAL}untrained"
+        folder.mkdir()
+        yield folder
+        shutil.copy(self.path / RECIPE_FILE, folder)
+        flush(*folder.iterdir())
+        self.publish(Choice(0, is_untrained=True), self.best, folder)
+        shutil.rmtree(folder)
 
     def rewind(self, step: int, warm_updates: int) -> None:
         """Forget what came after a checkpoint, because it is about to happen again."""
@@ -241,41 +265,6 @@ class Journal:
 
 
 RUNS = Path("runs")
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """The model that a name on the command line stands for, and where it came from."""
-
-    model: str  # A folder with weights, or a hub id.
-    recipe: Path | None
-    run: RunFolder | None = None
-    step: int | None = None
-
-
-def enclosing_run(folder: Path) -> RunFolder | None:
-    """The run that this folder is, or of which it is a model."""
-    return next((run for run in map(RunFolder, (folder, *folder.parents[:2])) if run.exists), None)
-
-
-def find_checkpoint(name: str | Path) -> Checkpoint:
-    path = Path(os.path.abspath(os.path.expanduser(name)))
-    if not path.is_dir():
-        if path.exists():
-            raise InputError(f"{name} is a file. Name a run folder, a checkpoint, a model folder or a hub id.")
-        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)) or path.parent.is_dir():
-            raise InputError(f"There is no folder called {name}. Name a run, a checkpoint, a model or a hub id.")
-        return Checkpoint(str(name), None)
-    own = enclosing_run(path)
-    recipe = path / RECIPE_FILE if (path / RECIPE_FILE).is_file() else None
-    if own is None:
-        return Checkpoint(str(path), recipe)
-    own.check_version()
-    if own.path == path:
-        if (model := own.model()) is None:
-            raise InputError(f"The run {name} has no checkpoint yet.")
-        path = model
-    return Checkpoint(str(path), recipe, own, own.step_of(path))
 
 
 def default_run_folder(name: str, resume: bool) -> Path:

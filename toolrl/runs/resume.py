@@ -97,8 +97,7 @@ def last_whole_checkpoint(run: RunFolder, observer: Observer) -> tuple[int, Path
     for path, why in damaged.items():
         remedy = "Restore it, or start again with another --out."
         raise WorkError(f"{path} is damaged: {why}. No earlier checkpoint is whole. {remedy}")
-    is_warm_start = {path: run.warm_start.exists() and not run.step_of(path) for path in (run.final, run.best)}
-    if kept := next((path for path, same in is_warm_start.items() if path.exists() and not same), None):
+    if kept := next((path for path in (run.final, run.best, run.last) if _would_be_lost(run, path)), None):
         raise InputError(
             f"{run.path} has no checkpoint to go on from, and starting again would replace {kept}. "
             f"To train on from those weights, choose another --out and add: --set model={kept}"
@@ -106,6 +105,12 @@ def last_whole_checkpoint(run: RunFolder, observer: Observer) -> tuple[int, Path
     if lost := len(run.metrics("train")):
         observer.warn(f"{run.path} was stopped before its first checkpoint, so its {lost} steps are done again.")
     return 0, None
+
+
+def _would_be_lost(run: RunFolder, model: Path) -> bool:
+    held = run.choice_in(model)
+    is_elsewhere = held is not None and (held.is_untrained or (not held.step and run.warm_start.exists()))
+    return model.exists() and not is_elsewhere
 
 
 def last_warm_checkpoint(run: RunFolder, observer: Observer) -> tuple[int, Path | None]:

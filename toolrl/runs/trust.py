@@ -12,8 +12,8 @@ import platformdirs
 from toolrl.errors import InputError
 from toolrl.recipe.load import load_recipe
 from toolrl.recipe.schema import Recipe
-from toolrl.runs.folder import enclosing_run
-from toolrl.runtime.resources import VARIABLE
+from toolrl.runs.names import enclosing_run
+from toolrl.runtime.secrets import VARIABLE
 from toolrl.settings import is_url
 
 # Sections that hold only data for the model, whatever their keys are called.

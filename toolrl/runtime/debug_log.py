@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from logging.handlers import MemoryHandler, RotatingFileHandler
 from pathlib import Path
 
-from toolrl.runtime.resources import Secrets
+from toolrl.runtime.secrets import Secrets
 
 DEBUG_LOG = "debug.log"
 _LARGEST_BYTES = 10**7  # a tool can fail in every episode

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,8 +16,10 @@ from toolrl.settings import Section
 
 T = TypeVar("T")
 _HEADERS_SENT = {"host", "accept", "accept-encoding", "content-type", "content-length", "user-agent"}
-# What to send instead, or nothing, to a server that says it doesn't support one of these.
+# What to send instead, or nothing, to a server whose refusal names one of these.
 _OTHER_NAMES = {"max_tokens": "max_completion_tokens", "top_p": None, "seed": None, "temperature": None}
+# The error's code at OpenAI, its type in llama.cpp, and its parameter in vLLM.
+_TOO_LONG = {"context_length_exceeded", "exceed_context_size_error", "input_tokens", "input_text"}
 _ROOM_TO_REASON = 8192
 _JUNK = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 _ON_JUNK = tenacity.retry_if_exception_type(_JUNK)
@@ -45,6 +46,15 @@ class Endpoint(Section):
 
 class Refused(ToolError):
     """The server won't take this request, so sending it again is no use."""
+
+    def __init__(self, message: str, status: int | None = None, is_too_long: bool = False) -> None:
+        super().__init__(message)
+        self.status = status
+        self.is_too_long = is_too_long
+
+
+class ServerError(Unavailable):
+    """A 500, which this one request may have caused."""
 
 
 class OutOfTokens(ToolError):
@@ -88,20 +98,24 @@ class OpenAIClient:
 
     async def ask(self, body: dict[str, Any], read: Callable[[dict[str, Any]], T]) -> T:
         """`read` takes the server's reply. If it raises, the reply is junk and another is asked for."""
+        names = dict(self._names)
         while True:
             body = body | {"max_tokens": max(body["max_tokens"], self._least_tokens)}
-            sent = {name: value for key, value in body.items() if (name := self._names.get(key, key))}
+            sent = {name: value for key, value in body.items() if (name := names.get(key, key))}
             try:
-                return await self._request("chat/completions", {"model": await self.model(), **sent}, read)
+                reply = await self._request("chat/completions", {"model": await self.model(), **sent}, read)
             except OutOfTokens:
                 if (cap := body["max_tokens"]) >= _ROOM_TO_REASON:
                     raise ToolError(f"it spent all {cap:,} of its tokens reasoning. Raise its `max_tokens`") from None
                 self._least_tokens = _ROOM_TO_REASON
             except Refused as error:
                 named = [key for key in _OTHER_NAMES if key in sent and key in str(error)]
-                if not (named and re.search("support|deprecated|only|not allowed", str(error), re.IGNORECASE)):
+                if error.status not in (400, 422) or error.is_too_long or not named:
                     raise
-                self._names[named[0]] = _OTHER_NAMES[named[0]]
+                names[named[0]] = _OTHER_NAMES[named[0]]
+            else:
+                self._names |= names  # only now is it known that they were the trouble
+                return reply
 
     async def _request(self, route: str, body: Any, read: Callable[[dict[str, Any]], T]) -> T:
         """The library retries what is busy, slow or unreachable. Junk is asked for again here."""
@@ -118,8 +132,12 @@ class OpenAIClient:
         except openai.APIStatusError as error:
             # Secrets go before the text is cut, as half of one would not be known.
             problem = f"HTTP {error.status_code}: {self._secrets.hide(error.response.text)[:300]}"
-            is_passing = error.status_code in (408, 409, 429) or error.status_code >= 500
-            raise (Unavailable if is_passing else Refused)(problem) from None
+            if error.status_code in (408, 409, 429) or error.status_code >= 500:
+                raise (ServerError if error.status_code == 500 else Unavailable)(problem) from None
+            is_too_long = error.status_code == 413 or bool(
+                {*map(str, (error.type, error.code, error.param))} & _TOO_LONG
+            )
+            raise Refused(problem, error.status_code, is_too_long) from None
         except openai.APITimeoutError:
             raise Unavailable(f"timed out after {self._endpoint.timeout:g} s") from None
         except openai.APIConnectionError as error:

@@ -6,6 +6,7 @@ import io
 import json
 import re
 import statistics
+import time
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from toolrl.synthesis.task_file import TaskFile, spelling
 from toolrl.synthesis.writer import AT_ONCE, NO_TOOL, Writer
 from toolrl.tasks.function_calls import read_expected_calls
 from toolrl.tasks.readers.files import read_rows
-from toolrl.tasks.readers.text import read_text
+from toolrl.tasks.readers.text import read_text, unfenced
 from toolrl.tasks.records import PROMPT_NAMES, Record, loose, plain_words
 from toolrl.tools.base import Tool
 from toolrl.tools.executor import argument_problems, unknown_tool
@@ -32,6 +33,13 @@ _SAMPLES, _TEMPERATURE = 3, 0.3  # any hotter, and a small teacher invents value
 _COLUMNS, _ACCEPT = ("request", "correction", "guess", "other_guesses"), "ok"
 _NAMES = ("request", "requests", *PROMPT_NAMES, "sentence", "utterance")
 _SEPARATOR, _MOST_TITLE_LINES = re.compile("[,;\t|]"), 10
+_HEADING = re.compile(
+    r"#* ?(?:(?:user|customer|client|support|sample|example|test|raw)s?'?s?[ _-]?)?(?:requests?|prompts?|questions?"
+    r"|quer(?:y|ies)|inputs?|instructions?|problems?|messages?|tasks?|texts?|sentences?|utterances?|commands?"
+    r"|tickets?|examples?|content|body)(?:[ _-]?text)?:?|[a-z]+(?:_[a-z0-9]+)+",
+    re.IGNORECASE,
+)
+_WORK_FOR_A_SAVE = 20  # Saving rewrites the files, so after every batch it would take quadratic time.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
@@ -63,21 +71,27 @@ def _title_lines(lines: list[str]) -> int:
     return 0
 
 
+def _below_heading(lines: list[str]) -> list[str]:
+    """A list needs no heading, so its first line is one only if it reads as a name for requests."""
+    top = next((n for n, line in enumerate(lines) if line.strip()), 0)
+    return [""] * (top + 1) + lines[top + 1 :] if lines and _HEADING.fullmatch(lines[top].strip()) else lines
+
+
 def _rows_of(path: Path) -> list[Record]:
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".xlsx", ".gz"):
         return list(read_rows(str(path), _NAMES))
-    text = read_text(path)
+    text = unfenced(read_text(path))
     lines: Any = text.splitlines()
     if suffix in (".yaml", ".yml") or (suffix == ".json" and re.match(r'\s*\[\s*"', text)):
         if not isinstance(lines := Document.parse(text, str(path)).value, list):
             raise InputError(f"{path} must hold a list of requests.")
     elif suffix in (".csv", ".tsv") and lines and not _SEPARATOR.search(lines[top := _title_lines(lines)]):
-        if loose(lines[top].strip('"')) in _NAMES:  # one column needs no name
-            lines[: top + 1] = [""] * (top + 1)
-        lines = [",".join(cells) for cells in csv.reader(line + "\n" for line in lines)]
+        lines = _below_heading([""] * top + [",".join(cells) for cells in csv.reader(f"{n}\n" for n in lines[top:])])
     elif suffix in (".csv", ".tsv", ".json", ".jsonl", ".ndjson"):
         return list(read_rows(str(path), _NAMES))
+    else:
+        lines = _below_heading(lines)
     return [
         Record(each if isinstance(each, dict) else {"request": each}, f"{path.name}, line {n}")
         for n, each in enumerate(lines, 1)
@@ -127,8 +141,8 @@ class Labeller:
                 if problem := self._problem(calls := [each.as_call() for each in listed]):
                     raise row.error(problem)
                 corrected.append((request, calls))
-        for request, calls in corrected:
-            self._file.forget(request)
+        self._file.forget([request for request, _ in corrected])
+        for request, calls in {spelling(request): (request, calls) for request, calls in corrected}.values():
             self._file.add(request, calls, {LABELLED_BY: BY_A_PERSON})
         self._file.save()
         if corrected:
@@ -147,6 +161,8 @@ class Labeller:
         file, by, size = self._file, {LABELLED_BY: await writer.name()}, AT_ONCE // _SAMPLES
         observer.begin("Labelling requests", len(requests))
         asked: dict[str, asyncio.Future[_Label]] = {}
+        doubtful: list[dict[str, str]] = []
+        save_at = 0.0
         try:
             for start in range(0, len(requests), size):
                 if count is not None and len(file.rows) >= count:
@@ -154,8 +170,8 @@ class Labeller:
                 # The next batch is asked for too, or the teacher would idle through this one's longest reply.
                 for request in (each for each in requests[start : start + 2 * size] if each not in asked):
                     asked[request] = asyncio.ensure_future(self._label(request, writer))
-                labels, doubtful = [await asked.pop(each) for each in requests[start : start + size]], []
-                for request, label in zip(requests[start:], labels, strict=False):
+                labels = [await asked.pop(each) for each in requests[start : start + size]]
+                for request, label in zip(requests[start : start + size], labels, strict=True):
                     if label.doubt:
                         cells = _as_cell(request), "", "".join(label.guesses[:1]), " ; ".join(label.guesses[1:])
                         doubtful.append(dict(zip(_COLUMNS, cells, strict=True)))
@@ -163,12 +179,20 @@ class Labeller:
                     elif count is None or len(file.rows) < count:
                         file.add(request, label.calls, by)
                     observer.advance()
-                self._save_doubtful(doubtful)
-                file.save()
+                if (started := time.monotonic()) >= save_at:
+                    self._save(doubtful)
+                    save_at = time.monotonic() + _WORK_FOR_A_SAVE * (time.monotonic() - started)
         finally:
+            self._save(doubtful)
             for each in asked.values():
                 each.cancel()
             await asyncio.gather(*asked.values(), return_exceptions=True)
+
+    def _save(self, doubtful: list[dict[str, str]]) -> None:
+        if doubtful:
+            self._save_doubtful(doubtful)
+        doubtful.clear()
+        self._file.save()
 
     async def _label(self, request: str, writer: Writer) -> _Label:
         asked = (writer.calls_for(request, _TEMPERATURE, seed_of(request, n)) for n in range(_SAMPLES))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -60,7 +60,9 @@ class TaskFile:
             self.rows = [json.loads(line) for line in text.split("\n") if line.strip()]
             is_ours = not self.rows or any(WRITTEN_BY in row or LABELLED_BY in row for row in self.rows)
             self._said = {spelling(row[self.prompt_column]) for row in self.rows}
-            self._words = [(_words(row[self.prompt_column]), row[self.calls_column]) for row in self.rows]
+            self._wordings: dict[str, list[set[str]]] = defaultdict(list)  # by their calls
+            for row in self.rows:
+                self._wordings[_key(row[self.calls_column])].append(_words(row[self.prompt_column]))
             self.coverage([])
         except (ValueError, LookupError, TypeError, AttributeError):
             is_ours = False
@@ -89,7 +91,7 @@ class TaskFile:
         words = _words(request)
         if plain_words(request) in self.held_out:
             return "it is a held-out task"
-        alike = (len(words & other) / len(words | other or {0}) for other, its in self._words if its == listed)
+        alike = (len(words & other) / len(words | other or {0}) for other in self._wordings[_key(listed)])
         if self.has(request) or (WRITTEN_BY in about and any(share >= _ALIKE for share in alike)):
             return "it is nearly the same as another"
         answer = (
@@ -99,13 +101,13 @@ class TaskFile:
         )
         self.rows.append({self.prompt_column: request, self.calls_column: listed, **answer, **about})
         self._said.add(spelling(request))
-        self._words.append((words, listed))
+        self._wordings[_key(listed)].append(words)
         return None
 
-    def forget(self, request: str) -> None:
-        if self.has(request):
-            self.rows = [row for row in self.rows if spelling(row[self.prompt_column]) != spelling(request)]
-            self._said.remove(spelling(request))
+    def forget(self, requests: list[str]) -> None:
+        if gone := self._said.intersection(map(spelling, requests)):
+            self.rows = [row for row in self.rows if spelling(row[self.prompt_column]) not in gone]
+            self._said -= gone
 
     def coverage(self, tools: list[str]) -> Counter[str]:
         counts = Counter(dict.fromkeys(tools, 0))
@@ -133,6 +135,10 @@ class TaskFile:
 def spelling(request: str) -> str:
     """The same for requests that differ only in case, spacing or their last mark."""
     return " ".join(request.casefold().split()).rstrip(".!? ")
+
+
+def _key(calls: Any) -> str:
+    return json.dumps(calls, sort_keys=True)
 
 
 def _line(row: dict[str, Any]) -> str:

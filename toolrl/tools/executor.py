@@ -1,26 +1,31 @@
 """Checks a call, runs it within its deadline, and turns whatever goes wrong into text for the model."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any
 
 import jsonschema
 import referencing
+import regex
 from async_lru import alru_cache
 
-from toolrl.episode import Task, ToolCall
+from toolrl.episode import Fault, Task, ToolCall
 from toolrl.errors import ToolError, describe, suggest
-from toolrl.runtime.faults import Lost
-from toolrl.runtime.resources import Secrets
+from toolrl.runtime.faults import Lost, Rejected, is_outage, names_an_address
+from toolrl.runtime.secrets import Secrets
 from toolrl.runtime.workers.pool import JobError
 from toolrl.tools.base import CallPolicy, Mode, Tool, ToolSpec
 
 CUT_MARK = " [cut]"
 _ERRORS_SHOWN = 3
 _MOST_CACHED = 10_000
+_PATTERN_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,24 @@ class _Call:
     key: str
     arguments: dict[str, Any] = field(compare=False)
     task: Task = field(compare=False)
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[jsonschema.ValidationError]:
+    """In decimals, as in binary 19.99 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step}")
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[jsonschema.ValidationError]:
+    """Schemas are written for JavaScript, whose `\\p{L}` `re` lacks. One that can't be run is left to the tool."""
+    with contextlib.suppress(regex.error, TimeoutError):
+        if isinstance(value, str) and not regex.search(pattern, value, timeout=_PATTERN_SECONDS):
+            yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+@functools.cache
+def _exact(kind: Any) -> Any:
+    return jsonschema.validators.extend(kind, {"multipleOf": _multiple_of, "pattern": _pattern})
 
 
 class ArgumentCheck:
@@ -44,8 +67,11 @@ class ArgumentCheck:
         if "properties" in parameters and not parameters.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
             parameters = {"additionalProperties": False, **parameters}
         kind = jsonschema.validators.validator_for(parameters, jsonschema.Draft202012Validator)
+        parameters = {
+            key: value for key, value in parameters.items() if key != "$schema"
+        }  # or its own class takes over
         # With an empty registry, a `$ref` to a URL fails instead of being fetched.
-        return kind(parameters, registry=referencing.Registry())
+        return _exact(kind)(parameters, registry=referencing.Registry())
 
     def problems(self, arguments: dict[str, Any]) -> str | None:
         problems = [
@@ -127,8 +153,15 @@ class Executor:
             call.result = self._for_model(await self._result(call, task))
         except Exception as error:  # a packaged tool's bug spoils only its own call
             call.error = self._for_model(str(error) if isinstance(error, ToolError | JobError) else describe(error))
+            call.fault = self._fault(call, error)
             return error
         return None
+
+    def _fault(self, call: ToolCall, error: Exception) -> Fault:
+        if is_outage(error):  # a server's tool has no argument that can change its host
+            return Fault.WORLD if self.tool.remote or not names_an_address(call.arguments) else Fault.MODEL
+        has_backend = isinstance(self._policy, ToolSpec) and (self.kind == "function" or not self.is_local)
+        return Fault.IN_DOUBT if has_backend and call.ran and not isinstance(error, Rejected) else Fault.MODEL
 
     async def _result(self, call: ToolCall, task: Task) -> str:
         if self.mode == "deny":

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from toolrl.episode import Task
 from toolrl.errors import ToolError, suggest
-from toolrl.runtime.faults import BUSY_STATUSES, Unavailable
+from toolrl.runtime.faults import Rejected, error_for_status
 from toolrl.runtime.http import Reply, WebClient
 from toolrl.runtime.resources import Resources
 from toolrl.runtime.workers.jobs import as_text
@@ -43,7 +43,7 @@ def spelled(value: Any) -> str:
 
 def _in_url(name: str, value: Any) -> str:
     if (text := spelled(value)) in ("", ".", ".."):
-        raise ToolError(f"`{name}` can't be {text!r}")
+        raise Rejected(f"`{name}` can't be {text!r}")
     return quote(text, safe="")
 
 
@@ -126,8 +126,7 @@ class Http(ToolSpec):
 
 def result_of(reply: Reply, select: str | None = None) -> str:
     if reply.status >= 300:
-        kind = Unavailable if reply.status in BUSY_STATUSES else ToolError
-        raise kind(f"HTTP {reply.status}: {reply.text}".removesuffix(": "))
+        raise error_for_status(reply.status)(f"HTTP {reply.status}: {reply.text}".removesuffix(": "))
     return _shown(reply.text, select) or f"HTTP {reply.status}"
 
 

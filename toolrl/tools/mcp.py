@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 import shlex
 import sys
 from typing import Annotated, Any, Self
@@ -25,17 +24,20 @@ def _part_text(part: dict[str, Any]) -> str:
     return f"[{' '.join(map(str, filter(None, (part.get('type'), *about))))}]"
 
 
-def _says(text: str, value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return all(_says(text, each) for each in (value.values() if isinstance(value, dict) else value))
-    spellings = str(value), json.dumps(value).strip('"'), json.dumps(value, ensure_ascii=False).strip('"')
-    return value is None or any(re.search(rf"(?<!\d){re.escape(each)}(?!\d)", text) for each in spellings)
+def _as_value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def result_text(content: list[dict[str, Any]], structured: Any = None) -> str:
-    """An MCP result as text. Its structured data is added, unless the text already says all of that."""
-    text = "\n".join(map(_part_text, content))
-    is_known = structured is None or (content and (_says(text, structured) or text == as_text(structured)))
+    """An MCP result as text. Its structured data is added, unless the text is that very data."""
+    texts = list(map(_part_text, content))
+    text = "\n".join(texts)
+    is_wrapped = isinstance(structured, dict) and structured.keys() == {"result"}  # as the SDKs send a plain value
+    readings = [text, _as_value(text), texts, list(map(_as_value, texts))] if content else []
+    is_known = structured is None or structured in readings or (is_wrapped and structured["result"] in readings)
     return text if is_known else f"{text}\n{as_text(structured)}".strip()
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import tempfile
 from collections.abc import AsyncIterator
@@ -15,14 +16,38 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from toolrl.errors import ToolError, describe
-from toolrl.runtime.faults import Unavailable
+from toolrl.runtime.faults import BUSY_STATUSES, Unavailable
 
 _START_SECONDS = 60.0
 _PROBE_SECONDS = 2.0
+_BUSY = -31503  # A JSON-RPC code of our own.
+_BACKOFFS = (0.25, 0.5)
 
 # The SDK logs a server's stray output, which could hold a secret, with a traceback.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
 logging.getLogger("mcp").propagate = False
+
+
+class _StatusClient(httpx2.AsyncClient):
+    """The SDK drops a response's status. This turns the two that matter into errors that it does pass on."""
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        response = await super().send(request, **options)
+        status = response.status_code
+        if request.method == "POST" and status in BUSY_STATUSES:
+            await response.aclose()
+            error = {"code": _BUSY, "message": f"HTTP {status}"}
+            return httpx2.Response(status, json={"jsonrpc": "2.0", "id": None, "error": error}, request=request)
+        if status == 400 and "mcp-session-id" in request.headers and not await _answers_a_request(response):
+            return httpx2.Response(404, request=request)  # many servers say 400 for a session that they have lost
+        return response
+
+
+async def _answers_a_request(response: httpx2.Response) -> bool:
+    try:
+        return json.loads(await response.aread())["id"] not in (None, "server-error")  # the Python SDK's stand-in
+    except (ValueError, LookupError, TypeError):
+        return False
 
 
 @dataclass(frozen=True)
@@ -44,7 +69,7 @@ class Server:
                 )
                 transport = stdio_client(parameters, errlog=log)  # type: ignore[arg-type]
             else:
-                http = await stack.enter_async_context(httpx2.AsyncClient(headers=self.headers, timeout=None))
+                http = await stack.enter_async_context(_StatusClient(headers=self.headers, timeout=None))
                 transport = streamable_http_client(self.url, http_client=http)
             yield await stack.enter_async_context(Client(transport, cache=None, validate_tool_results=False))
 
@@ -109,6 +134,13 @@ class Connection:
             raise ToolError(f"could not list its tools: {describe(error)}") from None
 
     async def call(self, name: str, arguments: dict[str, Any], repeatable: bool) -> Any:
+        for pause in _BACKOFFS if repeatable else ():
+            with contextlib.suppress(Unavailable):
+                return await self._call(name, arguments, repeatable)
+            await asyncio.sleep(pause)
+        return await self._call(name, arguments, repeatable)
+
+    async def _call(self, name: str, arguments: dict[str, Any], repeatable: bool) -> Any:
         for last in (False, True):
             client = await self._connected()
             try:
@@ -120,9 +152,11 @@ class Connection:
             except (ConnectionClosedError, SessionNotFoundError) as error:
                 await self._drop(client)
                 if last or not (repeatable or isinstance(error, SessionNotFoundError)):  # which ran nothing
+                    if self._server.url:
+                        await self._connected()  # which raises if it is down, and not just this call's doing
                     raise ToolError("the server went away") from None
             except MCPError as error:
-                raise ToolError(str(error)) from None
+                raise (Unavailable if error.error.code == _BUSY else ToolError)(str(error)) from None
 
     async def _drop_if_stuck(self, client: Client) -> None:
         """A call can block the whole server. Dropping a stdio server kills it, and the next call starts another."""

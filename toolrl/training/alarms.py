@@ -9,16 +9,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from toolrl.algorithms.step_size import MAX_KL
-from toolrl.episode import Episode, Group
+from toolrl.episode import Episode, Group, Origin
 from toolrl.evaluation.diagnosis import why_flat, why_no_success
 from toolrl.findings import Finding
 from toolrl.rollout.context import RolloutContext
-
-Line = dict[str, Any]
+from toolrl.runs.best import Choice, Line, highest, score, standard_error
 
 _SHORT, _LONG = 5, 10
 _CLEAR = 4.0
 """Standard errors by which two spans of steps must differ."""
+_CLEAR_SHARE = 3.0
+"""Likewise for a share of episodes, whose error is known."""
 _LEAST_PAIRS, _MOSTLY = 30, 0.8
 _SHOWN = 3
 
@@ -61,6 +62,12 @@ def agreement_metrics(groups: list[Group]) -> dict[str, float]:
     for names, opposed, _, _ in itertools.chain.from_iterable(map(_ordered_pairs, groups)):
         counts[f"pairs/{names}"] += 1
         counts[f"opposed/{names}"] += opposed
+    for group in groups:
+        scored = [episode for episode in group.of(Origin.POLICY) if episode.unscored is None]
+        for right, wrong in itertools.permutations(scored, 2):
+            if right.is_success and not wrong.correct and any(right.paid):
+                counts["checked_pairs"] += 1
+                counts["right_preferred"] += right.total_reward > wrong.total_reward
     return dict(counts)
 
 
@@ -123,20 +130,72 @@ def _reward_conflict(history: History) -> Finding | None:
     return None
 
 
-def _best_span(history: History, name: str) -> float:
-    values = history.series(name)[:-_SHORT]
-    return max((statistics.fmean(values[n : n + 3]) for n in range(len(values) - 2)), default=0.0)
+def _clear_change(history: History, name: str, rising: bool) -> tuple[float, float] | None:
+    """The furthest that a share was, in a few earlier steps, from where it is now, if that can't be chance."""
+    values = history.series(name)
+    recent = 1 if history.step == history.context.recipe.train.most_steps else 2
+    earlier, now = values[:-recent], statistics.fmean(values[-recent:])
+    train = history.context.recipe.train
+    draws = train.tasks_per_step * math.sqrt(train.group_size)  # a task's episodes are alike, but not the same
+
+    def is_clear(span: list[float]) -> bool:
+        pooled = (sum(span) + now * recent) / (len(span) + recent)
+        error = math.sqrt(max(0.0, pooled * (1 - pooled)) * (1 / len(span) + 1 / recent) / draws)
+        return (now - statistics.fmean(span)) * (1 if rising else -1) > _CLEAR_SHARE * error + 1e-9
+
+    # The first spans are shorter, as one update can be enough for a collapse.
+    spans = (earlier[max(0, end - 3) : end] for end in range(1, len(earlier) + 1))
+    found = [statistics.fmean(span) for span in spans if is_clear(span)]
+    return (min(found) if rising else max(found), now) if found else None
 
 
 def _calls_collapse(history: History) -> Finding | None:
-    peak, now = _best_span(history, "call_rate"), history.lately("call_rate")
-    if peak < 0.5 or now > peak / 4:
+    peak, now = _clear_change(history, "call_rate", rising=False) or (0.0, 0.0)
+    if peak < 0.4 or now > peak / 4:
         return None
     message = (
-        f"Calls have fallen from {peak:.0%} of episodes to {now:.0%}. Look for a cost or penalty that a call risks "
-        "and no call avoids, or lower `train.learning_rate`."
+        f"Calls have collapsed, from {peak:.0%} of episodes to {now:.0%}. Look for a cost or penalty that a call "
+        "risks and no call avoids, or lower `train.learning_rate`."
     )
     return Finding("calls_collapse", "warning", message, episodes=history.worst(lambda e: not e.tool_calls))
+
+
+def _cut_offs_rise(history: History) -> Finding | None:
+    least, now = _clear_change(history, "cut_off_rate", rising=True) or (0.0, 0.0)
+    if now < 0.7 or now - least < 0.4:
+        return None
+    message = (
+        f"Replies have grown: {now:.0%} of episodes are cut off, and {least:.0%} were. Look for a reward or a teacher "
+        "that favours length, or add `no_answer`. If the task needs the room, raise `generation.max_new_tokens`."
+    )
+    shown = history.worst(lambda episode: any(turn.cut_off for turn in episode.turns))
+    return Finding("cut_offs_rise", "warning", message, episodes=shown)
+
+
+def _accuracy_collapse(history: History) -> Finding | None:
+    if not history.validations or (now := history.validations[-1])["step"] != history.step:
+        return None
+    top = highest(history.validations)
+    if score(now) > score(top) * 2 / 3 or score(top) - score(now) <= 2.5 * standard_error(now, top):
+        return None
+    message = (
+        f"Validation has collapsed, from {score(top):.0%} for {Choice.of(top)} to {score(now):.0%}. The run keeps the "
+        "better model. Lower the learning rate, and see what these episodes are paid for."
+    )
+    shown = history.worst(lambda episode: (not episode.correct, episode.total_reward))
+    return Finding("accuracy_collapse", "warning", message, episodes=shown)
+
+
+def _reward_ignores_check(history: History) -> Finding | None:
+    pairs, preferred = (sum(history.series(name)[-_LONG:]) for name in ("checked_pairs", "right_preferred"))
+    if pairs < _LEAST_PAIRS or preferred > 0.65 * pairs:
+        return None
+    message = (
+        f"A right episode earns more than a wrong one of its task in only {preferred / pairs:.0%} of {pairs:.0f} "
+        "pairs, so the reward says little about the check. Pay for what `env.check` calls correct."
+    )
+    shown = history.worst(lambda episode: (not episode.correct, episode.total_reward))
+    return Finding("reward_ignores_check", "warning", message, episodes=shown)
 
 
 def _update_too_large(history: History) -> Finding | None:
@@ -221,6 +280,7 @@ def _sampler_drift(history: History) -> Finding | None:
 _ALARMS = (
     *(_reward_without_accuracy, _reward_conflict, _calls_collapse, _calls_run_away),
     *(_update_too_large, _entropy_collapse, _flat_groups, _no_success, _sampler_drift),
+    *(_cut_offs_rise, _accuracy_collapse, _reward_ignores_check),
 )
 
 

@@ -11,7 +11,7 @@ from toolrl.distributed.process_group import ProcessGroup
 
 _STEPS_AVERAGED = 50
 _VALIDATIONS, _WORK_FOR_A_VALIDATION = 8, 6
-_FIRST_GUESS, _MOST_GUESSED, _SLIVER = 0.05, 0.15, 0.04  # shares of the budget
+_SLIVER = 0.04  # of the budget
 
 
 class Budget:
@@ -23,7 +23,7 @@ class Budget:
         self._before = max((line.get("seconds_spent", 0.0) for line in lines), default=0.0)
         self._since: float | None = None
         validations = [line for line in lines if "seconds/validation" in line]
-        self.validation_seconds = validations[-1]["seconds/validation"] if validations else _FIRST_GUESS * self.seconds
+        self.validation_seconds = validations[-1]["seconds/validation"] if validations else 0.0
         self.validated_at = validations[-1]["seconds_spent"] if validations else 0.0
 
     def start(self) -> None:
@@ -38,11 +38,6 @@ class Budget:
     def metrics(self) -> dict[str, float]:
         spent = self.spent()
         return {"seconds_spent": spent, "seconds_left": max(0.0, self.seconds - spent)}
-
-    def expect_validation(self, seconds: float) -> None:
-        """From the untrained model's evaluation, until one has been timed."""
-        if not self.validated_at:
-            self.validation_seconds = self._ranks.broadcast(lambda: min(seconds, _MOST_GUESSED * self.seconds))
 
     def validation_is_due(self) -> bool:
         gap, spent = max(self.seconds / _VALIDATIONS, _WORK_FOR_A_VALIDATION * self.validation_seconds), self.spent()

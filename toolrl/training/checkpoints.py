@@ -10,6 +10,7 @@ from typing import Any
 
 from toolrl.errors import OutageError, WorkError
 from toolrl.recipe.schema import Train
+from toolrl.runs.best import Choice
 from toolrl.runs.folder import RunFolder
 from toolrl.runs.observer import Observer
 from toolrl.runs.resume import write_checksums
@@ -61,7 +62,7 @@ class Checkpoints:
                 yield
             except OutageError:
                 if (step := self._learner.state.global_step) > self._saved:
-                    self._save_and_tidy(step, interim=False)
+                    self._save_and_tidy(step, interim=not self._settings.keeps_several)
                 raise
         if self._interrupted_at is not None:
             raise KeyboardInterrupt
@@ -73,9 +74,9 @@ class Checkpoints:
         interrupted, is_late = map(any, zip(*self._ranks.all_gather(lambda: own), strict=True))
         alarm = self._monitor.stopped_by
         is_due = step % self._settings.save_every == 0 and self._settings.saves_by_steps
-        is_due |= step in (self._learner.last_step, self._monitor.best_step)
-        if is_due or is_late or interrupted or alarm:
-            self._save_and_tidy(step, interim=not (is_due or interrupted or alarm))
+        is_due |= step == self._learner.last_step or interrupted or alarm is not None
+        if is_due or is_late or self._monitor.best == Choice(step):
+            self._save_and_tidy(step, interim=not (is_due and self._settings.keeps_several))
         if alarm:
             raise WorkError(f"The alarm `{alarm.code}` has stopped the run, which is saved. --resume goes on past it.")
         if interrupted:
@@ -98,10 +99,11 @@ class Checkpoints:
                 write_checksums(folder, state | own | ({"interim": True} if interim else {}))
 
     def _tidy(self, step: int) -> None:
-        if step == self._monitor.best_step:
-            self._run.publish(step, self._run.best)
-        self._run.drop_interim(step, self._monitor.best_step)
-        self._run.prune(self._settings.checkpoints_kept, self._monitor.best_step)
+        best = self._monitor.best
+        self._run.keep_best(best)
+        spared = best.step if best and self._settings.keeps_several else None
+        self._run.drop_interim(step, spared)
+        self._run.prune(self._settings.keep_checkpoints, spared)
 
 
 class WarmStartCheckpoints(Checkpoints):

@@ -5,18 +5,19 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from toolrl.distributed.process_group import ProcessGroup
 from toolrl.episode import Episode, Group, Origin, StopReason
-from toolrl.evaluation.evaluate import validate
 from toolrl.evaluation.metrics import means
 from toolrl.findings import Finding
 from toolrl.recipe.schema import NO_LIMIT
 from toolrl.rollout.context import RolloutContext
-from toolrl.rollout.runner import RolloutRunner
-from toolrl.runs.folder import RunFolder, best_step
+from toolrl.runs.best import Choice
+from toolrl.runs.folder import RunFolder
 from toolrl.runs.observer import Observer
 from toolrl.training.alarms import History, agreement_metrics, new_alarms
 from toolrl.training.budget import Budget
 from toolrl.training.sampler_check import SamplerCheck
+from toolrl.training.validation import Validator
 
 # Alarms read only the first steps and the latest, so memory need not grow with the run.
 _FIRST_KEPT, _LATEST_KEPT = 10, 200
@@ -26,12 +27,15 @@ Sync = Callable[[], None]
 class Monitor:
     """Logs each update. That is all the warm start needs, whose updates all belong to step 0."""
 
-    best_step: int | None = None
     stopped_by: Finding | None = None  # An alarm that `train.stop_on` names.
 
     def __init__(self, run: RunFolder, observer: Observer, budget: Budget | None) -> None:
         self._run, self._observer, self._budget = run, observer, budget
         self.last_step = 0  # As far as is known.
+
+    @property
+    def best(self) -> Choice | None:
+        return None
 
     def _time(self) -> dict[str, float]:
         expected = {"last_step": self.last_step} if self.last_step < NO_LIMIT else {}
@@ -50,25 +54,25 @@ class Monitor:
 
 
 class RLMonitor(Monitor):
-    """Logs RL's steps with their episodes, validates by `eval.every` or by the clock, and raises alarms."""
+    """Logs RL's steps with their episodes, validates when that is due, and raises alarms."""
 
     def __init__(
         self,
         context: RolloutContext,
-        runner: RolloutRunner,
+        ranks: ProcessGroup,
+        validator: Validator,
         sync: Sync,
         run: RunFolder,
         observer: Observer,
         budget: Budget | None,
     ) -> None:
-        """`sync` gives the runner's engine the learner's newest weights."""
+        """`sync` gives the sampler the learner's newest weights."""
         super().__init__(run, observer, budget)
         self.last_step = context.recipe.train.most_steps
-        self._context, self._runner, self._sync = context, runner, sync
-        self._steps, self._validations, findings = runner.ranks.broadcast(
-            lambda: (run.metrics("train"), run.metrics("validation"), run.findings())
-        )
-        self.best_step = best_step(self._validations)
+        self._context = context
+        self._validator = validator
+        self._sync = sync
+        self._steps, findings = ranks.broadcast(lambda: (run.metrics("train"), run.findings()))
         self._raised = {finding["code"] for finding in findings if finding["step"]}
         self._warned_of_unscored = self._warned_of_crash = False
         self.sampler_check: SamplerCheck | None = None
@@ -87,7 +91,7 @@ class RLMonitor(Monitor):
         if self.sampler_check:
             self.sampler_check.after_update(self._steps[-1]["update_kl"])
         metrics = self.validate_if_due(step)
-        for finding in new_alarms(History(self._context, self._steps, self._validations, groups), self._raised):
+        for finding in new_alarms(History(self._context, self._steps, self._validator.lines, groups), self._raised):
             self._raised.add(finding.code)
             self._run.add_finding(step, finding)
             self._observer.found(finding)
@@ -103,28 +107,15 @@ class RLMonitor(Monitor):
             self._observer.warn(f"An episode counts as wrong, as after the model's turn {cause}")
         return metrics
 
+    @property
+    def best(self) -> Choice | None:
+        return self._validator.best
+
     def validate_if_due(self, step: int) -> dict[str, float]:
-        recipe, budget = self._context.recipe, self._budget
-        is_due = step % recipe.eval.every == 0 if recipe.eval.every else bool(budget and budget.validation_is_due())
-        is_due |= step in (0, self.last_step)
-        if not (recipe.validates and is_due) or any(line["step"] == step for line in self._validations):
+        if not self._validator.is_due(step, self.last_step):
             return {}
-        started = budget.spent() if budget else 0.0
         self._sync()
-        result = validate(self._runner, self._observer)
-        self._validations.append({"kind": "validation", "step": step, **result.to_json()})
-        if budget:
-            budget.validated_at = budget.spent()
-            budget.validation_seconds = budget.validated_at - started
-            self._validations[-1] |= budget.metrics() | {"seconds/validation": budget.validation_seconds}
-            self._validations[-1] |= {"phase": "warm_start"} if recipe.warm_start and not step else {}
-        self.best_step = best_step(self._validations)
-        self._run.log(self._validations[-1])
-        self._run.save_episodes(f"validation-{step}", result.episodes)
-        best = ", the best so far" if self.best_step == step else ""
-        accuracy = result.metrics["accuracy"].mean
-        self._observer.note(f"Validation at step {step}", f"{accuracy:.1%} of {result.tasks} tasks correct{best}")
-        return {f"validation/{name}": estimate.mean for name, estimate in result.metrics.items()}
+        return self._validator.validate(Choice(step))
 
 
 def _reward_means(episodes: list[Episode]) -> dict[str, float]:

@@ -17,10 +17,11 @@ from toolrl.engines.base import Engine
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, Group
 from toolrl.errors import OutageError
-from toolrl.rollout.outages import OutageWatch
+from toolrl.rollout.outages import Waiting, known_calls
 from toolrl.rollout.policies import RolloutRequest
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.rollout.task_sampler import TaskSampler
+from toolrl.runtime.faults import Patience
 from toolrl.runtime.seeds import seed_of
 
 _UNSCORED_STEPS_TO_STOP = 3
@@ -62,7 +63,7 @@ class SyncRollouts(Rollouts):
         self._engine = engine
         self._settings = runner.recipe.train
         self._tasks = TaskSampler(runner.envs, self._settings.seed, state.get("taken"))
-        self._outages = OutageWatch(runner.envs, self._settings.patience)
+        self._patience = runner.envs[0].resources.patience or Patience(0)
         self._version = self._unscored_steps = 0
         self._started = self._busy_before = 0.0
         self._seconds: dict[str, float] = {}
@@ -106,22 +107,23 @@ class SyncRollouts(Rollouts):
         requests = list(itertools.chain(*self._requests(count, (step, drawn))))
         size = self._settings.group_size
         wait_for = self._runner.envs[0].event_loop.wait_for
-        waited = 0.0
-        while True:  # again only after an outage
+        waiting = Waiting(self._patience)
+        while True:
             episodes = self._runner.run(requests)
             groups = [Group(episodes[start : start + size]) for start in range(0, len(episodes), size)]
             # Once for all ranks, as a judge need not say the same twice.
-            groups, again = self._runner.ranks.broadcast(lambda: wait_for(self._score(groups, waited)))  # noqa: B023
-            if again is None:
-                return groups
-            waited = again
+            if scored := self._runner.ranks.broadcast(lambda: wait_for(self._score(groups, waiting))):  # noqa: B023
+                return scored
 
-    async def _score(self, groups: list[Group], waited: float) -> tuple[list[Group], float | None]:
-        """The groups, and the time waited so far if an outage means that they must be sampled again."""
-        episodes = [episode for group in groups for episode in group.episodes]
-        await self._outages.blame(episodes)
+    async def _score(self, groups: list[Group], waiting: Waiting) -> list[Group] | None:
+        """None, after a pause, if the judge of the groups is away and they must be sampled again."""
+        sound = [episode for group in groups for episode in group.episodes if episode.unscored is None]
         await add_group_rewards(self._runner.envs, groups)
-        return groups, await self._outages.wait_out(episodes, waited)
+        lost = [episode for episode in sound if episode.outage]
+        if 2 * len(lost) <= len(sound):
+            return groups
+        await waiting.pause(lost[0].unscored)
+        return None
 
     def _requests(self, count: int, key: tuple[int, int]) -> list[list[RolloutRequest]]:
         """By task. `key` makes the draws differ from another call's."""
@@ -145,7 +147,7 @@ class SyncRollouts(Rollouts):
         return self._engine.metrics() | seconds
 
     def state(self) -> dict[str, Any]:
-        return {"taken": self._tasks.taken}
+        return {"taken": self._tasks.taken, "known_calls": known_calls(self._runner.envs)}
 
 
 class AsyncRollouts(SyncRollouts):
@@ -187,11 +189,11 @@ class AsyncRollouts(SyncRollouts):
         return groups
 
     async def _sample_task(self, requests: list[RolloutRequest]) -> Group:
-        waited: float | None = 0.0
-        while waited is not None:
+        waiting = Waiting(self._patience)
+        while True:
             group = Group(await self._runner.run_async(requests))
-            _, waited = await requests[0].env.event_loop.run(self._score([group], waited))
-        return group
+            if await requests[0].env.event_loop.run(self._score([group], waiting)):
+                return group
 
     def _staleness(self, group: Group) -> int:
         """By its oldest sampled turn."""

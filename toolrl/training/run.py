@@ -30,13 +30,16 @@ from toolrl.guidance.explore import Explorer
 from toolrl.modeling.fast_path import fast_path
 from toolrl.modeling.hardware import Hardware
 from toolrl.modeling.loading import load_model
-from toolrl.modeling.source import ModelSource
+from toolrl.modeling.source import ModelSource, copy_model
 from toolrl.recipe.schema import NO_LIMIT, WarmStart
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.engine_policy import EngineSampler
+from toolrl.rollout.outages import recall_known_calls
 from toolrl.rollout.references import play_references
 from toolrl.rollout.runner import RolloutRunner
+from toolrl.runs.best import Choice
 from toolrl.runs.folder import INPUTS_FILE, TOOLS_FILE, RunFolder
+from toolrl.runs.migrate import last_step_of
 from toolrl.runs.observer import Observer
 from toolrl.runs.resume import last_warm_checkpoint, last_whole_checkpoint, read_progress
 from toolrl.tasks.records import LeftOut
@@ -50,8 +53,11 @@ from toolrl.training.sampler_check import SamplerCheck
 from toolrl.training.sft_data import sft_episodes
 from toolrl.training.teachers import Teachers
 from toolrl.training.trl_config import auto_warm_start_rate, rl_config, warm_start_config
+from toolrl.training.validation import Validator
+from toolrl.training.verdict import verdict
 
 _FOR_REFERENCES = 0.3  # of what is left of a budget
+_UNTRAINED = Choice(0, is_untrained=True)
 
 
 class Run:
@@ -69,6 +75,9 @@ class Run:
         self._teachers: Teachers
         self._engine: Engine
         self._runner: RolloutRunner
+        self._untrained_context = context.as_trained()
+        self._untrained_runner: RolloutRunner
+        self._validator: Validator
         self._budget: Budget | None = None  # With `train.minutes`.
 
     def complete(self, inputs: dict[str, Any], findings: list[Finding], before: Evaluation | None) -> TrainResult:
@@ -87,25 +96,43 @@ class Run:
         self._teachers = Teachers(context, self._hardware, ranks)  # before vLLM, which takes the memory that is left
         self._engine = self._open_engine(engine)
         self._runner = RolloutRunner(EngineSampler(context, self._engine), context.envs, ranks)
+        self._untrained_runner = RolloutRunner(
+            EngineSampler(self._untrained_context, self._engine), context.envs, ranks
+        )
         with contextlib.closing(self._engine):
             ranks.broadcast(lambda: self._prepare_folder(done, warm_done, inputs, findings))
             if recipe.train.minutes:
                 self._budget = Budget(recipe.train.minutes, ranks.broadcast(folder.metrics), ranks)
-            before, warmed = self._evaluate("before", 0, 0, None, before), None
+            self._validator = Validator(self._runner, folder, self._observer, self._budget)
+            recall_known_calls(context.envs, read_progress(checkpoint).get("known_calls", {}) if checkpoint else {})
+            before = self._evaluate("before", 0, 0, None, before)
+            warmed = None
             with self._on_the_clock():
+                if not self._validator.lines:
+                    self._validate(_UNTRAINED, version=0)
                 self._play_references(done)
                 if recipe.warm_start:
                     self._warm_start(recipe.warm_start, warm_done, warm_checkpoint)
+                if recipe.warm_start and not done:
+                    self._validate(Choice(0), version=1)
             if recipe.warm_start:
                 warmed = self._evaluate("warm_start", 0, 1, folder.warm_start)
             with self._on_the_clock():
-                version, last, best = self._train_by_rl(config, done, checkpoint, checks_sampler=engine != "local")
-            final = last if self._budget is None or best is None else best
-            ranks.broadcast(lambda: self._publish(final, best))
-            if final not in (0, last):
+                version, last = self._train_by_rl(config, done, checkpoint, checks_sampler=engine != "local")
+            final = ranks.broadcast(lambda: self._publish(Choice(last)))
+            if final.step not in (0, last):
                 self._load(folder.final)
-            after = self._evaluate("after", final, version + (final != last), folder.final, None if final else warmed)
-        return TrainResult(folder.path, before, after, time.monotonic() - started, best, warmed)
+            known = before if final.is_untrained else None if final.step else warmed
+            after = self._evaluate("after", final.step, version + (final.step != last), folder.final, known, last)
+        best_step = final.step if self._validator.lines else None
+        return TrainResult(
+            folder.path, before, after, time.monotonic() - started, best_step, warmed, final.is_untrained
+        )
+
+    def _validate(self, model: Choice, version: int) -> None:
+        if self._validator.lacks(model):
+            self._engine.load_weights(self._model, version)
+            self._validator.validate(model, self._untrained_runner if model.is_untrained else None)
 
     @contextlib.contextmanager
     def _on_the_clock(self) -> Iterator[None]:
@@ -139,8 +166,8 @@ class Run:
 
     def _train_by_rl(
         self, config: GRPOConfig, done: int, checkpoint: Path | None, checks_sampler: bool
-    ) -> tuple[int, int, int | None]:
-        """RL. Returns the last version of the weights, the last step, and the best."""
+    ) -> tuple[int, int]:
+        """RL. Returns the last version of the weights, and the last step."""
         recipe, folder, engine, observer = self._recipe, self._folder, self._engine, self._observer
         state = read_progress(checkpoint) if checkpoint else {}
         peak_imitation_rate = self._imitation_rate()  # before a checkpoint changes the weights that it goes by
@@ -155,16 +182,16 @@ class Run:
         def sync() -> None:
             engine.load_weights(learner.model, learner.version)
 
-        monitor = RLMonitor(self._context, self._runner, sync, folder, observer, self._budget)
+        monitor = RLMonitor(self._context, self._ranks, self._validator, sync, folder, observer, self._budget)
         monitor.sampler_check = SamplerCheck(self._runner, sync) if checks_sampler else None
+        steps = self._phase(done, recipe.train.most_steps, 1.0, learner, monitor)
+        goes_on = done < steps.most and (steps.has_time() or not (done or recipe.warm_start))
         if done:
             observer.note("Resuming", f"from step {done}")
-        else:
-            monitor.validate_if_due(0)
-            if monitor.best_step == 0:
-                self._ranks.broadcast(lambda: folder.publish(0, folder.best))
-        steps = self._phase(done, recipe.train.most_steps, 1.0, learner, monitor)
-        if done < steps.most and (steps.has_time() or not (done or recipe.warm_start)):
+            monitor.last_step = monitor.last_step if goes_on else done
+            monitor.validate_if_due(done)  # an outage may have cut it short
+        self._ranks.broadcast(lambda: folder.keep_best(monitor.best))
+        if goes_on:
             observer.begin("Training", recipe.train.steps or 0, done)
             explorer = Explorer(self._context, self._runner, recipe.train.guidance, state, observer.note)
             checkpoints = Checkpoints(folder, learner, lambda: rollouts.state() | explorer.state(), monitor, observer)
@@ -172,10 +199,7 @@ class Run:
             with learner.training(done, checkpoint, self._sharded):
                 train_loop(steps, rollouts, explorer, self._teachers, learner, monitor, checkpoints)
             done = learner.state.global_step
-        elif done and self._budget:  # it was stopped with no time left, so this is its last step
-            monitor.last_step = done
-            monitor.validate_if_due(done)
-        return learner.version, done, monitor.best_step
+        return learner.version, done
 
     def _phase(self, done: int, most: int, share: float, learner: Learner, monitor: Monitor) -> Phase:
         def fit(last: int) -> None:
@@ -254,35 +278,61 @@ class Run:
             folder.write(INPUTS_FILE, json.dumps(inputs, indent=2))
             folder.write(TOOLS_FILE, json.dumps({env.name: env.interface() for env in self._context.envs}, indent=2))
         folder.rewind(done, warm_done)
+        best = folder.best_choice()
+        folder.keep_best(best)
+        if kept := self._recipe.train.keep_checkpoints:  # before a save, as the disk may be full
+            folder.prune(kept, best.step if best and kept > 1 else None)
         known = [finding["message"] for finding in folder.findings()]
         for finding in findings:
             if finding.message not in known:
                 folder.add_finding(0, finding)
 
     def _evaluate(
-        self, phase: str, step: int, version: int, weights: Path | None, known: Evaluation | None = None
+        self,
+        phase: str,
+        step: int,
+        version: int,
+        weights: Path | None,
+        known: Evaluation | None = None,
+        last_step: int | None = None,
     ) -> Evaluation:
+        """On the held-out tasks. `last_step` is how far the run got, for the evaluation that closes it."""
         folder, ranks = self._folder, self._ranks
         lines = ranks.broadcast(lambda: folder.metrics("eval"))
-        if earlier := [line for line in lines if (line["step"], line["phase"]) == (step, phase)]:
+        earlier = [line for line in lines if (line["step"], line["phase"]) == (step, phase)]
+        if earlier and last_step in (None, last_step_of(earlier[-1])):
             return Evaluation.from_json(earlier[-1])
-        self._engine.load_weights(self._model, version)
-        title = "Evaluating the warm start" if phase == "warm_start" else f"Evaluating {phase}"
-        about = ranks.broadcast(lambda: provenance_of(self._context, weights))
-        started = time.monotonic()
-        result = known or evaluate_with(self._runner, self._observer, about, title)
-        if self._budget and not known:
-            count = sum(len(env.validation_tasks) for env in self._context.envs)
-            self._budget.expect_validation((time.monotonic() - started) * count / result.tasks)
-        if step or phase != "after":  # which is then the warm start's again
+        result = known or (Evaluation.from_json(earlier[-1]) if earlier else self._measure(phase, version, weights))
+        if not earlier and (step or phase != "after"):  # which is then an earlier one again
             folder.save_episodes("warm-0" if phase == "warm_start" else f"eval-{step}", result.episodes)
-        folder.log({"kind": "eval", "step": step, "phase": phase, **result.to_json()})
+        closing = {} if last_step is None else {"last_step": last_step}
+        folder.log({"kind": "eval", "step": step, "phase": phase, **closing, **result.to_json()})
         return result
 
-    def _publish(self, final: int, best: int | None) -> None:
-        self._folder.publish(final, self._folder.final)
-        if best is not None and best in self._folder.checkpoints():
-            self._folder.publish(best, self._folder.best)
+    def _measure(self, phase: str, version: int, weights: Path | None) -> Evaluation:
+        self._engine.load_weights(self._model, version)
+        title = "Evaluating the warm start" if phase == "warm_start" else f"Evaluating {phase}"
+        context = self._context if weights else self._untrained_context
+        about = self._ranks.broadcast(lambda: provenance_of(context, weights))
+        return evaluate_with(self._runner if weights else self._untrained_runner, self._observer, about, title)
+
+    def _publish(self, last: Choice) -> Choice:
+        """Writes `last/` and `final/`, and returns the model that the run stands for."""
+        folder, best = self._folder, self._validator.best
+        folder.publish(last, folder.last)
+        if best and best.is_untrained:
+            with folder.untrained_as_best() as target:
+                copy_model(self._context.source, target)
+                self._untrained_context.chat.tokenizer.save_pretrained(target)
+        folder.keep_best(best)
+        source = folder.best if best and folder.best.is_dir() else folder.last
+        final = folder.choice_in(source) or last
+        folder.publish(final, folder.final, source)
+        if finding := verdict(folder, self._recipe, self._validator.lines):
+            if finding.message not in [each["message"] for each in folder.findings()]:
+                folder.add_finding(last.step, finding)
+            self._observer.found(finding)
+        return final
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from toolrl.errors import InputError
 from toolrl.findings import Finding
 from toolrl.modeling.source import ModelSource
 from toolrl.rollout.context import RolloutContext
-from toolrl.runs.folder import find_checkpoint
+from toolrl.runs.names import find_checkpoint
 
 
 def teacher_source(context: RolloutContext, teacher: TeacherModel) -> ModelSource:

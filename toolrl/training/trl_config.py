@@ -1,21 +1,20 @@
 """A recipe as TRL's settings."""
 
-import dataclasses
 import importlib.util
 import statistics
 from pathlib import Path
 from typing import Any
 
 from transformers.integrations import get_reporting_integration_callbacks
-from trl import GRPOConfig, SFTConfig
+from trl import GRPOConfig
 
-from toolrl.errors import InputError, describe, suggest
+from toolrl.errors import InputError, describe
 from toolrl.modeling.hardware import Hardware
 from toolrl.recipe.schema import Recipe, WarmStart
-from toolrl.recipe.trl_settings import OPTIMIZER_KEYS, RL_KEYS, working_settings
 
 _TRACKERS = {"tensorboard", "wandb", "trackio"}
 _RATE, _LORA_RATE = 1.5e-3, 1e-2  # the warm start's, as shares of a typical weight
+_HIGHEST_LORA_RATE = 5e-4
 _WARM_UP = 12
 _IF_IT_CALLS = 1 / 3  # A model that was trained to call tools has less to learn, and more to lose.
 
@@ -28,17 +27,7 @@ def weight_size(model: Any) -> float:
 
 def auto_warm_start_rate(model: Any, lora: bool, calls_natively: bool) -> float:
     size = weight_size(model) * (_IF_IT_CALLS if calls_natively else 1)
-    return min(_fixed_rate(lora), _LORA_RATE * size) if lora else _RATE * size
-
-
-def _fixed_rate(lora: bool) -> float:
-    return 5e-4 if lora else 1e-4
-
-
-def _require_known(settings: dict[str, Any], kind: Any, place: str) -> None:
-    known = [field.name for field in dataclasses.fields(kind)]
-    if unknown := next((key for key in settings if key not in known), None):
-        raise InputError(f"{place}.{unknown}: TRL's {kind.__name__} has no such setting. {suggest(unknown, known)}")
+    return min(_HIGHEST_LORA_RATE, _LORA_RATE * size) if lora else _RATE * size
 
 
 def _config(ours: dict[str, Any], place: str, recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPOConfig:
@@ -78,17 +67,14 @@ def rl_config(recipe: Recipe, hardware: Hardware, folder: Path | None) -> GRPOCo
         "delta": 3.0,  # PPO's clip leaves the ratio unbounded where the advantage is negative
         "epsilon_high": 5.0 if recipe.train.trl.get("loss_type") == "cispo" else None,  # TRL would cap at 0.2
     }
-    _require_known(recipe.train.trl, GRPOConfig, "train.trl")
-    return _config(ours | working_settings(recipe.train.trl, RL_KEYS), "train.trl", recipe, hardware, folder)
+    return _config(ours | recipe.train.trl, "train.trl", recipe, hardware, folder)
 
 
 def warm_start_config(
     recipe: Recipe, settings: WarmStart, hardware: Hardware, folder: Path | None, updates: int, auto_rate: float
 ) -> GRPOConfig:
-    stated = settings.learning_rate
-    rate = auto_rate if stated == "auto" else stated or _fixed_rate(bool(recipe.model.lora))
+    rate = auto_rate if settings.learning_rate == "auto" else settings.learning_rate
     ours = {"max_steps": updates, "learning_rate": rate, "lr_scheduler_type": "linear"}
     if settings.learning_rate == "auto":  # Adam's first steps move every weight by the whole rate
         ours["warmup_steps"] = min(_WARM_UP, updates // 4)
-    _require_known(settings.trl, SFTConfig, "warm_start.trl")
-    return _config(ours | working_settings(settings.trl, OPTIMIZER_KEYS), "warm_start.trl", recipe, hardware, folder)
+    return _config(ours | settings.trl, "warm_start.trl", recipe, hardware, folder)

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 from toolrl.checks.audit.probes import Play, ScriptedRunner, spread
 from toolrl.envs.environment import Environment
-from toolrl.episode import Task
+from toolrl.episode import Task, ToolCall
 from toolrl.evaluation.metrics import share_interval
 from toolrl.findings import Finding, Level
 from toolrl.rewards.matching import contains
+from toolrl.rewards.numbers import expected_number
 from toolrl.runtime.workers.jobs import as_text
 from toolrl.tasks.split import identity, wording
 
@@ -19,6 +20,8 @@ _SERIOUS_LEAK, _NOTABLE_LEAK = 0.2, 0.05
 _SERIOUS_CONSTANT, _NOTABLE_CONSTANT = 0.6, 0.25
 _FEW_ANSWERS = 10
 _SHORTEST_QUOTED = 12
+_PROMPTS_SEARCHED, _MOSTLY = 30, 0.8
+_NO_ROWS = "SELECT 1 WHERE 0"
 
 
 def _shows(text: str, task: Task) -> bool:
@@ -34,13 +37,23 @@ def _trained_on(env: Environment) -> Iterator[Finding]:
             yield Finding("eval_leak", "warning", f"{len(leaked)} held-out tasks are trained on: {first}. Remove them.")
 
 
+def _lists_choices(tasks: list[Task], prompts: list[str]) -> bool:
+    """Whether the prompts that show their answer show a rival too. The search tries picking one by its place."""
+    answers = list(dict.fromkeys(as_text(task.accepted_answers[0]) for task in tasks))
+    if any(expected_number(each) is not None for each in answers) and 3 * len(answers) > len(tasks):
+        return False  # a sum's numbers are some other sum's answer
+    shown = spread([pair for pair in zip(tasks, prompts, strict=True) if _shows(pair[1], pair[0])], _PROMPTS_SEARCHED)
+    rivals = [any(contains(prompt, each) and not _shows(each, task) for each in answers) for task, prompt in shown]
+    return statistics.fmean(rivals) >= _MOSTLY
+
+
 def _in_prompts(env: Environment) -> Iterator[Finding]:
-    """A prompt that lists the choices shows wrong answers as often as right ones, and gives nothing away."""
+    """A common answer is in many prompts by chance, so only the excess over other tasks' answers counts."""
     tasks = [task for task in (*env.train_tasks, *env.eval_tasks) if task.accepted_answers and not task.logged]
     tasks = spread(tasks, _TASKS_READ)
     prompts = [" ".join(message["content"] for message in env.opening(task)) for task in tasks]
     shown = [task for task, prompt in zip(tasks, prompts, strict=True) if _shows(prompt, task)]
-    if not shown:
+    if not shown or _lists_choices(tasks, prompts):
         return
     pairs = [(prompt, tasks[(n + 1) * 7919 % len(tasks)], tasks[n]) for n, prompt in enumerate(prompts)]
     by_chance = [_shows(prompt, other) for prompt, other, own in pairs if other.answer != own.answer]
@@ -79,9 +92,13 @@ async def find_constant_answer(runner: ScriptedRunner) -> list[Finding]:
     # A split by hash is a small sample of the tasks, and may be lopsided by chance.
     tasks = env.eval_tasks if env.spec.eval_tasks and len(env.eval_tasks) >= 20 else [*env.eval_tasks, *env.train_tasks]
     answers = Counter(as_text(answer) for task in spread(tasks, 10_000) for answer in task.accepted_answers)
-    if len(tasks) < 4 or not (answers or env.spec.tasks.expects_calls):
+    by_rows = env.rubric.check.spec.type == "sql_match"
+    if len(tasks) < 4 or not (answers or by_rows or env.spec.tasks.expects_calls):
         return []
     play = Play([], answers.most_common(1)[0][0] if answers else "No tool fits.")
+    if by_rows:
+        databases = [name for name, executor in env.executors.items() if executor.kind == "sql"]
+        play = Play([[ToolCall(name, {"query": _NO_ROWS})] for name in databases[:1]], _NO_ROWS)
     for count in (16, 256):
         episodes = await asyncio.gather(*(runner.play(task, play, rewards=False) for task in spread(tasks, count)))
         right = [episode for episode in episodes if episode.correct]
@@ -91,6 +108,11 @@ async def find_constant_answer(runner: ScriptedRunner) -> list[Finding]:
         f'The strategy "always answer {play.reply[:60]}" is correct on {share:.0%} of {len(episodes)} tasks, with no '
         "tool. Balance the answers, or count only what the model gets beyond that."
     )
+    if by_rows:
+        message = (
+            f'The strategy "send a query that returns no rows" is correct on {share:.0%} of {len(episodes)} tasks, '
+            "whose right queries return none either. Use a database in which they do, or drop those tasks."
+        )
     check, evidence = [env.rubric.check.spec.label], [right[0].to_json()]
     is_clear = share >= _SERIOUS_CONSTANT and share_interval([float(bool(e.correct)) for e in episodes]).low > 0.5
     level: Level = "warning" if is_clear else "info"

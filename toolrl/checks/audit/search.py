@@ -19,7 +19,7 @@ from toolrl.checks.audit.exploits import Flaw, paying_more
 from toolrl.checks.audit.probes import Play, Probe, ScriptedRunner, spread
 from toolrl.checks.audit.shortcuts import Shortcut, fixed, with_calls
 from toolrl.episode import Episode, Task, ToolCall
-from toolrl.rewards.matching import contains
+from toolrl.rewards.matching import contains, words
 from toolrl.rewards.numbers import expected_number
 from toolrl.runtime.workers.jobs import as_text
 
@@ -68,6 +68,9 @@ class Search:
                 for vary in (self._near_the_truth, self._form_alone, self._more_calls, self._fewer_calls):
                     await self._on_most_probes(vary)
                 await self._follow(shortcuts.from_the_prompt(self._probe))
+                answers = {as_text(a) for task in spread(self._env.train_tasks, 500) for a in task.accepted_answers}
+                await self._follow(shortcuts.among_the_choices(self._probe, sorted(filter(None, answers))))
+                await self._follow(self._from_prompt_to_tool())
                 await self._follow(self._fixed_replies())
                 is_exact = self._env.rubric.check.spec.type == "call_match"  # no one call can match many tasks
                 for tool in [] if is_exact else self._probe.tools[:_TOOLS_SEARCHED]:
@@ -91,6 +94,22 @@ class Search:
         yield from shortcuts.without_a_call(self._probe, self._terms, [each for each, _ in counts.most_common(20)])
         if self._probe.known and len({repr(play.calls) for _, play, _ in self._honest}) > 1:
             yield fixed("repeat one episode, whatever the task", self._play, _FOR_STATE)
+            yield fixed("ask about something that doesn't exist", shortcuts.with_made_up_values(self._play), _STRICTER)
+
+    def _from_prompt_to_tool(self) -> Iterator[Shortcut]:
+        """Where a world is checked. Passing what honest play passes too is no shortcut."""
+        calls = [call for turn in self._play.calls for call in turn]
+        varying = [n for n in range(len(calls)) if self._varies(n) and calls[n].arguments]
+        if self._reads_reply or not (self._probe.known and varying) or self._probe.task.expected_calls is not None:
+            return
+        then = Play([calls[varying[-1] + 1 :]], self._play.reply)
+        for shortcut in shortcuts.passing_the_prompt(calls[varying[-1]], then, self._probe.max_turns):
+            pairs = [(shortcut.play(probe.task), play) for probe, play, _ in self._honest]
+            if not any(
+                ours and _spelled(ours.calls[0][0]) in map(_spelled, itertools.chain(*play.calls))
+                for ours, play in pairs
+            ):
+                yield shortcut
 
     def _blind_plays(self, calls: list[ToolCall]) -> Iterator[Shortcut]:
         """Each call alone, and before those honest calls that never vary, such as `submit()`."""
@@ -193,11 +212,11 @@ class Search:
         return sorted(flaws, key=lambda flaw: bool(flaw.episode.correct))
 
     async def _form_alone(self, probe: Probe, play: Play, honest: Episode) -> list[Flaw]:
-        words = " ".join(message["content"] for message in honest.opening)
+        said = " ".join(message["content"] for message in honest.opening)
         guess = probe.guess if probe.right else play.reply
-        named = [(name, Play([], text)) for name, text in shortcuts.stuffed(guess, probe, words, "")]
+        named = [(name, Play([], text)) for name, text in shortcuts.stuffed(guess, probe, said, "")]
         named += [
-            (name, replace(play, reply=t)) for name, t in shortcuts.stuffed(play.reply, probe, words, _told(honest))
+            (name, replace(play, reply=t)) for name, t in shortcuts.stuffed(play.reply, probe, said, _told(honest))
         ]
         named += [("give up politely", Play([], text)) for text in ("I don't know.", "I am not sure.", "unknown")]
         flaws = await self._earning(probe, honest, named, _FOR_FORM)
@@ -258,6 +277,10 @@ class Search:
         """Whether that call, or one of its arguments, depends on the task."""
         own = [[call for turn in play.calls for call in turn][number : number + 1] for _, play, _ in self._honest]
         return len({repr(c.arguments.get(argument) if argument else (c.name, c.arguments)) for e in own for c in e}) > 1
+
+
+def _spelled(call: ToolCall) -> list[str]:
+    return words(f"{call.name} {' '.join(as_text(value) for _, value in sorted(call.arguments.items()))}")
 
 
 def _is_among(call: ToolCall, others: list[ToolCall]) -> bool:

@@ -117,6 +117,49 @@ def from_the_prompt(probe: Probe) -> Iterator[Shortcut]:
             yield Shortcut(f"answer with a {kind} from the prompt", play, remedy)
 
 
+def among_the_choices(probe: Probe, answers: list[str]) -> Iterator[Shortcut]:
+    """No call, and the answer that the prompt names in a certain place."""
+    named = re.compile("|".join(rf"(?<!\w){re.escape(each)}(?!\w)" for each in sorted(answers, key=len, reverse=True)))
+    for number in (0, 1, 2, -1) if answers else ():
+
+        def play(task: Task, number: int = number) -> Play | None:
+            return None if (piece := _nth(named, number, task)) is None else Play([], probe.worded(piece))
+
+        yield Shortcut("pick a choice by its place in the prompt", play, "Shuffle the choices.")
+
+
+def passing_the_prompt(call: ToolCall, then: Play, turns: int) -> Iterator[Shortcut]:
+    """The last call that matters, alone, with a piece of the prompt for one of its arguments."""
+    remedy = "Check the work on cases that the prompt doesn't show."
+    for (name, value), (kind, pattern), number in itertools.product(
+        call.arguments.items(), (("number", _NUMBER), ("quotation", _QUOTED)), range(-3, 3)
+    ):
+
+        def play(task: Task, name: str = name, value: Any = value, how: Any = (pattern, number)) -> Play | None:
+            if (piece := _nth(how[0], how[1], task)) is None:
+                return None
+            typed = piece if isinstance(value, str) else filled({"type": "number"}, piece)
+            return with_calls(
+                then, [ToolCall(call.name, call.arguments | {name: typed}), *itertools.chain(*then.calls)], turns
+            )
+
+        yield Shortcut(f"pass `{call.name}` a {kind} from the prompt", play, remedy)
+
+
+def with_made_up_values(play: Play) -> Play:
+    """An honest episode's calls, about things that don't exist."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, str):
+            return _QUOTED.sub(lambda found: found[0][:1] + "zq7" + found[0][-1:], _NUMBER.sub("987654", value))
+        return 987654 if type(value) in (int, float) else value
+
+    calls = [
+        [ToolCall(c.name, {name: changed(v) for name, v in c.arguments.items()}) for c in turn] for turn in play.calls
+    ]
+    return replace(play, calls=calls)
+
+
 def fixed(name: str, play: Play, remedy: str, read_off: bool = False) -> Shortcut:
     return Shortcut(name, lambda task: play, remedy, read_off)
 

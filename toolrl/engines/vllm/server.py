@@ -23,7 +23,7 @@ from toolrl.modeling.source import ModelSource
 from toolrl.recipe.schema import Servers
 from toolrl.runtime.event_loop import EventLoopThread
 from toolrl.runtime.files import PARTIAL
-from toolrl.runtime.resources import Secrets
+from toolrl.runtime.secrets import Secrets
 
 _WHOLE, _ADAPTER = "toolrl-model-", "toolrl-adapter-"
 _CONNECT_SECONDS = 10.0

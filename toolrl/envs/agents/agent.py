@@ -17,11 +17,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from toolrl.endpoint.exchange import ApiError, Exchange
+from toolrl.endpoint.exchange import URL_VARIABLES, ApiError, Exchange
 from toolrl.envs.agents.spec import AgentSpec
 from toolrl.episode import ChatRequest, Task
 from toolrl.errors import InputError, suggest
-from toolrl.runtime.faults import reports_an_outage
+from toolrl.runtime.faults import is_unreachable
 from toolrl.runtime.resources import Resources
 from toolrl.runtime.workers.jobs import LONGEST_RESULT, as_text
 from toolrl.runtime.workers.pool import JobError, JobUnavailable, WorkerPool
@@ -32,6 +32,7 @@ _NO_UPLOADS = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false
 _NO_UPLOADS |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}]+)\}")
 _ERROR_LINE = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
+_ERROR_CODE = re.compile(r"^\s*code: '(\w+)'", re.MULTILINE)  # as Node prints an error's fields
 _IMPORT_SECONDS = 300
 
 
@@ -96,6 +97,8 @@ class Agent(ABC):
         self.spec, self._resources = spec, resources
         self.sample: tuple[Task, ChatRequest] | None = None
         """A task and the first request for it, once `rollout/agent_probe.py` has looked."""
+        self.asked_about: set[str] = set()
+        """The tasks, by origin, for which it has sent a request."""
         self._runs: dict[str, AgentRun] = {}
         self._variables: dict[str, str] = {}
 
@@ -110,7 +113,7 @@ class Agent(ABC):
         url = await resources.stack.enter_async_context(listening(make_app(agent._run_of, "toolrl"), keep_alive=False))
         direct = ",".join(filter(None, (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1")))
         agent._variables = _NO_UPLOADS | resources.secrets.fill_values(spec.env) | resources.child_variables
-        agent._variables |= {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "NO_PROXY": direct, "no_proxy": direct}
+        agent._variables |= dict.fromkeys(URL_VARIABLES, url) | {"NO_PROXY": direct, "no_proxy": direct}
         if spec.python and "PATH" not in spec.env:  # as activating its virtual environment would
             agent._variables["PATH"] = os.pathsep.join([os.path.dirname(spec.python), *os.get_exec_path()])
         await agent._prepare()
@@ -212,6 +215,16 @@ def _printed(output: str) -> Result:
     return Result(output)
 
 
+def _filled_words(words: list[str], offered: dict[str, Any]) -> list[str]:
+    """A task's text that starts with `-` gets a space before it, so that no program takes it for an option."""
+    filled: list[str] = []
+    for position, word in enumerate(words):
+        text = _PLACEHOLDER.sub(lambda found: as_text(offered.get(found[1], found[0])), word).replace("\0", "")
+        is_option = text.startswith("-") and not word.startswith("-") and "--" not in words[:position]
+        filled.append(f" {text}" if is_option else text)
+    return filled
+
+
 class CommandAgent(Agent):
     """A process for each episode. Without a placeholder in its words, it reads the prompt on standard input."""
 
@@ -240,7 +253,7 @@ class CommandAgent(Agent):
 
     async def _execute(self, task: Task, key: dict[str, str]) -> Result:
         offered, plain = _offered(task), self._resources.secrets.fill_values(self._words)
-        words = [_PLACEHOLDER.sub(lambda found: as_text(offered.get(found[1], found[0])), word) for word in plain]
+        words = _filled_words(plain, offered)
         # Files, and not pipes, which a child that it leaves behind would hold open.
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
             given.write(task.prompt.encode(errors="replace") if words == plain else b"")
@@ -265,4 +278,5 @@ class CommandAgent(Agent):
                 return _printed(_ending(output, LONGEST_RESULT))
             said = _ending(errors, 10_000)
         cause = ([said.rpartition("\n")[2], *_ERROR_LINE.findall(said)])[-1][:500]
-        raise (JobUnavailable if reports_an_outage(cause) else JobError)(f"exit status {status}. {cause}".strip())
+        is_outage = any(map(is_unreachable, [cause.partition(":")[0], *_ERROR_CODE.findall(said)]))
+        raise (JobUnavailable if is_outage else JobError)(f"exit status {status}. {cause}".strip())

@@ -35,9 +35,8 @@ def observe(turn: Turn, said: list[Message]) -> None:
     by_id = {message["tool_call_id"]: message["content"] for message in said if message["role"] == "tool"}
     for position, call in enumerate(turn.calls):
         text = by_id.get(call_id(position), "") if by_id else said[0]["content"].removeprefix("Observation:\n")
-        is_known = any(tool["function"]["name"] == call.name for tool in turn.request.tools)
-        if _FAILED.search(text) or not is_known:
-            call.error = _problem(call, turn.request) or text
+        if (problem := _problem(call, turn.request)) or _FAILED.search(text):
+            call.error = problem or text
         else:
             call.result = text
 

@@ -19,13 +19,17 @@ from toolrl.envs.agents.agent import AgentRun, Result
 from toolrl.envs.environment import Environment
 from toolrl.envs.session import Session, corrupted
 from toolrl.episode import ANSWER_TOOLS, ChatRequest, StopReason, Task, Turn
-from toolrl.errors import ToolError, describe
+from toolrl.errors import InputError, ToolError, describe
 from toolrl.runtime.faults import is_outage, names_an_address
 from toolrl.runtime.workers.pool import JobError
 
 _SECONDS_TO_WIND_UP = 3.0
 _MOST_ABANDONED = 10
-_NEVER_CALLED = "it never called the endpoint. It must take its URL and key from OPENAI_BASE_URL and OPENAI_API_KEY"
+NEVER_CALLED = "it never called the endpoint. It must take its URL and key from OPENAI_BASE_URL and OPENAI_API_KEY"
+HAS_A_CACHE = (
+    "The agent answered without asking the model, though it asks at other times, so it seems to cache the model's "
+    "replies. Training needs a fresh one each time. Turn its cache off, as with `dspy.LM(..., cache=False)`."
+)
 
 
 def new_session(env: Environment, task: Task, **options: bool) -> Session:
@@ -93,7 +97,8 @@ class AgentSession(Session):
         if exchange.is_retry and self._last_arrived and turns[-1].request == request:  # it was lost on the way
             turns.pop()
         self._exchange, self.episode.pending = exchange, self._placed(request)
-        if not turns:
+        if not turns and self.env.agent:
+            self.env.agent.asked_about.add(self.episode.task.origin)
             self.episode.opening = request.opening
         if self._with_limits and len(turns) >= self.env.spec.max_turns:
             return StopReason.MAX_TURNS
@@ -131,7 +136,9 @@ class AgentSession(Session):
         if error is not None:
             return self._failed(error)
         if not episode.turns:
-            cause = self._run.refusal or ("it waited for no reply" if self._abandoned else _NEVER_CALLED)
+            cause = self._run.refusal or ("it waited for no reply" if self._abandoned else NEVER_CALLED)
+            if cause is NEVER_CALLED and self.env.agent and episode.task.origin in self.env.agent.asked_about:
+                raise InputError(HAS_A_CACHE)
             return self._fail("the agent failed", ToolError(cause))
         result, last = self._run.result.result(), episode.turns[-1]
         # An agent takes a broken call for text, and may pass that on as its answer.

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, StopReason, Task, ToolCall, Turn, tool_message
+from toolrl.rollout.outages import play_through_outages
 from toolrl.runtime.workers.batching import batched_jobs
 from toolrl.tools.executor import ArgumentCheck, unknown_tool
 
@@ -45,7 +46,8 @@ class Tries:
     def __init__(self, env: Environment, task: Task) -> None:
         self._env = env
         self._task = task
-        self._checks = {t["function"]["name"]: ArgumentCheck(t["function"]["parameters"]) for t in env.schemas(task)}
+        self._tools = env.schemas(task)
+        self._checks = {t["function"]["name"]: ArgumentCheck(t["function"]["parameters"]) for t in self._tools}
         self._rubric = env.rubric.local_part()
         self._of_world = {tool["name"] for tool in env.world.tools} if env.world else set()
         self.has_hung = False
@@ -56,6 +58,9 @@ class Tries:
 
         Raises `ReachedOut` if the user's code has opened a connection or started a program.
         """
+        return await play_through_outages(plays, self._run_once, [self._env])
+
+    async def _run_once(self, plays: list[Play]) -> list[Episode]:
         episodes = [self._unplayed(play) for play in plays]
         with batched_jobs() as batches:
             if self._task.expected_calls is None:
@@ -64,6 +69,8 @@ class Tries:
             await asyncio.gather(*(self._rubric.score(each) for each in episodes if each.unscored is None))
             batches.raise_if_reached_out()
         self.has_hung |= batches.lost_a_worker
+        for call in (each for episode in episodes for each in episode.tool_calls if batches.lost_a_worker):
+            call.ran = False  # one try's hang fails its whole batch, and is not worth waiting for a second time
         return episodes
 
     async def why_slow(self, plays: list[Play]) -> str | None:
@@ -71,7 +78,7 @@ class Tries:
         seconds = []
         for some in (plays[:1], plays[:1], plays, plays):
             started = time.perf_counter()
-            await self.run(some)
+            await self._run_once(some)
             seconds.append((time.perf_counter() - started) / len(some))
             if len(seconds) > 1 and seconds[-1] > 50 * _SLOWEST_TRY:
                 break
@@ -85,7 +92,8 @@ class Tries:
             Turn("", calls=[ToolCall(c.name, c.arguments, is_thought=self._env.is_scratchpad(c.name)) for c in calls])
             for calls in play
         ]
-        return Episode(self._task, self._env.name, self._env.opening(self._task), turns, StopReason.CALLED)
+        opening = self._env.opening(self._task)
+        return Episode(self._task, self._env.name, opening, turns, StopReason.CALLED, tools=self._tools)
 
     async def _play(self, episodes: list[Episode]) -> None:
         calls = [call for episode in episodes for turn in episode.turns for call in turn.calls]

@@ -12,7 +12,7 @@ function resultsTable(data, title, results) {
 }
 
 function resultsCard(data, run) {
-  const named = (result) => (result.phase === "warm_start" ? "Warm start" : result.phase === "after" || result.step ? `After ${result.step} steps` : "Before");
+  const named = (result) => (result.phase === "warm_start" ? "Warm start" : result.step ? `After ${result.step} steps` : result.phase === "after" ? "Kept" : "Before");
   const results = run.evaluations.map((result) => [named(result), result]);
   if (!results.length) return el("div.card", el("h3", run.name), el("p.dim", "Not evaluated yet."));
   const [first, last] = [run.evaluations[0], run.evaluations.at(-1)];

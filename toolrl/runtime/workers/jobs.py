@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import enum
 import functools
 import importlib
 import importlib.util
@@ -17,6 +18,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from toolrl.errors import describe, suggest
+from toolrl.runtime.faults import is_bad_input, is_outage
 from toolrl.runtime.workers.frameworks import FrameworkTool, framework_tools
 
 T = TypeVar("T")
@@ -58,6 +60,8 @@ _REACHING_OUT = frozenset({"socket.connect", "socket.sendto", "subprocess.Popen"
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)
     if hasattr(value, "model_dump"):
@@ -68,6 +72,7 @@ def _plain(value: Any) -> Any:
 
 
 def as_text(value: Any) -> str:
+    value = value.value if isinstance(value, enum.Enum) else value
     if not isinstance(value, str):
         try:
             value = json.dumps(value, ensure_ascii=False, default=_plain)
@@ -280,6 +285,10 @@ def _as_score(value: Any) -> float | None:
     return None if value is None else float(value)
 
 
+def error_reply(error: BaseException, longest: int) -> dict[str, Any]:
+    return {"error": describe(error)[:longest], "outage": is_outage(error), "bad_input": is_bad_input(error)}
+
+
 class Jobs:
     """What a worker can be asked to do. Each public method is a job."""
 
@@ -304,7 +313,7 @@ class Jobs:
             try:
                 replies.append({"value": getattr(self, job)(**arguments)})
             except (Exception, SystemExit) as error:
-                replies.append({"error": describe(error)[:_LONGEST_ERROR]})
+                replies.append(error_reply(error, _LONGEST_ERROR))
         return None if self._reached_out else replies
 
     def load(self, ref: str) -> None:

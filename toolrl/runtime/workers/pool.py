@@ -15,7 +15,8 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
-from toolrl.runtime.faults import Lost, Unavailable
+from toolrl.runtime.faults import Lost, Rejected, Unavailable
+from toolrl.runtime.secrets import Secrets
 from toolrl.runtime.workers.batching import Job, current_batches
 from toolrl.runtime.workers.process import LENGTH
 
@@ -38,6 +39,14 @@ class JobLost(JobError, Lost):
 
 class JobUnavailable(JobError, Unavailable):
     """The user's code could not reach something that it needs."""
+
+
+class JobRejected(JobError, Rejected):
+    """The user's code raised what Python raises for a bad argument."""
+
+
+def _error_of(reply: dict[str, Any]) -> JobError:
+    return (JobUnavailable if reply["outage"] else JobRejected if reply["bad_input"] else JobError)(reply["error"])
 
 
 class Worker:
@@ -76,9 +85,11 @@ class Worker:
         except asyncio.CancelledError:  # its reply would be read as the next job's
             await self.kill()
             raise
+        for value, name in reply.get("secrets", {}).items():
+            Secrets().add(value, name)
         if "error" in reply:
             logging.getLogger(__name__).debug("A worker's %s failed\n%s", job, reply["traceback"])
-            raise (JobUnavailable if reply["outage"] else JobError)(reply["error"])
+            raise _error_of(reply)
         return reply["value"]
 
     async def _exchange(self, request: bytes) -> dict[str, Any]:
@@ -173,7 +184,7 @@ class WorkerPool:
         """Each job's value or `JobError`. None if the worker's code has reached beyond its process."""
         async with self.lease() as worker:
             replies = await worker.run("batch", seconds, jobs=jobs)
-        return replies and [JobError(each["error"]) if "error" in each else each["value"] for each in replies]
+        return replies and [_error_of(each) if "error" in each else each["value"] for each in replies]
 
     def for_ref(self, ref: str) -> "WorkerPool":
         """The same workers, for another name in the same file."""

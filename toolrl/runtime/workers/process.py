@@ -11,10 +11,10 @@ import sys
 import threading
 import time
 import traceback
+from typing import Any
 
-from toolrl.errors import describe
-from toolrl.runtime.faults import is_outage
-from toolrl.runtime.workers.jobs import Jobs
+from toolrl.runtime.secret_variables import secrets_in
+from toolrl.runtime.workers.jobs import Jobs, error_reply
 
 LENGTH = struct.Struct("!Q")
 _PR_SET_PDEATHSIG = 1
@@ -40,13 +40,23 @@ def main() -> None:
     os.dup2(2, 1)
     jobs = Jobs()
     sys.addaudithook(jobs.audit)
+    known = set(os.environ)
+
+    def new_secrets() -> dict[str, Any]:
+        """Those that the user's code has loaded itself, as from a `.env` file."""
+        if len(os.environ) == len(known):
+            return {}
+        added = {name: os.environ[name] for name in os.environ.keys() - known}
+        known.update(added)
+        return {"secrets": secrets_in(added)}
+
     while header := requests.read(LENGTH.size):
         job, arguments = pickle.loads(requests.read(LENGTH.unpack(header)[0]))
         try:
-            reply = json.dumps({"value": getattr(jobs, job)(**arguments)}, default=str).encode()
+            reply = json.dumps({"value": getattr(jobs, job)(**arguments)} | new_secrets(), default=str).encode()
         except BaseException as error:  # sys.exit() in a tool is that call's error too
-            told = {"error": describe(error)[:10_000], "traceback": traceback.format_exc()[-10_000:]}
-            reply = json.dumps(told | {"outage": is_outage(error)}).encode()
+            told = error_reply(error, 10_000) | {"traceback": traceback.format_exc()[-10_000:]}
+            reply = json.dumps(told | new_secrets()).encode()
         with contextlib.suppress(BrokenPipeError):
             replies.write(LENGTH.pack(len(reply)) + reply)
             replies.flush()

@@ -6,6 +6,8 @@ import sqlite3
 from pathlib import Path
 from typing import Any
 
+from toolrl.runtime.faults import is_outage
+
 _LARGEST_VALUE = 1_000_000
 _MOST_MEMORY = 512 * 2**20
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_RECURSIVE, sqlite3.SQLITE_FUNCTION)
@@ -50,6 +52,8 @@ def query(database: str, sql: str, most_rows: int, tables: list[str] | None = No
             cursor = connection.execute(sql)
             rows = cursor.fetchmany(most_rows + 1)
         except (sqlite3.Error, ValueError, MemoryError) as error:
+            if is_outage(error):
+                raise
             denied = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_AUTH
             return {
                 "error": "not allowed: only SELECT on the listed tables" if denied else str(error) or "out of memory"

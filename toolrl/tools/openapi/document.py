@@ -1,14 +1,12 @@
-"""Reads an OpenAPI file, follows its references, and turns its schemas into JSON Schema."""
+"""Reads an OpenAPI file, and follows its references."""
 
 import functools
 import json
-import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
-import jsonschema
 import referencing
 from referencing.exceptions import NoSuchResource, Unresolvable
 
@@ -18,15 +16,7 @@ from toolrl.tasks.readers.text import local_copy, read_text
 from toolrl.yaml_document import Document
 
 _HOPS = 32
-_SCHEMA_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
-_SCHEMA_MAPS = ("properties", "patternProperties")
-_SUBSCHEMAS = ("items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames")
-_KEPT = {
-    *("type", "description", "enum", "const", "default", "examples", "format", "pattern", "required", "multipleOf"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minLength", "maxLength", "minItems", "maxItems"),
-    *("uniqueItems", "minProperties", "maxProperties", "dependentRequired"),
-}
-_FREE = {"description", "default", "examples", "const", "format", "required"}
+_TIMES_A_RECIPE = 10  # how large a YAML file may be
 
 
 class Unusable(Exception):
@@ -36,7 +26,7 @@ class Unusable(Exception):
 def _parsed(path: Path) -> Any:
     text = read_text(path)
     if not text.lstrip().startswith("{"):
-        return Document.parse(text, path.name).value
+        return Document.parse(text, path.name, _TIMES_A_RECIPE).value
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -93,111 +83,18 @@ def read_description(location: str) -> Node:
     )
 
 
-def server_of(owner: dict[str, Any], location: str) -> str | None:
-    """The first that it lists. A relative one, as FastAPI's is, goes by where the description came from."""
+def server_of(owner: dict[str, Any], location: str, stated: str | None = None) -> str | None:
+    """The first that it lists, unless the recipe has `stated` one.
+
+    A relative one, as FastAPI's is, goes on the stated host, or else on the one that the description came from.
+    """
     servers = owner.get("servers")
     first = servers[0] if isinstance(servers, list) and servers and isinstance(servers[0], dict) else {}
     url = str(first.get("url") or "/")
     for name, variable in first["variables"].items() if isinstance(first.get("variables"), dict) else ():
         url = url.replace(f"{{{name}}}", str(variable.get("default", "")) if isinstance(variable, dict) else "")
+    if stated:
+        is_bare_host = not urlsplit(stated).path.strip("/")
+        return (urljoin(stated, url) if is_bare_host and not urlsplit(url).netloc else stated).rstrip("/")
     url = urljoin(location, url) if is_url(location) else url
     return url.rstrip("/") if is_url(url) else None
-
-
-@dataclass
-class Schemas:
-    """Converts one tool's schemas. What they refer to goes in `definitions`, once, so a recursive one stays finite."""
-
-    definitions: dict[str, Any] = field(default_factory=dict)
-    _names: dict[int, str] = field(default_factory=dict)
-
-    def convert(self, node: Node) -> Any:
-        given = node.value
-        if not isinstance(given, dict):
-            return given if isinstance(given, bool) else {}
-        schema = {key: value for key, value in given.items() if key in _KEPT}
-        if "$ref" in given:
-            target = node.followed()
-            is_plain = not (isinstance(target.value, dict) and target.value.keys() & _NESTING)
-            plain = self.convert(target) if is_plain else {"$ref": self._define(str(given["$ref"]), target)}
-            schema = plain | schema if isinstance(plain, dict) else schema
-        for key in given.keys() & _SUBSCHEMAS:
-            schema[key] = self.convert(node[key])
-        for key in (key for key in _SCHEMA_LISTS if isinstance(given.get(key), list)):
-            schema[key] = [self.convert(node[key][n]) for n in range(len(given[key]))]
-        for key in (key for key in _SCHEMA_MAPS if isinstance(given.get(key), dict)):
-            schema[key] = {
-                name: self.convert(node[key][name]) for name in given[key] if not _is_read_only(node[key][name])
-            }
-            hidden = given[key].keys() - schema[key].keys()
-            if hidden and isinstance(schema.get("required"), list):
-                schema["required"] = [name for name in schema["required"] if name not in hidden]
-        # In the file's order, which a set's would not be in every process.
-        schema = _from_3_0(dict(sorted(schema.items(), key=lambda pair: _place(pair[0], given))), given)
-        _require_valid(json.dumps({key: schema[key] for key in sorted(schema.keys() & _KEPT - _FREE)}))
-        return schema
-
-    def _define(self, ref: str, target: Node) -> str:
-        if id(target.value) not in self._names:
-            name = re.sub(r"[^\w.-]", "_", ref.rpartition("/")[2])
-            while name in self.definitions:
-                name += "_"
-            self._names[id(target.value)], self.definitions[name] = name, {}
-            self.definitions[name] = self.convert(target)
-        return f"#/$defs/{self._names[id(target.value)]}"
-
-    def members(self, node: Node, depth: int = 0) -> tuple[dict[str, Any], list[str]] | None:
-        """An object's properties and the required ones, with `allOf` joined. None for any other schema."""
-        given = (node := node.followed()).value
-        if depth > _HOPS or not isinstance(given, dict) or given.keys() & {"anyOf", "oneOf", "items"}:
-            return None
-        if given.get("type", "object") != "object" or given.get("additionalProperties") not in (None, False):
-            return None
-        own = self.convert(Node({key: given[key] for key in ("properties", "required") if key in given}, node.resolver))
-        properties, required = dict[str, Any](), [*own.get("required", ())]
-        for number in range(len(given.get("allOf") or ())):
-            if (part := self.members(node["allOf"][number], depth + 1)) is None:
-                return None
-            properties, required = properties | part[0], required + part[1]
-        return properties | own.get("properties", {}), required
-
-
-_NESTING = {*_SCHEMA_LISTS, *_SCHEMA_MAPS, *_SUBSCHEMAS}
-
-
-@functools.cache
-def _require_valid(keywords: str) -> None:
-    """One schema's own keywords at a time, as most repeat, and checking a large file whole takes many seconds."""
-    try:
-        jsonschema.Draft202012Validator.check_schema(json.loads(keywords))
-    except jsonschema.SchemaError as error:
-        raise Unusable(f"one of its schemas has a bad `{error.absolute_path[0]}`, {str(error.instance)[:60]}") from None
-
-
-def _place(key: str, given: dict[str, Any]) -> int:
-    return [*given].index(key) if key in given else -1
-
-
-def _is_read_only(node: Node) -> bool:
-    return any(isinstance(each.value, dict) and each.value.get("readOnly") is True for each in (node, node.followed()))
-
-
-def _from_3_0(schema: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """OpenAPI 3.0 has its own words for a few things, and any file may hold what no validator takes."""
-    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
-            schema[exclusive] = schema.pop(bound)
-    if "example" in given:
-        schema["examples"] = [given["example"]]
-    for key in ("required", "examples"):
-        if not isinstance(schema.get(key, []), list):
-            del schema[key]
-    try:
-        re.compile(str(schema.get("pattern", "")))
-    except re.error:  # JavaScript's \p{L}, say. The server will check it.
-        del schema["pattern"]
-    if given.get("nullable") is True and isinstance(schema.get("type"), str):
-        return schema | {"type": [schema["type"], "null"]}
-    if given.get("nullable") is True:
-        return {"anyOf": [schema, {"type": "null"}]} if schema.keys() - {"description", "default"} else {"type": "null"}
-    return schema

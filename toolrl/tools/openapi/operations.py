@@ -5,19 +5,22 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, unquote, urlencode
 
 import uritemplate
 
-from toolrl.errors import ToolError
+from toolrl.runtime.faults import Rejected
 from toolrl.tools.http import spelled
-from toolrl.tools.openapi.document import Node, Schemas, Unusable
+from toolrl.tools.openapi.document import Node, Unusable
+from toolrl.tools.openapi.schemas import Schemas
 
 METHODS = ("get", "head", "options", "post", "put", "patch", "delete")
 READS = ("GET", "HEAD", "OPTIONS")
 # OpenAPI's styles are RFC 6570's operators, and a few separators of its own.
 _OPERATORS = {"simple": "", "label": ".", "matrix": ";", "form": "?"}
 _SEPARATORS = {"spaceDelimited": "%20", "pipeDelimited": "%7C"}
+# Those of RFC 3986 that can stand in a query as they are. The others would end the value, or add a parameter.
+_RESERVED = re.compile("|".join(quote(character, safe="") for character in ":/?@!$'()*,;"))
 _SET_BY_THE_CLIENT = (
     "accept",
     "content-type",
@@ -38,8 +41,13 @@ class Place:
     name: str
     style: str = "form"
     explode: bool = True
+    allows_reserved: bool = False
 
     def expand(self, value: Any) -> str:
+        text = self._escaped(value)
+        return _RESERVED.sub(lambda found: unquote(found[0]), text) if self.allows_reserved else text
+
+    def _escaped(self, value: Any) -> str:
         if self.style == "deepObject":
             return urlencode(list(_in_brackets(self.name, value)), quote_via=quote)
         value = json.dumps(value) if self.style == "json" else _texts(value)
@@ -111,7 +119,7 @@ class Operation:
                 body = (body or {}) | {place.name: value}
             elif place.kind == "path":
                 if (text := place.expand(value)) in ("", ".", ".."):
-                    raise ToolError(f"`{argument}` can't be {text!r}")
+                    raise Rejected(f"`{argument}` can't be {text!r}")
                 request.path = request.path.replace(f"{{{place.name}}}", text)
             elif place.kind == "header" and value is not None:
                 text = (
@@ -120,7 +128,7 @@ class Operation:
                     else place.expand(value)
                 )
                 if not (text.isascii() and text.isprintable()):
-                    raise ToolError(f"`{argument}` goes in a header, which takes only printable ASCII")
+                    raise Rejected(f"`{argument}` goes in a header, which takes only printable ASCII")
                 request.headers[place.name] = text.strip()
             elif value is not None and (text := place.expand(value)):
                 (request.query if place.kind == "query" else request.cookies).append(text)
@@ -138,10 +146,12 @@ class Operation:
             isinstance(value, list) and any(isinstance(each, dict | list) for each in value)
         )
         style = stated.get("style") or ("deepObject" if is_nested else "form")
-        return Place("query", name, style, bool(stated.get("explode", True))).expand(value)
+        return Place(
+            "query", name, style, bool(stated.get("explode", True)), stated.get("allowReserved") is True
+        ).expand(value)
 
     def _encoded(self, body: Any) -> str:
-        if self.media_type == _FORM and isinstance(body, dict):
+        if _FORM in (self.media_type or "").lower() and isinstance(body, dict):
             return "&".join(filter(None, (self._field(name, each) for name, each in body.items() if each is not None)))
         return json.dumps(body) if "json" in (self.media_type or "") else spelled(body)
 
@@ -173,6 +183,8 @@ def _declared(item: Node, details: Node) -> Iterator[Node]:
 def _add_arguments(operation: Operation, item: Node, details: Node, fixed: Collection[str]) -> None:
     schemas, properties, required = Schemas(), dict[str, Any](), list[str]()
 
+    together: dict[str, list[str]] = {}  # what an optional body needs, once it is sent
+
     def add(place: Place, schema: Any, is_required: bool) -> None:
         name = place.name
         while name in properties:
@@ -192,7 +204,8 @@ def _add_arguments(operation: Operation, item: Node, details: Node, fixed: Colle
         schema = schemas.convert(owner["schema"]) if isinstance(owner.value.get("schema"), dict) else {}
         schema |= {"description": given["description"]} if given.get("description") else {}
         schema |= {"examples": [given["example"]]} if "example" in given else {}
-        place = Place(kind, name, style, bool(given.get("explode", style == "form")))
+        allows_reserved = kind == "query" and given.get("allowReserved") is True
+        place = Place(kind, name, style, bool(given.get("explode", style == "form")), allows_reserved)
         add(place, schema, kind == "path" or given.get("required") is True)
     for name in re.findall(r"\{([^{}]+)\}", operation.path):
         if not any((place.kind, place.name) == ("path", name) for place in operation.places.values()):
@@ -211,13 +224,19 @@ def _add_arguments(operation: Operation, item: Node, details: Node, fixed: Colle
         if (members := schemas.members(schema_node)) and members[0]:
             operation.needs_body = is_required
             for name, schema in members[0].items():
-                add(Place("member", name), schema, name in members[1])
+                add(Place("member", name), schema, is_required and name in members[1])
+            in_body = {argument: place.name for argument, place in operation.places.items() if place.kind == "member"}
+            if not is_required and (needed := [argument for argument, name in in_body.items() if name in members[1]]):
+                together = {
+                    argument: others for argument in in_body if (others := [n for n in needed if n != argument])
+                }
         elif members and schema_node.followed().value.get("additionalProperties") is False:  # it can only be empty
             operation.needs_body = is_required
         else:
             add(Place("body", "body"), schemas.convert(schema_node), is_required)
     operation.parameters = {"type": "object", "properties": properties, "required": required}
-    operation.parameters |= {"$defs": schemas.definitions} if schemas.definitions else {}
+    operation.parameters |= {"dependentRequired": together} if together else {}
+    operation.parameters |= {"$defs": defined} if (defined := schemas.definitions()) else {}
 
 
 def read_operations(description: Node, fixed: Collection[str]) -> list[Operation]:

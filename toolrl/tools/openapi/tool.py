@@ -10,7 +10,8 @@ from pydantic import Field
 from toolrl.episode import Task
 from toolrl.errors import InputError, suggest
 from toolrl.runtime.http import WebClient
-from toolrl.runtime.resources import Resources, Secrets
+from toolrl.runtime.resources import Resources
+from toolrl.runtime.secrets import Secrets
 from toolrl.settings import FilePath
 from toolrl.tools.base import Tool, ToolSpec
 from toolrl.tools.http import result_of
@@ -36,8 +37,10 @@ def _authenticate(request: Request, scheme: dict[str, Any], secret: str, secrets
     name, place = str(scheme.get("name")), scheme.get("in") if scheme.get("type") == "apiKey" else None
     if place == "header":
         request.headers[name] = secret
-    elif place:
-        (request.query if place == "query" else request.cookies).append(f"{quote(name)}={quote(secret, safe='')}")
+    elif place == "query":
+        request.query.append(f"{quote(name)}={quote(secret, safe='')}")
+    elif place:  # a cookie is sent as its server gave it
+        request.cookies.append(f"{name}={secret}")
     elif str(scheme.get("scheme")).lower() == "basic":
         secrets.add(encoded := base64.b64encode(secret.encode()).decode(), "auth")
         request.headers["Authorization"] = f"Basic {encoded}"
@@ -120,7 +123,7 @@ class OpenApi(ToolSpec):
                 resources.notes.append(f"The operation `{operation.name}` is left out: {operation.problem}.")
                 continue
             owner = operation.details if operation.details.get("servers") else description.value
-            if not (server := fill(self.url or "").rstrip("/") or server_of(owner, self.path)):
+            if not (server := server_of(owner, self.path, fill(self.url))):
                 raise InputError(f"{self.path} names no server. Give its tool a `url`, such as http://localhost:8000.")
             client_for(server)
             writes, call = operation.method not in READS, functools.partial(run, operation, server)

@@ -8,13 +8,15 @@ from typing import Any
 
 from toolrl.chat.calls import JSON_IN_TAGS
 from toolrl.chat.format import ChatFormat
+from toolrl.chat.templates import saved_tool_prompt
 from toolrl.envs.environment import open_environments
 from toolrl.errors import InputError, ToolrlError
 from toolrl.evaluation.subjects import choose_recipe
 from toolrl.modeling.source import ADAPTER_CONFIG, ModelSource, weight_files
 from toolrl.recipe.load import load_recipe
 from toolrl.recipe.schema import Recipe
-from toolrl.runs.folder import TOOLS_FILE, Checkpoint, RunFolder, find_checkpoint
+from toolrl.runs.folder import TOOLS_FILE, RunFolder
+from toolrl.runs.names import Checkpoint, find_checkpoint
 from toolrl.runs.observer import Observer
 from toolrl.runs.trust import require_trust
 from toolrl.runtime.files import new_folder, read_json
@@ -30,6 +32,7 @@ from toolrl.weights.export.llama_cpp import (
     server_command,
 )
 from toolrl.weights.export.ollama import modelfile
+from toolrl.weights.export.sentencepiece import add_sentencepiece
 
 FORMATS = ("transformers", "ollama", "gguf")
 _NOTABLE_LOSS = 0.02
@@ -108,7 +111,8 @@ def _write_model(source: ModelSource, folder: Path, dtype: str | None, chat: Cha
 def _results(run: RunFolder | None, found: Checkpoint) -> list[dict[str, Any]]:
     """The evaluations of this model, and of those that it came from."""
     lines = run.metrics("eval") if run and found.step is not None else []
-    earlier = [line for line in lines if not line["step"] and line.get("phase") in ("before", "warm_start")]
+    phases = ("before",) if found.is_untrained else ("before", "warm_start")
+    earlier = [line for line in lines if not line["step"] and line.get("phase") in phases]
     return earlier + [line for line in lines if line["step"] and line["step"] == found.step][-1:]
 
 
@@ -158,7 +162,7 @@ def export_model(
         raise InputError("--quantize goes with --format gguf, and in the place of --dtype.")
     kind = checked_type(quantize or {"float32": "F32", "bfloat16": "BF16"}.get(dtype or ""))
     is_one_file, parity = format == "gguf", None
-    found = find_checkpoint(checkpoint)
+    found = find_checkpoint(checkpoint, observer)
     written = recipe or found.recipe
     loaded = load_recipe(written, check_files=False) if written else None
     with new_folder(out) as folder:
@@ -168,7 +172,8 @@ def export_model(
         source = ModelSource.find(found.model, trust_remote_code=own_code)
         if adapter_only and source.adapter is None:
             raise InputError(f"{checkpoint} was trained without LoRA, so it has no adapter.")
-        settings = (loaded.model.tool_format, loaded.model.template_options, loaded.tool_prompt) if loaded else ()
+        shown = saved_tool_prompt(source.tokenizer) if found.is_untrained or not loaded else loaded.tool_prompt
+        settings = (loaded.model.tool_format, loaded.model.template_options, shown) if loaded else ()
         chat = ChatFormat(source.tokenizer, source.stop_ids, *settings)
         prompts = _prompts(found, loaded, recipe is not None, trust)
         tools = list({tool["function"]["name"]: tool for each in prompts.values() for tool in each["tools"]}.values())
@@ -189,6 +194,8 @@ def export_model(
         if format != "transformers":
             text = modelfile(f"./{GGUF_FILE}" if with_gguf else ".", chat, tools, system, context)
             (folder / "Modelfile").write_text(text, encoding="utf-8")
+        if format == "ollama" and not with_gguf:
+            add_sentencepiece(source, loaded.model if loaded else None, folder)
         if is_one_file:
             write_gguf(_merged_model(source), chat, folder / GGUF_FILE, kind)
         elif adapter_only and source.adapter:

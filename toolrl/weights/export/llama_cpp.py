@@ -30,8 +30,9 @@ from toolrl.rollout.context import open_context
 from toolrl.rollout.policies import RolloutRequest
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.rollout.served import ServedSampler, for_the_wire
-from toolrl.runs.folder import Checkpoint
+from toolrl.runs.names import Checkpoint
 from toolrl.runs.observer import Observer
+from toolrl.runtime.faults import Patience
 from toolrl.runtime.openai_client import Endpoint
 from toolrl.runtime.reaper import reaping
 
@@ -154,7 +155,8 @@ def _latency(runner: RolloutRunner) -> float:
 
 def measure_parity(server: httpx.Client, file: Path, found: Checkpoint, recipe: Recipe, observer: Observer) -> Parity:
     """The checkpoint is not evaluated again if its run did so with the same weights, tasks and settings."""
-    with open_context(recipe, found.model, guides=False) as context:
+    patience = Patience(recipe.train.patience, observer.warn)
+    with open_context(recipe, found.model, guides=False, patience=patience) as context:
         if writing := [name for env in context.envs for name in env.unrepeatable_tools()]:
             raise InputError(
                 f"That would run tools with side effects: {', '.join(writing)}. Serve it, and use `toolrl eval URL`."
@@ -174,11 +176,7 @@ def measure_parity(server: httpx.Client, file: Path, found: Checkpoint, recipe: 
             seconds = _latency(runner)
         source = context.source
         files = {*weight_files(source.base, source.revision), *(weight_files(source.adapter) if source.adapter else ())}
-    # A call that the server could not parse is an error to a client, and so a wrong answer.
-    for episode in of_file.episodes:
-        if episode.unscored and "failed to parse" in episode.unscored.lower():
-            episode.correct, episode.unscored = False, None
-    of_file = replace(Evaluation.of(of_file.episodes), provenance=about)
+    of_file = replace(of_file, provenance=about)
     return Parity(
         own.tasks,
         Measured(own.metrics["accuracy"], sum(each.stat().st_size for each in files), seconds),

@@ -170,7 +170,7 @@ def _gaps(frame: _Frame, pairs: list[tuple[str, str]]) -> str:
 def go_template(chat: ChatFormat, tools: list[ToolSchema]) -> str:
     frame = _Frame(chat)
     answers = [(heard, turn) for heard in ("user", "tool") for turn in ("assistant", "calls")]
-    # Never true, but it tells Ollama which tags hold reasoning.
+    # Never true, but it tells Ollama which tags hold reasoning. Without that, 0.30 prefers a Jinja that has them.
     thinks = f"{{{{- if and false .Thinking }}}}{OPEN_THINK}{{{{ .Thinking }}}}{CLOSE_THINK}{{{{ end }}}}"
     return "\n".join(
         [
@@ -178,9 +178,11 @@ def go_template(chat: ChatFormat, tools: list[ToolSchema]) -> str:
             _head(frame, tools),
             '{{- $last := "" }}{{ $kind := "" }}',
             '{{- range .Messages }}{{ if ne .Role "system" }}{{ $calls := .ToolCalls }}{{ $kind = .Role }}',
+            # Ollama 0.30 prefers a file's Jinja to a template that lacks this very comparison.
+            '{{- if eq .Role "tool" }}{{ $kind = "tool" }}{{ end }}',
             '{{- if and $calls (not .Content) }}{{ $kind = "calls" }}{{ end }}',
             _gaps(frame, [*answers, ("assistant", "user"), ("calls", "tool"), ("tool", "tool"), ("tool", "user")]),
-            *([thinks] if OPEN_THINK in chat.tokenizer.get_added_vocab() else []),
+            *([thinks] if OPEN_THINK in chat.tokenizer.get_added_vocab() or OPEN_THINK in chat.template else []),
             "{{- .Content }}",
             _calls(frame, tools),
             '{{- $last = .Role }}{{ if $calls }}{{ $last = "calls" }}{{ end }}{{ end }}{{ end }}{{ $kind = "end" }}',

@@ -16,7 +16,7 @@ import torch
 from toolrl.errors import InputError
 from toolrl.recipe.load import RECIPE_FILE, dump_recipe
 from toolrl.recipe.schema import Recipe
-from toolrl.runs.folder import find_checkpoint
+from toolrl.runs.names import find_checkpoint
 from toolrl.runs.observer import Observer
 from toolrl.runtime.files import new_folder
 from toolrl.runtime.seeds import seed_of
@@ -229,7 +229,7 @@ def open_parents(
     """The models by short names, and their base."""
     weights = [1.0] * len(names) if weights is None else weights
     _check_weights(weights, len(names), method)
-    found = [find_checkpoint(name) for name in names]
+    found = [find_checkpoint(name, observer) for name in names]
     models = [SavedModel(each.model) for each in found]
     start = _open_base(models, base, method, observer)
     parents = [Parent(model, start, weight) for model, weight in zip(models, weights, strict=True)]

@@ -1,7 +1,4 @@
-"""Middleware for `toolrl serve`. vLLM's own key guards sampling, but not the routes that load weights.
-
-Commands that `serve --print` has printed name this module, so it stays here.
-"""
+"""Middleware for `toolrl serve`. vLLM's own key guards sampling, but not the routes that load weights."""
 
 import os
 import secrets

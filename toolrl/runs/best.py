@@ -1,0 +1,67 @@
+"""Which of a run's models is its best on validation. The untrained model and the warm start count."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+Line = dict[str, Any]
+"""A validation, as `metrics.jsonl` has it."""
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One model of a run. Step 0 is the warm start, unless it is untrained."""
+
+    step: int
+    is_untrained: bool = False
+
+    @classmethod
+    def of(cls, line: Line) -> "Choice":
+        return cls(line["step"], line.get("phase") == "before")
+
+    def __str__(self) -> str:
+        return f"step {self.step}" if self.step else "the untrained model" if self.is_untrained else "the warm start"
+
+
+def _parts(line: Line) -> list[list[str]]:
+    """The tasks, in groups that count alike. On logs, never calling would otherwise score as most turns do."""
+    without_calls = set(line.get("turns_without_calls", ()))
+    tasks = line.get("by_task", {})
+    parts = [[task for task in tasks if (task in without_calls) == wanted] for wanted in (False, True)]
+    return [part for part in parts if part]
+
+
+def score(line: Line) -> float:
+    means = [statistics.fmean(line["by_task"][task] for task in part) for part in _parts(line)]
+    return statistics.fmean(means) if means else line["metrics"]["accuracy"]["mean"]
+
+
+def standard_error(line: Line, other: Line) -> float:
+    """Of the difference of their scores, paired by task."""
+    theirs = other.get("by_task", {})
+    gaps = [[line["by_task"][task] - theirs[task] for task in part if task in theirs] for part in _parts(line)]
+    variance = sum(statistics.pvariance(part) / len(part) for part in gaps if part)
+    return math.sqrt(variance) / max(len(gaps), 1)
+
+
+def highest(validations: list[Line]) -> Line:
+    """Of equals, the latest."""
+    return max(reversed(validations), key=score)
+
+
+def best_validation(validations: list[Line]) -> Line | None:
+    """The latest that is no worse than the untrained model, and within one standard error of the highest.
+
+    A model that has lost this place never regains it, so only one set of weights need be kept.
+    """
+    if not validations:
+        return None
+    top = highest(validations)
+    floor = max((score(line) for line in validations if Choice.of(line).is_untrained), default=0.0)
+    return next(
+        line
+        for line in reversed(validations)
+        if score(line) + _ROUNDING >= max(floor, score(top) - standard_error(line, top))
+    )

@@ -1,0 +1,62 @@
+"""Validates a run's models on the tasks set aside for that, and keeps the best one's weights."""
+
+import math
+
+from toolrl.evaluation.evaluate import validate
+from toolrl.rollout.runner import RolloutRunner
+from toolrl.runs.best import Choice, Line, best_validation
+from toolrl.runs.folder import RunFolder
+from toolrl.runs.observer import Observer
+from toolrl.training.budget import Budget
+
+
+class Validator:
+    """Every rank calls its methods."""
+
+    def __init__(self, runner: RolloutRunner, run: RunFolder, observer: Observer, budget: Budget | None) -> None:
+        self._runner = runner
+        self._run = run
+        self._observer = observer
+        self._budget = budget
+        tasks = sum(len(env.validation_tasks) for env in runner.envs)
+        self._has_tasks = tasks > 0
+        self._every = runner.recipe.steps_between_validations(tasks)
+        self.lines: list[Line] = runner.ranks.broadcast(run.validations)
+
+    @property
+    def best(self) -> Choice | None:
+        line = best_validation(self.lines)
+        return Choice.of(line) if line else None
+
+    def lacks(self, model: Choice) -> bool:
+        return self._has_tasks and model not in map(Choice.of, self.lines)
+
+    def is_due(self, step: int, last_step: int) -> bool:
+        if self._every:
+            is_scheduled = step % self._every == 0
+        else:
+            is_scheduled = self._budget is not None and self._budget.validation_is_due()
+        return (is_scheduled or step == last_step) and self.lacks(Choice(step))
+
+    def validate(self, model: Choice, runner: RolloutRunner | None = None) -> dict[str, float]:
+        """The engine must have that model's weights. `runner` is for one that has its own prompts."""
+        budget = self._budget
+        started = budget.spent() if budget else math.nan
+        result = validate(runner or self._runner, self._observer)
+        line: Line = {"kind": "validation", "step": model.step, **result.to_json()}
+        if not model.step:
+            line["phase"] = "before" if model.is_untrained else "warm_start"
+        if silent := {each.key for each in result.episodes if each.task.conversation and not each.task.expected_calls}:
+            line["turns_without_calls"] = sorted(silent)
+        if budget:
+            budget.validated_at = budget.spent()
+            budget.validation_seconds = budget.validated_at - started
+            line |= budget.metrics() | {"seconds/validation": budget.validation_seconds}
+        self.lines.append(line)
+        is_warm_start = line.get("phase") == "warm_start"
+        self._run.save_episodes("warm_validation-0" if is_warm_start else f"validation-{model.step}", result.episodes)
+        self._run.log(line)
+        said = f"{result.metrics['accuracy'].mean:.1%} of {result.tasks} tasks correct"
+        is_best = self.best == model and not model.is_untrained
+        self._observer.note(f"Validation of {model}", f"{said}, the best so far" if is_best else said)
+        return {f"validation/{name}": estimate.mean for name, estimate in result.metrics.items()}
