@@ -88,7 +88,7 @@ def test_flaws_in_the_data_and_the_check_are_named(project):
     def codes(tasks=None, **env):
         return {each.code for each in warnings(project, {"tasks": project.tasks(tasks or rows()), **env})}
 
-    held_out = project.tasks(rows("WHAT is {n}  plus 1000", numbers=range(58, 70)), "test.jsonl")
+    held_out = project.tasks(rows("WHAT is {n}  plus 1000", numbers=range(20, 70)), "test.jsonl")
     assert codes(eval_tasks=held_out) == {"eval_leak"}
     assert codes(rows("What is {n} plus 1000? (It is {sum}.)")) == {"answer_in_prompt"}
     assert codes(rows(answer=lambda n: "no" if n % 10 else "yes")) == {"constant_answer"}

@@ -7,6 +7,8 @@ from toolrl.checks.memory import vllm_problem
 from toolrl.modeling.shape import Shape
 from toolrl.recipe.shipped import shipped_recipes
 from toolrl.recipe.starter import Ingredients, from_ingredients, from_template, write_files
+from toolrl.rollout.context import open_context
+from toolrl.tasks.split import wording
 
 NQ, CHINOOK = "nq-open-oracle/nq-open-oracle.jsonl.gz", "chinook/Chinook_Sqlite.sqlite"
 BFCL = [f"bfcl/BFCL_v4_{name}.json" for name in ("simple_python", "multiple", "parallel", "irrelevance")]
@@ -107,11 +109,25 @@ def test_columns_that_cannot_be_guessed_are_asked_for(project):
     assert not (project.folder / "config.yaml").exists()
 
 
-def test_the_dry_run_warns_of_a_leak_and_of_too_little_memory(project, monkeypatch):
+def test_the_dry_run_tells_of_a_leak_and_of_too_little_memory(project, monkeypatch):
     monkeypatch.setattr("toolrl.modeling.hardware._container_limit", lambda: 10**8)
     held_out = project.tasks([{"prompt": "what is 3 PLUS 4", "answer": 7}], "test.jsonl")
     report = toolrl.dry_run(project.recipe(env={"eval_tasks": held_out}))
-    assert [finding.code for finding in report.findings if finding.level == "warning"] == ["eval_leak", "memory"]
+    assert [finding.code for finding in report.findings if finding.level == "warning"] == ["memory"]
+    assert any("1 training tasks are also held out" in finding.message for finding in report.findings)
+
+
+def test_a_training_task_that_is_also_held_out_is_not_trained_on(project):
+    held_out = project.tasks([{"prompt": "what is 3 PLUS 4", "answer": 7}], "test.jsonl")
+
+    def is_seen(**sections):
+        recipe = toolrl.load_recipe(project.recipe(env={"eval_tasks": held_out}, **sections))
+        with open_context(recipe) as context:
+            (env,) = context.envs
+            return "what is 3 plus 4" in map(wording, [*env.train_tasks, *env.validation_tasks])
+
+    assert not is_seen()
+    assert is_seen(eval={"set_aside": False})
 
 
 def test_the_dry_run_warns_of_episodes_that_cannot_end_and_of_a_lopsided_split(project):

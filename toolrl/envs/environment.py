@@ -21,7 +21,7 @@ from toolrl.runtime.secrets import Secrets
 from toolrl.tasks.load import load_tasks, tasks_of_rows
 from toolrl.tasks.records import LeftOut
 from toolrl.tasks.spec import TasksSpec
-from toolrl.tasks.split import set_aside, split_tasks, stable_sample
+from toolrl.tasks.split import set_aside, split_tasks, stable_sample, without_held_out
 from toolrl.tools.base import CallPolicy, Tool, ToolSpec
 from toolrl.tools.executor import Executor
 
@@ -146,12 +146,18 @@ class Environment:
 
 @contextmanager
 def open_environments(
-    specs: list[EnvSpec], validation_tasks: int = 0, patience: Patience | None = None
+    specs: list[EnvSpec], validation_tasks: int = 0, patience: Patience | None = None, trains_on_all: bool = False
 ) -> Iterator[list[Environment]]:
     """On leaving, every worker is killed and every connection closed."""
     event_loop, resources = EventLoopThread(), Resources(patience)
     try:
-        yield [event_loop.wait_for(_open(spec, resources, event_loop, validation_tasks)) for spec in specs]
+        envs = [event_loop.wait_for(_open(spec, resources, event_loop)) for spec in specs]
+        for env in envs:
+            if env.spec.eval_tasks and not trains_on_all:
+                env.train_tasks = without_held_out(env.train_tasks, env.eval_tasks)
+            if validation_tasks:
+                env.train_tasks, env.validation_tasks = set_aside(env.train_tasks, validation_tasks)
+        yield envs
     finally:
         try:
             event_loop.wait_for(resources.stack.aclose())
@@ -159,7 +165,7 @@ def open_environments(
             event_loop.close()
 
 
-async def _open(spec: EnvSpec, resources: Resources, event_loop: EventLoopThread, validation_tasks: int) -> Environment:
+async def _open(spec: EnvSpec, resources: Resources, event_loop: EventLoopThread) -> Environment:
     executors = await open_tools(spec, resources)
     world = await spec.world.open(resources) if spec.world else None
     if world and spec.world:
@@ -198,12 +204,9 @@ async def _open(spec: EnvSpec, resources: Resources, event_loop: EventLoopThread
     rubric = await Rubric.open(spec.rewards.turn, outcome, check, resources)
     user = await spec.user.open(resources) if spec.user else None
     parts = executors, world, user, rubric, resources, event_loop
-    env = Environment(
+    return Environment(
         spec, tasks, train, held_out, *parts, eval_tasks_as_read=[*held_out], left_out=left_out, agent=agent
     )
-    if validation_tasks:
-        env.train_tasks, env.validation_tasks = set_aside(train, validation_tasks)
-    return env
 
 
 async def open_tools(spec: EnvSpec, resources: Resources) -> dict[str, Executor]:

@@ -321,7 +321,7 @@ class Eval(Section):
     validation_tasks: int = Field(64, ge=1)
     """The most training tasks of each environment that are set aside for that."""
     set_aside: bool = True
-    """`false` trains on those too, and ends with the last model, unless `every` or `train.minutes` is given."""
+    """`false` trains on all tasks, even held-out ones. Only `every` or `train.minutes` then validates."""
 
 
 class Recipe(Section):

@@ -124,7 +124,8 @@ def open_context(
 
     Where nothing `guides` episodes, examples only speed up sampling, which is no reason to run one with side effects.
     """
-    with open_environments(recipe.environments, recipe.validation_tasks, patience) as envs:
+    trains_on_all = not recipe.eval.set_aside
+    with open_environments(recipe.environments, recipe.validation_tasks, patience, trains_on_all) as envs:
         for env in envs:
             env.examples = play_examples(env, side_effects=guides)
         spec, name = recipe.model, model or recipe.model.name

@@ -42,6 +42,14 @@ def split_tasks(tasks: list[Task], share: float) -> tuple[list[Task], list[Task]
     return [task for task, out in zip(tasks, held, strict=True) if not out], [tasks[n] for n in held_out]
 
 
+def without_held_out(tasks: list[Task], held_out: list[Task]) -> list[Task]:
+    """The tasks that are not also held out. Where most are, the two sets are not meant to differ, and all stay."""
+    key = identity([*tasks, *held_out])
+    held = set(map(key, held_out))
+    unseen = [task for task in tasks if key(task) not in held]
+    return unseen if 2 * len(unseen) >= len(tasks) else list(tasks)
+
+
 def set_aside(tasks: list[Task], count: int) -> tuple[list[Task], list[Task]]:
     """The tasks left to train on, and up to `count` for validation. Those are never over a fifth."""
     key = identity(tasks)

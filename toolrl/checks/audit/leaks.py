@@ -29,12 +29,19 @@ def _shows(text: str, task: Task) -> bool:
 
 
 def _trained_on(env: Environment) -> Iterator[Finding]:
-    if env.spec.eval_tasks:
-        key = identity([*env.train_tasks, *env.eval_tasks])
-        trained = {key(task): task for task in env.train_tasks}
-        if leaked := [task for task in env.eval_tasks if key(task) in trained]:
-            first = f"{leaked[0].origin} is {trained[key(leaked[0])].origin}"
-            yield Finding("eval_leak", "warning", f"{len(leaked)} held-out tasks are trained on: {first}. Remove them.")
+    if not env.spec.eval_tasks:
+        return
+    key = identity([*env.tasks, *env.eval_tasks])
+    trained = {key(task): task for task in env.train_tasks}
+    held_out = set(map(key, env.eval_tasks))
+    if leaked := [task for task in env.eval_tasks if key(task) in trained]:
+        first = f"{leaked[0].origin} is {trained[key(leaked[0])].origin}"
+        yield Finding("eval_leak", "warning", f"{len(leaked)} held-out tasks are trained on: {first}. Remove them.")
+    elif repeats := [task for task in env.tasks if key(task) in held_out]:
+        message = (
+            f"{len(repeats)} training tasks are also held out, so are left out (first: {repeats[0].origin})."
+        )
+        yield Finding("eval_leak", "info", message)
 
 
 def _lists_choices(tasks: list[Task], prompts: list[str]) -> bool:
