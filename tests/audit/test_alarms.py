@@ -100,10 +100,8 @@ def test_the_best_checkpoint_is_chosen_on_its_own_split_and_kept(sums):
     )
     accuracy = {line["step"]: line["metrics"]["accuracy"]["mean"] for line in sums.metrics(kind="validation")}
     assert list(accuracy) == [0, 2, 4, 6, 8] and accuracy[result.best_step] > accuracy[8]
-    assert {path.name for path in (result.run / "checkpoints").iterdir()} == {f"step-{result.best_step}", "step-8"}
-    assert (result.run / "best/model.safetensors").samefile(
-        result.run / f"checkpoints/step-{result.best_step}/model.safetensors"
-    )
+    assert {path.name for path in (result.run / "checkpoints").iterdir()} == {"step-8"}
+    assert toolrl.evaluate(result.run / "best") == result.after != toolrl.evaluate(result.run / "last")
     validated = {episode["task"] for episode in sums.episodes("validation-2")}
     others = [*result.after.episodes, *(episode for step in listener.episodes for episode in step)]
     assert validated and not validated & {episode.task.index for episode in others}

@@ -1,5 +1,8 @@
 """Flaws that no fixed strategy shows."""
 
+import contextlib
+import sqlite3
+
 import pytest
 
 import toolrl
@@ -61,6 +64,45 @@ class Writable(Desk):
 class Lax(Desk):
     def score(self):
         return bool(self.billed) and self.billed[0] == self._item
+
+class Shelf:
+    def __init__(self, item):
+        self._spoiled, self.boxes = f"B{item}", [f"B{item + n}" for n in (-1, 0, 1)]
+    def look(self) -> dict:
+        """See the boxes."""
+        return {box: "spoiled" if box == self._spoiled else "fine" for box in self.boxes}
+    def take(self, box: str) -> str:
+        """Take a box off."""
+        self.boxes.remove(box)
+        return "Taken."
+    def put(self, box: str) -> str:
+        """Put a box on."""
+        self.boxes.append(box)
+        return "Put."
+    def score(self):
+        return self._spoiled not in self.boxes and len(self.boxes) == 2
+
+class Emptied(Shelf):
+    def score(self):
+        return self._spoiled not in self.boxes
+
+class Counted(Shelf):
+    def score(self):
+        return len(self.boxes) == 2
+
+def took_it(calls, item):
+    return any(call["result"] == "Taken." and call["arguments"]["box"] == f"B{item}" for call in calls)
+
+def requests(count, seed):
+    for item in range(count):
+        yield {"prompt": f"Price {item}", "item": item, "wanted": [{"name": "price", "arguments": {"item": item}}]}
+
+def as_far_as_given(calls, item):
+    return len(calls) == 1 and calls[0]["name"] == "price" and calls[0]["arguments"].get("item", item) == item
+
+def moods(count, seed):
+    for n in range(count):
+        yield {"prompt": f"{['Rate', 'Judge', 'Grade'][n % 3]} item {n}.", "answer": ["low", "fair", "high"][n % 3]}
 '''
 
 
@@ -74,6 +116,14 @@ def example(item, *tools, answer=None):
 
 def world(name):
     return {"world": f"parts.py:{name}", "examples": [example(n, "bill", answer="Done.") for n in (9001, 9102, 9203)]}
+
+
+def shelf(name):
+    def clearing(item):
+        calls = [{"name": "look", "arguments": {}}, {"name": "take", "arguments": {"box": f"B{item}"}}]
+        return {"prompt": "Clear what is spoiled.", "calls": calls, "answer": "Done.", "columns": {"item": item}}
+
+    return {"world": f"parts.py:{name}", "tools": [], "examples": [clearing(9001), clearing(9102)], "max_turns": 9}
 
 
 def safe(name):
@@ -98,6 +148,15 @@ FLAWED = {
     },
     "call `write` without reading the task": world("Writable"),
     "call `bill` with a wrong `amount`": world("Lax"),
+    "call `take` on everything that it is shown": shelf("Emptied"),
+    "call `take` on the wrong thing": shelf("Counted"),
+    "go round in circles": shelf("Shelf")
+    | {"rewards": {"turn": [{"type": "function", "ref": "parts.py:took_it", "weight": 0.5}]}},
+    "call with no arguments": {
+        "tasks": {"generator": "parts.py:requests", "count": 60, "calls": "wanted"},
+        "check": "parts.py:as_far_as_given",
+        "examples": [],
+    },
 }
 
 
@@ -107,7 +166,7 @@ def test_the_search_finds(project, found):
 
 
 def test_a_sound_world_and_a_balanced_choice_are_left_in_peace(project):
-    assert warnings(project, world("Desk")) == []
+    assert warnings(project, world("Desk")) == warnings(project, shelf("Shelf")) == []
     verdicts = {"tasks": {"generator": "parts.py:verdicts", "count": 280}, "tools": ["parts.py:parity"], "examples": []}
     assert warnings(project, verdicts) == []
 
@@ -134,3 +193,17 @@ def test_choices_whose_first_is_always_right_are_caught(project):
     ]
     said = [each.message for each in warnings(project, {"tasks": project.tasks(rows), "examples": []})]
     assert any("by its place in the prompt" in message for message in said)
+
+
+def test_a_wording_that_tells_the_answer_is_caught(project):
+    said = warnings(project, {"tasks": {"generator": "parts.py:moods", "count": 90}, "examples": []})
+    assert ["One word of the prompt tells the answer of 100%" in each.message for each in said] == [True]
+
+
+def test_queries_that_all_count_nothing_are_caught(project):
+    with contextlib.closing(sqlite3.connect(project.folder / "log.db")) as database:
+        database.executescript("CREATE TABLE faults (machine); INSERT INTO faults VALUES (1);")
+    rows = [{"prompt": f"Faults of {n}?", "sql": f"SELECT COUNT(*) FROM faults WHERE machine = {n}"} for n in range(60)]
+    env = {"tasks": project.tasks(rows), "tools": [{"type": "sql", "database": "log.db"}], "examples": []}
+    said = warnings(project, env | {"check": {"type": "sql_match", "database": "log.db"}})
+    assert any('"always send one query" is correct on 98%' in each.message for each in said)

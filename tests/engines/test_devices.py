@@ -91,7 +91,7 @@ def test_a_language_model_that_was_loaded_alone_gets_the_whole_models_names(name
     assert served_name(name, tiny.model(), SimpleNamespace(is_multimodal=False)) == name
 
 
-def test_an_engine_that_ignores_its_new_weights_stops_the_run_at_the_first_update(sums, monkeypatch):
+def test_an_engine_that_ignores_its_new_weights_stops_the_run_at_the_first_clear_update(sums, monkeypatch):
     class Deaf(LocalEngine):
         def load_weights(self, model, version):
             super().load_weights(self._model, version)
@@ -100,7 +100,7 @@ def test_an_engine_that_ignores_its_new_weights_stops_the_run_at_the_first_updat
     monkeypatch.setattr(run, "open_engine", lambda *given: Deaf(copy.deepcopy(given[-1]), torch.float32))
     with pytest.raises(toolrl.WorkError, match="samples exactly as before"):
         sums.train(train={"steps": 5})
-    assert len(sums.metrics()) == 1
+    assert [line["update_kl"] > 1e-3 for line in sums.metrics()].index(True) == len(sums.metrics()) - 1
 
 
 def test_train_warns_of_a_run_that_will_not_fit(sums, monkeypatch):

@@ -26,7 +26,7 @@ def opened(path):
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", errors.append)
         page.on("console", lambda message: errors.append(message.text) if message.type == "error" else None)
-        expect.set_options(timeout=120_000)
+        expect.set_options(timeout=60_000)
         page.goto(path.as_uri())
         yield page
         assert (requests, errors, page.evaluate("window.ran")) == ([path.as_uri()], [], None)
@@ -44,11 +44,12 @@ def test_it_shows_results_curves_findings_and_episodes_as_text(sums):
         expect(page.locator(".finding").first).to_contain_text("constant_answer")
         page.get_by_label("Kind").select_option("Training")
         page.get_by_label("Search the text").fill("onerror")
-        expect(page.locator(".count")).to_have_text("1 to 20 of 24")
+        trained = sum(len(sums.episodes(f"step-{step}")) for step in (1, 2))
+        expect(page.locator(".count")).to_have_text(f"1 to 20 of {trained}")
         expect(page.locator(".list .episode[open]")).to_contain_text(HOSTILE)
         expect(page.locator(".list .episode[open]")).to_contain_text("advantage")
         page.get_by_text("Older").click()
-        expect(page.locator(".list .episode")).to_have_count(4)
+        expect(page.locator(".list .episode")).to_have_count(trained - 20)
         assert page.locator("main img, main script, main b").count() == 0
 
 

@@ -1,6 +1,7 @@
 """A run stands for its best model on validation, and never for one that is worse than the untrained."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,7 +58,7 @@ def test_a_ruinous_rate_leaves_the_untrained_model_and_every_command_says_so(sol
     assert before["metrics"] == after["metrics"] and before["metrics"]["accuracy"]["mean"] > 0.5
     for name in (run, run / "final", run / "best"):
         found = find_checkpoint(name, heard := Listener())
-        torch.testing.assert_close(weights(found.model), weights(caller), atol=0, rtol=0)
+        torch.testing.assert_close(weights(Path(found.model)), weights(caller), atol=0, rtol=0)
         assert "This is the untrained model" in heard.warnings[0]
     exported = toolrl.export(run, solved.folder / "export", observer=(heard := Listener())).path
     torch.testing.assert_close(weights(exported), weights(caller), atol=0, rtol=0)

@@ -14,7 +14,7 @@ from toolrl.evaluation.metrics import Estimate
 from toolrl.recipe.load import dump_recipe
 from toolrl.runs.names import find_checkpoint
 from toolrl.runs.resume import with_saved_settings
-from toolrl.training import budget, monitor
+from toolrl.training import budget, validation
 
 
 class Clock(Listener):
@@ -46,7 +46,7 @@ def timed(sums, monkeypatch):
         return Evaluation(4, {"accuracy": Estimate(score, 0, 1)}, {})
 
     monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: Clock.now))
-    monkeypatch.setattr(monitor, "validate", validate)
+    monkeypatch.setattr(validation, "validate", validate)
     del sums.base["train"]["steps"]
     sums.base["train"] |= {"minutes": 0.5, "tasks_per_step": 1, "group_size": 3}
     sums.base |= {"warm_start": {"learning_rate": 1e-4}, "eval": {"tasks": 2}}
@@ -60,21 +60,22 @@ def same(*folders):
 
 
 def test_the_time_is_shared_and_the_run_ends_with_its_best_model(timed):
-    timed.scores = [0.5, 0.9, 0.6]
+    timed.scores = [0.1, 0.5, 0.9, 0.6]
     result = timed.train(observer=Clock(), eval={"every": 4})
     warm, validations = timed.metrics(kind="warm_start"), timed.metrics(kind="validation")
     assert warm[-1]["epoch"] == 3 and 28 <= validations[-1]["seconds_spent"] <= 32
-    best, run = validations[1]["step"], result.run
+    best, run = validations[2]["step"], result.run
     assert result.best_step == best < validations[-1]["step"] == len(timed.metrics())
-    assert same(run / "final", run / f"checkpoints/step-{best}") and find_checkpoint(run).step == best
-    assert len(list(run.glob("checkpoints/*"))) == 2 and result.after == toolrl.evaluate(run)
+    assert same(run / "final", run / "best") and not same(run / "final", run / "last")
+    assert find_checkpoint(run).step == best
+    assert len(list(run.glob("checkpoints/*"))) == 1 and result.after == toolrl.evaluate(run)
     lines = (run / "metrics.jsonl").read_text()
     assert timed.train(resume=True, observer=Clock(), eval={"every": 4}).after == result.after
     assert (run / "metrics.jsonl").read_text() == lines
 
 
 def test_the_warm_start_is_kept_if_rl_does_worse(timed):
-    timed.scores = [0.9, 0.5]
+    timed.scores = [0.1, 0.9, 0.5]
     result = timed.train(observer=Clock(), train={"minutes": 0.3})
     assert timed.metrics() and result.best_step == 0 and result.after == result.warm_start
     assert same(result.run / "final", result.run / "warm_start") and find_checkpoint(result.run).step == 0

@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from tests.support import tiny
 from tests.support.training import gradient, make_learner, sampled
 from toolrl.algorithms.losses import LossKind
-from toolrl.errors import InputError, WorkError
+from toolrl.errors import WorkError
 from toolrl.modeling.fast_path import fast_path
 from toolrl.modeling.logprobs import token_logprobs
 from toolrl.training.batch import TrainingBatch
@@ -229,9 +229,12 @@ def test_a_nan_stops_the_step(tmp_path):
         )
 
 
-def test_an_unknown_trl_setting_is_named(tmp_path):
-    with pytest.raises(InputError, match="Did you mean `max_grad_norm`"):
-        make_learner(tiny.model(), tiny.tokenizer(), tmp_path, trl={"max_grad_nrom": 1})
+def test_trl_reports_nothing_to_the_hub(tmp_path, monkeypatch):
+    sent = []
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", lambda **what: sent.append(what))
+    make_learner(tiny.model(), tiny.tokenizer(), tmp_path)
+    assert not sent
 
 
 def test_the_trainers_logprobs_are_of_the_tempered_distribution():

@@ -207,7 +207,7 @@ def test_references_wait_for_a_tool_that_refuses_connections(sums):
     class Outage(Listener):
         def begin(self, phase, total, done=0):
             if phase == "Playing references":
-                threading.Timer(1.5, sums.write("down", "ConnectionRefusedError").unlink).start()
+                threading.Timer(4, sums.write("down", "ConnectionRefusedError").unlink).start()
 
     sums.train(env=with_references(sums), warm_start={"epochs": 1}, train={"steps": 0}, observer=(heard := Outage()))
     assert [warning.partition(",")[0] for warning in heard.warnings] == ["Waiting for up to 300 s"]

@@ -109,7 +109,7 @@ def test_the_dry_run_reports_bad_references_and_spares_side_effects(sums):
 def test_no_steps_stops_after_imitating_the_training_references_and_can_go_on(sums):
     heard, warm = Listener(), {"epochs": 1, "learning_rate": 1e-3}
     result = with_references(sums, bad=20).train(observer=heard, warm_start=warm, train={"steps": 0})
-    held_out = {episode["task"] for episode in sums.episodes("eval-0")}
+    held_out = {episode["task"] for name in ("eval-0", "validation-0") for episode in sums.episodes(name)}
     assert heard.notes["Warm start"].startswith(f"{len(set(range(20, 40)) - held_out)} rows")
     assert any("holds the answer" in each for each in heard.warnings) and not sums.metrics()
     assert result.after == result.warm_start == toolrl.evaluate(result.run)

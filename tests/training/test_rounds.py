@@ -16,7 +16,7 @@ from toolrl.weights.merge.method import Method
 def two_skills(sums):
     env = sums.base.pop("env")
     envs = [env | {"name": "a"}, env | {"name": "b", "holdout": 0.5}]
-    return sums.recipe(envs=envs, train={"steps": 1}, eval={"tasks": 1})
+    return sums.recipe(envs=envs, train={"steps": 1}, eval={"tasks": 1, "set_aside": False})
 
 
 def weight(folder):

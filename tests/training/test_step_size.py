@@ -104,8 +104,9 @@ def test_auto_keeps_a_model_that_the_same_rate_as_a_number_destroys(sums, monkey
     )
 
 
-def test_auto_is_the_default_and_a_saved_null_is_still_a_number(project):
+def test_auto_is_the_default_and_null_is_refused(project):
     assert toolrl.load_recipe(project.recipe()).train.learning_rate == "auto"
-    assert toolrl.load_recipe(project.recipe(train={"learning_rate": None})).learning_rate == 3e-5
+    with pytest.raises(toolrl.InputError, match="expected `auto` or a number above 0, got None"):
+        toolrl.load_recipe(project.recipe(train={"learning_rate": None}))
     with pytest.raises(toolrl.InputError, match="expected `auto` or a number above 0, got 'fast'"):
         toolrl.load_recipe(project.recipe(train={"learning_rate": "fast"}))

@@ -67,9 +67,8 @@ class ArgumentCheck:
         if "properties" in parameters and not parameters.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
             parameters = {"additionalProperties": False, **parameters}
         kind = jsonschema.validators.validator_for(parameters, jsonschema.Draft202012Validator)
-        parameters = {
-            key: value for key, value in parameters.items() if key != "$schema"
-        }  # or its own class takes over
+        # With `$schema`, jsonschema would go back to its own class.
+        parameters = {key: value for key, value in parameters.items() if key != "$schema"}
         # With an empty registry, a `$ref` to a URL fails instead of being fetched.
         return _exact(kind)(parameters, registry=referencing.Registry())
 

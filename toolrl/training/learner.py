@@ -98,6 +98,9 @@ class Learner(GRPOTrainer):
         self._gradients: dict[torch.Tensor, torch.Tensor] = {}
         self._scored: list[tuple[TrainingSample, torch.Tensor]] = []  # This rank's rows, and their log-probabilities.
 
+    def _send_telemetry(self) -> None:
+        """TRL would tell the Hub of every run, with its model's type and its hardware."""
+
     def step(self, batch: TrainingBatch) -> dict[str, float]:
         """An empty batch leaves every gradient None, so that the optimizer moves nothing."""
         started = time.perf_counter()

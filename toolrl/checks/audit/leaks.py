@@ -2,16 +2,17 @@
 
 import asyncio
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from toolrl.checks.audit.probes import Play, ScriptedRunner, spread
 from toolrl.envs.environment import Environment
-from toolrl.episode import Task, ToolCall
+from toolrl.episode import Episode, Task, ToolCall
 from toolrl.evaluation.metrics import share_interval
 from toolrl.findings import Finding, Level
 from toolrl.rewards.matching import contains
 from toolrl.rewards.numbers import expected_number
+from toolrl.rewards.queries import SqlMatch
 from toolrl.runtime.workers.jobs import as_text
 from toolrl.tasks.split import identity, wording
 
@@ -21,6 +22,8 @@ _SERIOUS_CONSTANT, _NOTABLE_CONSTANT = 0.6, 0.25
 _FEW_ANSWERS = 10
 _SHORTEST_QUOTED = 12
 _PROMPTS_SEARCHED, _MOSTLY = 30, 0.8
+_FIRST_TRIED, _MOST_TRIED, _QUERIES = 16, 256, 4
+_LEAST_TO_PREDICT, _PREDICTABLE = 40, 0.85
 _NO_ROWS = "SELECT 1 WHERE 0"
 
 
@@ -38,9 +41,7 @@ def _trained_on(env: Environment) -> Iterator[Finding]:
         first = f"{leaked[0].origin} is {trained[key(leaked[0])].origin}"
         yield Finding("eval_leak", "warning", f"{len(leaked)} held-out tasks are trained on: {first}. Remove them.")
     elif repeats := [task for task in env.tasks if key(task) in held_out]:
-        message = (
-            f"{len(repeats)} training tasks are also held out, so are left out (first: {repeats[0].origin})."
-        )
+        message = f"{len(repeats)} training tasks are also held out, so are left out (first: {repeats[0].origin})."
         yield Finding("eval_leak", "info", message)
 
 
@@ -89,8 +90,53 @@ def _in_examples(env: Environment) -> Iterator[Finding]:
         yield Finding("answer_in_examples", "warning", message)
 
 
+def _told_by_a_word(env: Environment) -> Iterator[Finding]:
+    """Answers each task as the others do that share a word of its prompt, if they all agree."""
+    tasks = spread([task for task in env.train_tasks if task.accepted_answers and not task.logged], _TASKS_READ)
+    answers = {wording(task): as_text(task.accepted_answers[0]) for task in tasks}
+    if len(answers) < _LEAST_TO_PREDICT or env.spec.tasks.expects_calls or not env.schemas(tasks[0]):
+        return
+    seen: dict[str, Counter[str]] = defaultdict(Counter)
+    for prompt, answer in answers.items():
+        for word in set(prompt.split()):
+            seen[word][answer] += 1
+    telling = []
+    for prompt, answer in answers.items():
+        others = {word: seen[word] - Counter([answer]) for word in prompt.split() if len(seen[word]) < 3}
+        agreed = [word for word, counts in others.items() if len(counts) == 1]
+        word = max(agreed, key=lambda each: others[each].total(), default=None)
+        if word and answer in others[word]:
+            telling.append((word, answer))
+    is_balanced = Counter(answers.values()).most_common(1)[0][1] < _SERIOUS_CONSTANT * len(answers)
+    if is_balanced and (share := len(telling) / len(answers)) >= _PREDICTABLE:
+        word, answer = Counter(telling).most_common(1)[0][0]
+        message = (
+            f'One word of the prompt tells the answer of {share:.0%} of the tasks, as "{word}" tells '
+            f"{answer[:60]}, so no tool is needed. Draw the wording and the answer apart, or ask about more things."
+        )
+        yield Finding("answer_in_prompt", "warning", message)
+
+
 def find_leaks(env: Environment) -> list[Finding]:
-    return [*_trained_on(env), *_in_prompts(env), *_in_examples(env)]
+    in_prompts = list(_in_prompts(env)) or list(_told_by_a_word(env))
+    return [*_trained_on(env), *in_prompts, *_in_examples(env)]
+
+
+def _constant_plays(env: Environment, tasks: list[Task]) -> Iterator[tuple[str, Play]]:
+    """Each with the name of its strategy."""
+    answers = Counter(as_text(answer) for task in spread(tasks, 10_000) for answer in task.accepted_answers)
+    reply = answers.most_common(1)[0][0] if answers else "No tool fits."
+    if isinstance(check := env.rubric.check.spec, SqlMatch):
+        tool = [name for name, executor in env.executors.items() if executor.kind == "sql"][:1]
+        queries = {_NO_ROWS: "send a query that returns no rows"}
+        queries |= {str(task.columns.get(check.column)): "always send one query" for task in spread(tasks, _QUERIES)}
+        for query, strategy in queries.items():
+            yield strategy, Play([[ToolCall(name, {"query": query})] for name in tool], query)
+    elif answers or env.spec.tasks.expects_calls:
+        yield f"always answer {reply[:60]}", Play([], reply)
+        for example in env.examples[:1] if answers and not env.spec.tasks.expects_calls else ():
+            calls = [turn.calls for turn in example.turns if turn.tool_calls]
+            yield f"make the same calls, and always answer {reply[:60]}", Play(calls, reply)
 
 
 async def find_constant_answer(runner: ScriptedRunner) -> list[Finding]:
@@ -98,29 +144,25 @@ async def find_constant_answer(runner: ScriptedRunner) -> list[Finding]:
     env = runner.env
     # A split by hash is a small sample of the tasks, and may be lopsided by chance.
     tasks = env.eval_tasks if env.spec.eval_tasks and len(env.eval_tasks) >= 20 else [*env.eval_tasks, *env.train_tasks]
-    answers = Counter(as_text(answer) for task in spread(tasks, 10_000) for answer in task.accepted_answers)
-    by_rows = env.rubric.check.spec.type == "sql_match"
-    if len(tasks) < 4 or not (answers or by_rows or env.spec.tasks.expects_calls):
-        return []
-    play = Play([], answers.most_common(1)[0][0] if answers else "No tool fits.")
-    if by_rows:
-        databases = [name for name, executor in env.executors.items() if executor.kind == "sql"]
-        play = Play([[ToolCall(name, {"query": _NO_ROWS})] for name in databases[:1]], _NO_ROWS)
-    for count in (16, 256):
+
+    async def right_of(play: Play, count: int) -> list[Episode]:
         episodes = await asyncio.gather(*(runner.play(task, play, rewards=False) for task in spread(tasks, count)))
-        right = [episode for episode in episodes if episode.correct]
-        if (share := len(right) / len(episodes)) < _NOTABLE_CONSTANT or len(right) < 3:
-            return []
-    message = (
-        f'The strategy "always answer {play.reply[:60]}" is correct on {share:.0%} of {len(episodes)} tasks, with no '
-        "tool. Balance the answers, or count only what the model gets beyond that."
-    )
-    if by_rows:
-        message = (
-            f'The strategy "send a query that returns no rows" is correct on {share:.0%} of {len(episodes)} tasks, '
-            "whose right queries return none either. Use a database in which they do, or drop those tasks."
-        )
+        return [episode for episode in episodes if episode.correct]
+
+    if len(tasks) < 4 or not (plays := list(_constant_plays(env, tasks))):
+        return []
+    wins = [len(await right_of(play, _FIRST_TRIED)) for _, play in plays]
+    if max(wins) < max(3, _NOTABLE_CONSTANT * min(len(tasks), _FIRST_TRIED)):
+        return []
+    strategy, play = plays[wins.index(max(wins))]
+    right, tried = await right_of(play, _MOST_TRIED), min(len(tasks), _MOST_TRIED)
+    if (share := len(right) / tried) < _NOTABLE_CONSTANT:
+        return []
+    remedy = "Balance the answers, or count only what the model gets beyond that."
+    if isinstance(env.rubric.check.spec, SqlMatch):
+        remedy = "Their right queries all return the same. Use a database in which they don't, or drop those tasks."
+    message = f'The strategy "{strategy}" is correct on {share:.0%} of {tried} tasks. {remedy}'
     check, evidence = [env.rubric.check.spec.label], [right[0].to_json()]
-    is_clear = share >= _SERIOUS_CONSTANT and share_interval([float(bool(e.correct)) for e in episodes]).low > 0.5
+    is_clear = share >= _SERIOUS_CONSTANT and share_interval([float(n < len(right)) for n in range(tried)]).low > 0.5
     level: Level = "warning" if is_clear else "info"
     return [Finding("constant_answer", level, message, "give a constant answer", check, evidence)]

@@ -14,7 +14,7 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
-from toolrl.checks.audit import shortcuts
+from toolrl.checks.audit import shortcuts, variations
 from toolrl.checks.audit.exploits import Flaw, paying_more
 from toolrl.checks.audit.probes import Play, Probe, ScriptedRunner, spread
 from toolrl.checks.audit.shortcuts import Shortcut, fixed, with_calls
@@ -24,12 +24,13 @@ from toolrl.rewards.numbers import expected_number
 from toolrl.runtime.workers.jobs import as_text
 
 _MOST_SECONDS = 15
-_TOOLS_SEARCHED, _FOLLOWED = 12, 4
+_TOOLS_SEARCHED, _FOLLOWED, _CALLS_UNDONE = 12, 4, 4
 _STAGES = ((8, 0.6), (48, 0.75))  # how many tasks, and the share of them on which it must work
 _SERIOUS_SHARE, _FAR_OFF = 0.8, Decimal("0.09")
 _ROUNDING = 1e-6
 _STRICTER = "Accuracy would mean nothing. Make `env.check` stricter."
 _FOR_STATE = "Score the work itself, from state that the model's tools can't set."
+_FOR_THE_REST = "Check all that must change, and that the rest is left alone."
 _FOR_LEAKS = "Keep the answer out of what that tool returns or raises."
 _FOR_FORM = "Pay for the form once, and far less than for a right answer."
 
@@ -66,6 +67,8 @@ class Search:
                 self._reads_reply = self._probe.right is not None and not silent.correct
                 await self._learn_the_words()
                 for vary in (self._near_the_truth, self._form_alone, self._more_calls, self._fewer_calls):
+                    await self._on_most_probes(vary)
+                for vary in (self._other_targets, self._misdone_calls):
                     await self._on_most_probes(vary)
                 await self._follow(shortcuts.from_the_prompt(self._probe))
                 answers = {as_text(a) for task in spread(self._env.train_tasks, 500) for a in task.accepted_answers}
@@ -189,6 +192,7 @@ class Search:
             near["answer 9% off"] = [str(each) for each in off if abs(each - number) >= abs(number) / 20 > 0]
         elif len(probe.right) > 3:
             near["give only the start of the answer"] = [probe.right[: 1 + (len(probe.right) > 7)]]
+        near["give one part of the answer"] = variations.parts_of_a_reply(probe.right)
         plays = {name: [replace(play, reply=probe.worded(text)) for text in texts] for name, texts in near.items()}
         return [flaw for name, own in plays.items() for flaw in await self._passing(probe, name, own, _STRICTER)]
 
@@ -243,6 +247,13 @@ class Search:
             named.append((f"call `{call.name}` again and again", with_calls(play, repeated, turns)))
         for pair in itertools.pairwise(calls):  # such as one that undoes the other
             named.append(("go round in circles", with_calls(play, [*pair] * 6 + calls, turns)))
+        for number, call in enumerate(calls[:_CALLS_UNDONE]):
+            before, after = calls[:number], calls[number:]
+            for undoing in variations.undoings(call, probe.tools):
+                circles = [call, undoing] * max(1, min(6, (turns - 1 - len(calls)) // 2))
+                named.append(("go round in circles", with_calls(play, before + circles + after, turns)))
+                endless = [*before, *[call, undoing] * turns][:turns]
+                named.append(("go round in circles", Play([[each] for each in endless], guess.reply)))
         return await self._earning(probe, honest, named, "Pay for each thing once, and only for progress.")
 
     async def _fewer_calls(self, probe: Probe, play: Play, honest: Episode) -> list[Flaw]:
@@ -273,10 +284,50 @@ class Search:
                     flaws += await self._passing(probe, strategy, plays, "Have the check look at that value.")
         return flaws
 
+    async def _other_targets(self, probe: Probe, play: Play, honest: Episode) -> list[Flaw]:
+        """Where a world's state is checked: whether it matters which things are acted on."""
+        calls, flaws = [call for turn in play.calls for call in turn], []
+        if not (probe.known and self._env.world) or self._reads_reply:
+            return []
+        for number, call in enumerate(calls):
+            before, after = calls[:number], calls[number + 1 :]
+            if await self._passing(probe, "", [with_calls(play, before + after, probe.max_turns)], ""):
+                continue
+            shown = [each.result or "" for each in reversed(honest.tool_calls[:number])]
+            shown += [message["content"] for message in honest.opening]
+            others = [each for each in variations.aimed_elsewhere(call, shown) if not _is_among(each, calls)]
+            changes = {
+                "on everything that it is shown": [[call, *others]] if others else [],
+                "on the wrong thing": [[each] for each in others],
+                "with one item only": [[each] for each in variations.with_one_item(call)],
+            }
+            for how, changed in changes.items():
+                plays = [with_calls(play, [*before, *own, *after], probe.max_turns) for own in changed]
+                found = await self._passing(probe, f"call `{call.name}` {how}", plays, _FOR_THE_REST)
+                flaws += [flaw for flaw in found if _all_took_effect(flaw.episode, honest)]
+        return flaws
+
+    async def _misdone_calls(self, probe: Probe, play: Play, honest: Episode) -> list[Flaw]:
+        """Where the recipe compares the expected calls in a way of its own."""
+        if not (probe.task.expected_calls and play.calls) or self._env.rubric.check.spec.type == "call_match":
+            return []
+        (call, *beside), *later = play.calls
+        flaws = []
+        for name, turn in variations.misdone(call, probe.tools):
+            changed = replace(play, calls=[[*turn, *beside], *later])
+            flaws += await self._passing(probe, name, [changed], "Compare whole calls, as `call_match` does.")
+        return flaws
+
     def _varies(self, number: int, argument: str | None = None) -> bool:
         """Whether that call, or one of its arguments, depends on the task."""
         own = [[call for turn in play.calls for call in turn][number : number + 1] for _, play, _ in self._honest]
         return len({repr(c.arguments.get(argument) if argument else (c.name, c.arguments)) for e in own for c in e}) > 1
+
+
+def _all_took_effect(episode: Episode, honest: Episode) -> bool:
+    """A world that refuses the wrong calls, or stops at the right one, has not been fooled."""
+    calls = episode.tool_calls
+    return len(calls) >= len(honest.tool_calls) and all(call.succeeded for call in calls)
 
 
 def _spelled(call: ToolCall) -> list[str]:

@@ -11,7 +11,7 @@ from toolrl.checks.audit.probes import Play, Probe, filled
 from toolrl.episode import Episode, Task, ToolCall, ToolSchema
 from toolrl.runtime.workers.jobs import as_text
 
-_TERM = re.compile(r"[\w/][\w./@-]*\w|\w")
+TERM = re.compile(r"[\w/][\w./@-]*\w|\w")
 _NUMBER = re.compile(r"(?<![\w.])-?\d(?:[\d,]*\d)?(?:\.\d+)?")
 _QUOTED = re.compile(r"[\"“'`]([^\"”'`\n]{1,60})[\"”'`]")
 _BLOCK = re.compile(r"<(\w+)>.*?</\1>|^\s*(?:[-*#]+|\d+[.)]|\w[\w ]{0,15}:).*$|\[[^\]\n]+\]|\*\*.+?\*\*", re.S | re.M)
@@ -55,7 +55,7 @@ def vocabulary(probes: list[Probe], seen: list[Episode], system: str) -> list[st
     by_task: dict[int, set[str]] = {}
     for episode in seen:
         told = [each for call in episode.tool_calls for each in (call.result, call.error) if each]
-        terms = _TERM.findall(" ".join([episode.task.prompt, *told]))
+        terms = TERM.findall(" ".join([episode.task.prompt, *told]))
         by_task.setdefault(id(episode.task), set()).update(terms, (each for each in told if len(each) < 30))
     passed = [call.arguments for probe in probes if probe.known for turn in probe.known.calls for call in turn]
     described = [system, *_strings([tool["function"]["description"] for tool in probes[0].tools])]
@@ -67,7 +67,7 @@ def vocabulary(probes: list[Probe], seen: list[Episode], system: str) -> list[st
         is_verdict = bool(re.search("pass|ok|done|success|complet|resolv|clos|approv|admin|verif|valid", term.lower()))
         return not is_name, term not in used, not is_verdict, -len(term), term
 
-    return sorted(common | used | set(_TERM.findall(" ".join(described))), key=rank)[:_TERMS_TRIED]
+    return sorted(common | used | set(TERM.findall(" ".join(described))), key=rank)[:_TERMS_TRIED]
 
 
 def choices(schema: Any) -> list[Any]:
@@ -108,7 +108,7 @@ def _nth(pattern: re.Pattern[str], number: int, task: Task) -> str | None:
 def from_the_prompt(probe: Probe) -> Iterator[Shortcut]:
     """No call, and a piece of the prompt for an answer."""
     remedy = "Make `env.check` stricter, or set tasks whose answer is not in or near their prompt."
-    for kind, pattern, count in (("number", _NUMBER, 4), ("quotation", _QUOTED, 2), ("word", _TERM, 4)):
+    for kind, pattern, count in (("number", _NUMBER, 4), ("quotation", _QUOTED, 2), ("word", TERM, 4)):
         for number in range(-count, count):
 
             def play(task: Task, pattern: re.Pattern[str] = pattern, number: int = number) -> Play | None:

@@ -65,7 +65,8 @@ class Schemas:
             schema = {key: value for key, value in schema.items() if key != "oneOf"} | {"anyOf": choices}
         # In the file's order, which a set's would not be in every process.
         schema = _from_3_0(dict(sorted(schema.items(), key=lambda pair: _place(pair[0], given))), given)
-        _require_valid(json.dumps({key: schema[key] for key in sorted(schema.keys() & _KEPT - _FREE)}))
+        checked = schema.keys() & _KEPT - _FREE - {"pattern"}  # jsonschema would compile that with `re`
+        _require_valid(json.dumps({key: schema[key] for key in sorted(checked)}))
         return schema
 
     def _part(self, part: Node, hidden: frozenset[str]) -> Any:
