@@ -124,7 +124,7 @@ def test_a_training_task_that_is_also_held_out_is_not_trained_on(project):
         recipe = toolrl.load_recipe(project.recipe(env={"eval_tasks": held_out}, **sections))
         with open_context(recipe) as context:
             (env,) = context.envs
-            return "what is 3 plus 4" in map(wording, [*env.train_tasks, *env.validation_tasks])
+            return wording(env.eval_tasks[0]) in map(wording, [*env.train_tasks, *env.validation_tasks])
 
     assert not is_seen()
     assert is_seen(eval={"set_aside": False})

@@ -58,10 +58,10 @@ def test_a_ruinous_rate_leaves_the_untrained_model_and_every_command_says_so(sol
     assert before["metrics"] == after["metrics"] and before["metrics"]["accuracy"]["mean"] > 0.5
     for name in (run, run / "final", run / "best"):
         found = find_checkpoint(name, heard := Listener())
-        torch.testing.assert_close(weights(Path(found.model)), weights(caller), atol=0, rtol=0)
+        torch.testing.assert_close(weights(Path(found.model)), weights(Path(caller)), atol=0, rtol=0)
         assert "This is the untrained model" in heard.warnings[0]
     exported = toolrl.export(run, solved.folder / "export", observer=(heard := Listener())).path
-    torch.testing.assert_close(weights(exported), weights(caller), atol=0, rtol=0)
+    torch.testing.assert_close(weights(exported), weights(Path(caller)), atol=0, rtol=0)
     assert "This is the untrained model" in heard.warnings[0]
     assert toolrl.evaluate(run / "last").metrics["accuracy"].mean < 0.2
     AutoModelForCausalLM.from_pretrained(run / "final")

@@ -14,6 +14,7 @@ from toolrl.rewards.matching import contains
 from toolrl.rewards.numbers import expected_number
 from toolrl.rewards.queries import SqlMatch
 from toolrl.runtime.workers.jobs import as_text
+from toolrl.tasks.records import word_breaks
 from toolrl.tasks.split import identity, wording
 
 _TASKS_READ = 500
@@ -90,19 +91,23 @@ def _in_examples(env: Environment) -> Iterator[Finding]:
         yield Finding("answer_in_examples", "warning", message)
 
 
+def _words(task: Task) -> tuple[str, ...]:
+    return tuple(word for message in task.messages for word in word_breaks(message["content"].casefold()))
+
+
 def _told_by_a_word(env: Environment) -> Iterator[Finding]:
     """Answers each task as the others do that share a word of its prompt, if they all agree."""
     tasks = spread([task for task in env.train_tasks if task.accepted_answers and not task.logged], _TASKS_READ)
-    answers = {wording(task): as_text(task.accepted_answers[0]) for task in tasks}
+    answers = {_words(task): as_text(task.accepted_answers[0]) for task in tasks}
     if len(answers) < _LEAST_TO_PREDICT or env.spec.tasks.expects_calls or not env.schemas(tasks[0]):
         return
     seen: dict[str, Counter[str]] = defaultdict(Counter)
     for prompt, answer in answers.items():
-        for word in set(prompt.split()):
+        for word in set(prompt):
             seen[word][answer] += 1
     telling = []
     for prompt, answer in answers.items():
-        others = {word: seen[word] - Counter([answer]) for word in prompt.split() if len(seen[word]) < 3}
+        others = {word: seen[word] - Counter([answer]) for word in prompt if len(seen[word]) < 3}
         agreed = [word for word, counts in others.items() if len(counts) == 1]
         word = max(agreed, key=lambda each: others[each].total(), default=None)
         if word and answer in others[word]:
