@@ -47,7 +47,7 @@ class Example(Section):
     calls: list[ExampleCall] = Field(default_factory=list)
     """Made one a turn, in order. With `tools`, they are all made in one turn."""
     answer: str | None = None
-    """The final answer."""
+    """The final answer. It is also what rewards expect, unless `columns` has the answer's column."""
     columns: dict[str, Any] = Field(default_factory=dict)
     """What its task's other columns would hold, for tools, rewards and worlds that read them."""
     tools: list[dict[str, Any]] | None = None

@@ -72,7 +72,7 @@ class ExactMatch(NumericReward):
 
 
 class Number(NumericReward):
-    """1 for a number within a tolerance of the right one."""
+    """1 for a number within either tolerance of the right one."""
 
     tolerance: float = Field(0.0, ge=0)
     """The absolute difference allowed."""
