@@ -1,7 +1,7 @@
 """The vocabulary that every other module shares."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -39,6 +39,8 @@ class StopReason(StrEnum):
     ANSWERED = "answered"
     CALLED = "called"
     """A function-calling task got its calls, which nothing runs."""
+    WRONG_CALL = "wrong_call"
+    """It made a call that its log has no result for."""
     ENV_DONE = "env_done"
     ENV_FAILED = "env_failed"
     ENV_CRASHED = "env_crashed"
@@ -123,6 +125,12 @@ class Task:
         if isinstance(answer, Cell) and answer.shown:
             return [answer.shown, str(answer)]
         return [] if answer is None else answer if isinstance(answer, list) else [answer]
+
+    def calls_json(self) -> list[dict[str, Any]] | None:
+        """Its expected calls, each with a `name` and `arguments`."""
+        if self.expected_calls is None:
+            return None
+        return [{"name": each.name, "arguments": each.as_call().arguments} for each in self.expected_calls]
 
 
 @dataclass(slots=True)
@@ -281,6 +289,21 @@ def tool_message(position: int, name: str, content: str) -> Message:
 
 
 @dataclass(slots=True)
+class ReplyScore:
+    """How good what the model said is, from 0 to 1, and why it is no better."""
+
+    value: float = 1.0
+    reasons: list[str] = field(default_factory=list)
+    invented: list[str] = field(default_factory=list)
+    """The facts that it states, and that nothing in the conversation holds."""
+
+    def lose(self, kept_share: float, reason: str) -> None:
+        if kept_share < 1:
+            self.value *= kept_share
+            self.reasons.append(reason)
+
+
+@dataclass(slots=True)
 class Episode:
     """One attempt at a task, from its prompt to its score. Others call it a rollout or a trajectory."""
 
@@ -298,7 +321,10 @@ class Episode:
     """The kind that a guided episode had, such as `search`."""
     state: Any = None
     """The final state of a stateful environment."""
+    user_state: dict[str, Any] | None = None
+    """The public attributes of a user in Python."""
     env_score: float | None = None
+    reply: ReplyScore | None = None
     rewards: dict[str, float | None] = field(default_factory=dict)
     """Weighted outcome rewards. Turn rewards are on the turns."""
     rules: dict[str, bool] = field(default_factory=dict)
@@ -335,6 +361,12 @@ class Episode:
         return [*self.opening, *(said for turn in self.turns for said in (turn.to_message(), *turn.observations))]
 
     @property
+    def history(self) -> list[Message]:
+        """What was said before the task's prompt, without the system's messages."""
+        said = [message for message in self.task.messages if message["role"] != "system"]
+        return said[:-1] if said and said[-1]["role"] == "user" else said
+
+    @property
     def tool_calls(self) -> list[ToolCall]:
         return [call for turn in self.turns for call in turn.tool_calls]
 
@@ -363,9 +395,12 @@ class Episode:
             "task": self.task.index,
             "env": self.env,
             "prompt": self.task.prompt,
+            **({"history": history} if (history := self.history) else {}),
             "answer": self.answer,
             "expected": self.task.answer,
             "correct": self.correct,
+            **({"expected_calls": expected} if (expected := self.task.calls_json()) is not None else {}),
+            **({"reply": asdict(self.reply)} if self.reply else {}),
             "stop_reason": self.stop_reason.value,
             "origin": self.origin.value,
             "guided": self.guided,

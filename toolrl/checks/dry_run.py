@@ -6,7 +6,7 @@ from typing import Any
 
 from toolrl.algorithms.advantages import assign_advantages, load_estimator
 from toolrl.checks.audit.run import audit
-from toolrl.checks.duration import estimate_seconds
+from toolrl.checks.duration import Duration, estimate_duration
 from toolrl.checks.imitation import check_expected_calls, check_references, check_warm_start
 from toolrl.checks.memory import check_memory
 from toolrl.envs.agents.session import HAS_A_CACHE, NEVER_CALLED
@@ -220,6 +220,17 @@ def _example_findings(context: RolloutContext, env: Environment) -> _Found:
     return found
 
 
+def _coverage(duration: Duration) -> Finding:
+    once = f"One pass over all of it takes about {duration.epoch_seconds / 60:.1f} minutes here."
+    if duration.epochs >= 1:
+        message = f"The budget covers 100% of the warm start's data, about {duration.epochs:.1f} times. {once}"
+    else:
+        message = (
+            f"The budget covers about {duration.epochs:.0%} of the warm start's data. {once} Raise `train.minutes`."
+        )
+    return Finding("budget_coverage", "info", message)
+
+
 def _runs_of_text(context: RolloutContext, row: TrainingSample) -> list[tuple[str, bool]]:
     trained = set(row.trained)
     starts = [n for n in range(len(row.ids)) if n == 0 or (n in trained) != (n - 1 in trained)]
@@ -288,7 +299,10 @@ def check_recipe(context: RolloutContext) -> DryRun:
         findings += [_search_finding(context, env, guidance.search) for env in context.envs]
     previews = [_preview(context, env, findings) for env in context.envs]
     memory, fits = check_memory(context, hardware)
-    seconds = estimate_seconds(context, hardware)
+    duration = estimate_duration(context, hardware)
+    seconds = duration.seconds
+    if context.recipe.warm_start and context.recipe.train.minutes:
+        findings.append(_coverage(duration))
     parts = ", ".join(f"{phase} {value / 60:.1f}" for phase, value in seconds.items() if phase != "start")
     message = f"Time: about {sum(seconds.values()) / 60:.1f} minutes here ({parts}), and whatever the tools take."
     return DryRun([*findings, *fits, Finding("time", "info", message)], previews, memory, sum(seconds.values()))

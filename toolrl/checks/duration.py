@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,14 +14,18 @@ from toolrl.envs.replay import logged_episode, names_its_calls
 from toolrl.episode import Episode
 from toolrl.errors import InputError
 from toolrl.modeling.shape import Shape
+from toolrl.recipe.schema import WarmStart
 from toolrl.rollout.context import RolloutContext
+from toolrl.tasks.records import LeftOut
 from toolrl.training.batch import episode_samples
-from toolrl.training.sft_data import EXAMPLES_AN_EPOCH
+from toolrl.training.micro_batches import computed_tokens, inputs_of
+from toolrl.training.sft_data import EXAMPLES_AN_EPOCH, logged_episodes, rows_an_update, tokenized_rows
 
 if TYPE_CHECKING:  # it imports torch
     from toolrl.modeling.hardware import Hardware
 
 _MEASURED = 24
+_MOST_EXCHANGES = 32  # of one conversation that are measured
 _START_SECONDS = 10.0
 # The share of the peak that each phase reaches on a CPU, and of RL's sampled tokens that are trained.
 _SAMPLING, _READING, _TRAINING, _NOT_FLAT = 0.35, 0.7, 0.58, 0.45
@@ -61,8 +66,35 @@ def _tokens(context: RolloutContext, env: Environment) -> _Tokens:
     return _Tokens(shared, statistics.fmean(map(len, prompts)) - shared, mean, max(results, 0.0), rows)
 
 
-def estimate_seconds(context: RolloutContext, hardware: "Hardware") -> dict[str, float]:
-    """By phase, without the tools' own time or a teacher's."""
+@dataclass(frozen=True)
+class Duration:
+    """A run's estimate, without the tools' own time or a teacher's."""
+
+    seconds: dict[str, float]  # By phase.
+    epoch_seconds: float  # Of the warm start.
+
+    @property
+    def epochs(self) -> float:
+        """How many the warm start has time for."""
+        return self.seconds.get("warm start", 0.0) / self.epoch_seconds if self.epoch_seconds else 0.0
+
+
+def _epoch_of_logs(context: RolloutContext, warm: WarmStart) -> tuple[float, float]:
+    """The tokens and the updates that the logs take, going by a few whole conversations."""
+    by_conversation: dict[str, list[Episode]] = defaultdict(list)
+    for episode in logged_episodes(context, warm, LeftOut()):
+        if episode.task.conversation is not None:
+            by_conversation[episode.task.conversation].append(episode)
+    some = [each for own in spread(list(by_conversation.values()), _MEASURED // 2) for each in own[:_MOST_EXCHANGES]]
+    if not (rows := tokenized_rows(context, some, LeftOut())):
+        return 0.0, 0.0
+    scale = sum(map(len, by_conversation.values())) / len(some)
+    together = rows_an_update(warm, len(some), len(rows))
+    updates = [sorted(rows[n : n + together], key=inputs_of) for n in range(0, len(rows), together)]
+    return scale * sum(computed_tokens(each, shared=True) for each in updates), scale * len(rows) / together
+
+
+def estimate_duration(context: RolloutContext, hardware: "Hardware") -> Duration:
     recipe, shape = context.recipe, Shape.of(context.source.config)
     train, peak, cap = recipe.train, hardware.usable_flops(), recipe.generation.max_new_tokens
     forward = 2 * shape.parameters / peak  # for a token
@@ -77,6 +109,8 @@ def estimate_seconds(context: RolloutContext, hardware: "Hardware") -> dict[str,
 
     share, epochs = recipe.warm_start_limits
     seconds = dict.fromkeys(("evaluation", "warm start", "RL"), 0.0)
+    log_tokens, log_updates = _epoch_of_logs(context, recipe.warm_start) if recipe.warm_start else (0.0, 0.0)
+    epoch_seconds = log_tokens * backward + log_updates * update
     for env in context.envs:
         tokens, weight = _tokens(context, env), env.spec.weight / sum(each.spec.weight for each in context.envs)
         tasks = min(len(env.eval_tasks), recipe.eval.tasks)
@@ -85,12 +119,14 @@ def estimate_seconds(context: RolloutContext, hardware: "Hardware") -> dict[str,
         for written in (untrained, *[tokens.written] * (bool(recipe.warm_start) + (train.steps != 0))):
             seconds["evaluation"] += sampling(tokens, tasks, tasks * recipe.eval.samples, written) * _GREEDY
         if warm := recipe.warm_start:
-            rows = sum(bool(task.reference) or names_its_calls(task) for task in env.train_tasks)
+            rows = sum(
+                bool(task.reference) or (names_its_calls(task) and not task.conversation) for task in env.train_tasks
+            )
             rows += min(warm.teacher.tasks, len(env.train_tasks)) * warm.teacher.samples if warm.teacher else 0
             rows += EXAMPLES_AN_EPOCH // len(context.envs) * recipe.imitates_examples
             row = backward * (tokens.rows * (tokens.own + tokens.results) + tokens.written)
             row += tokens.rows * (update + backward * tokens.shared) / warm.batch_size
-            seconds["warm start"] += (rows or len(env.train_tasks)) * row * (epochs or math.inf)
+            epoch_seconds += (rows or len(env.train_tasks) * (not log_tokens)) * row
         groups = weight * train.tasks_per_step
         episodes, trained = groups * train.group_size, groups * train.group_size * (tokens.written + tokens.results)
         step = sampling(tokens, groups, episodes, tokens.written)
@@ -99,7 +135,9 @@ def estimate_seconds(context: RolloutContext, hardware: "Hardware") -> dict[str,
         validations = math.ceil(train.most_steps / every) + 1 + bool(warm) if every else 0
         count = len(env.validation_tasks)
         seconds["RL"] += train.most_steps * step + validations * sampling(tokens, count, count, tokens.written)
+    seconds["warm start"] = epoch_seconds and epoch_seconds * (epochs or math.inf)
     if train.minutes:
         seconds["warm start"] = min(seconds["warm start"], 60 * train.minutes * share)
         seconds["RL"] = min(seconds["RL"], 60 * train.minutes - seconds["warm start"])
-    return {"start": _START_SECONDS} | {phase: value for phase, value in seconds.items() if value}
+    by_phase = {"start": _START_SECONDS} | {phase: value for phase, value in seconds.items() if value}
+    return Duration(by_phase, epoch_seconds)

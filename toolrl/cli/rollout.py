@@ -102,7 +102,7 @@ def chat(
     """Talk to a model, with its tools."""
     from toolrl.display.episodes import speakers, turn_lines
     from toolrl.display.progress import PlainProgress
-    from toolrl.episode import StopReason
+    from toolrl.episode import StopReason, ToolCall
     from toolrl.evaluation.subjects import choose_recipe, open_sampler
     from toolrl.rollout.context import open_context
     from toolrl.rollout.script import Conversation
@@ -115,13 +115,27 @@ def chat(
     wanted = loaded.environments[0] if env is None else loaded.environment(env)
     if remember and wanted.agent:
         raise InputError("--remember doesn't go with an agent, which starts afresh for each message.")
+
+    def result_of(call: ToolCall) -> str:
+        console.print(safe(f"Nothing runs `{call.name}` here. Type or paste its result, on one line.", "yellow"))
+        if (result := _ask("result")) is None:
+            raise typer.Exit
+        return result
+
     with open_context(loaded, found.model, guides=False) as context:
         chosen = next(each for each in context.envs if each.name == wanted.name)
         task = (chosen.eval_tasks or chosen.tasks)[0]
         with open_sampler(context, Observer()) as sampler:
-            conversation = Conversation(sampler, chosen, task)
-            remember = remember or chosen.user is not None
-            console.print(labelled("Try", task.prompt))
+            conversation = Conversation(sampler, chosen, task, result_of)
+            remember = remember or chosen.user is not None or bool(task.logged)
+            console.print(
+                labelled(
+                    "Try",
+                    next((each["content"] for each in task.messages if each["role"] == "user"), "")
+                    if task.logged
+                    else task.prompt,
+                )
+            )
             console.print(
                 "/new starts again." if remember else "Each message starts afresh, as in training.", "Ctrl-D quits."
             )
@@ -135,10 +149,10 @@ def chat(
             conversation.forget()
 
 
-def _ask() -> str | None:
+def _ask(speaker: str = "you") -> str | None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
     try:
-        return input("you     " if sys.stdin.isatty() else "").strip()
+        return input(f"{speaker:8}" if sys.stdin.isatty() else "").strip()
     except EOFError:
         return None

@@ -26,14 +26,16 @@ def init(
     answer: Annotated[str | None, typer.Option(help="Its column of answers. The default is guessed.")] = None,
     calls: Annotated[str | None, typer.Option(help="Its column of expected calls, for function calling.")] = None,
     reference: Annotated[str | None, typer.Option(help="Its column of calls that lead to the answer.")] = None,
+    logs: Annotated[Path | None, typer.Option(help="Logged conversations to learn from, with their tools.")] = None,
     tool: Annotated[list[str] | None, typer.Option(help=_TOOL_HELP)] = None,
     mcp: Annotated[list[str] | None, typer.Option(help="An MCP server's command or URL.")] = None,
     openapi: Annotated[str | None, typer.Option(help="An OpenAPI file, or its URL.")] = None,
     database: Annotated[Path | None, typer.Option(help="A SQLite file to query, and to ask about.")] = None,
     agent: Annotated[str | None, typer.Option(help="Your agent: file.py:function, or its command.")] = None,
 ) -> None:
-    """Write a commented, working recipe: from a template, or from your tasks and tools."""
+    """Write a commented, working recipe: from a template, from logs, or from your tasks and tools."""
     from toolrl.recipe.starter import WRITTEN_LATER, Ingredients, from_ingredients, from_template, write_files
+    from toolrl.recipe.starter_logs import from_logs
 
     recorded: list[str] = []
 
@@ -46,7 +48,12 @@ def init(
         recorded.append(name)
         return {"mode": "record"}
 
-    if not any((tasks, prompt, answer, tool, mcp, database, calls, reference, agent, openapi)):
+    has_ingredients = any((tasks, prompt, answer, tool, mcp, database, calls, reference, agent, openapi))
+    if logs and (has_ingredients or template):
+        raise InputError("Logs bring their own tasks and tools, so --logs takes no other source.")
+    if logs:
+        files = {path: from_logs(logs, path.parent)}
+    elif not has_ingredients:
         files = from_template(template or "quickstart", path)
     elif template:
         raise InputError("Give either --template, or your own tasks and tools.")

@@ -27,6 +27,7 @@ def train(
     from toolrl.display.results import evaluation_tables, failures_view
     from toolrl.distributed.launch import run_processes
     from toolrl.distributed.process_group import own_rank
+    from toolrl.evaluation.metrics import headline
     from toolrl.recipe.load import find_recipe, load_recipe
     from toolrl.runs.best import Choice
     from toolrl.runs.folder import RunFolder, default_run_folder
@@ -60,7 +61,8 @@ def train(
     console.print(labelled(f"Trained in {duration(result.seconds)}", out / "final"), soft_wrap=True)
     if result.best_step is not None:
         console.print(labelled("That is the best on validation", Choice(result.best_step, result.is_untrained)))
-    learned = result.after.metrics["accuracy"].mean > result.before.metrics["accuracy"].mean
+    judged_by = headline(result.before.metrics)
+    learned = result.after.metrics[judged_by].mean > result.before.metrics[judged_by].mean
     if not learned:
         console.print(labelled("No gain", advice(RunFolder(out), loaded)))
     following = f"toolrl chat {folder}" if learned else f"toolrl rollout --checkpoint {shlex.quote(str(out / 'last'))}"

@@ -1,5 +1,6 @@
 """Episodes turn by turn, and what rests on them: findings, a diagnosis and a dry run."""
 
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from rich.text import Text
 
 from toolrl.checks.dry_run import DryRun, Preview
 from toolrl.display.text import labelled, one_line, safe
-from toolrl.episode import Episode, Turn
+from toolrl.episode import Episode, Message, Turn
 from toolrl.findings import Diagnosis, Finding
 
 Show = Callable[..., Text]
@@ -48,8 +49,14 @@ def speakers(lines: list[tuple[str, Text]]) -> Table:
     return grid
 
 
+def _message_line(message: Message) -> tuple[str, Text]:
+    calls = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.get("tool_calls", ())]
+    speaker = "model" if message["role"] == "assistant" else message["role"]
+    return speaker, safe("\n".join(filter(None, [message["content"], *calls])))
+
+
 def episode_panel(episode: Episode, title: str | None = None, advantages: bool = True) -> Panel:
-    lines = [(message["role"], safe(message["content"])) for message in episode.opening if message["role"] != "system"]
+    lines = [_message_line(message) for message in episode.opening if message["role"] != "system"]
     for turn in episode.turns:
         lines += turn_lines(turn)
         notes = [paid_text(turn.rewards), f"advantage {turn.advantage:+.2f}" if advantages else ""]
@@ -64,6 +71,8 @@ def episode_panel(episode: Episode, title: str | None = None, advantages: bool =
             ),
         )
     )
+    if episode.reply and episode.reply.reasons:
+        lines.append(("reply", safe(f"{episode.reply.value:.2f}: {'; '.join(episode.reply.reasons)}", "magenta")))
     heading = Text.assemble(title or f"task {episode.task.index}", " · ", verdict(episode))
     return Panel(speakers(lines), title=heading, title_align="left", border_style="dim")
 

@@ -12,7 +12,7 @@ from rich.text import Text
 from toolrl.display.text import labelled, one_line, safe
 from toolrl.evaluation.compare import Comparison
 from toolrl.evaluation.evaluate import Evaluation
-from toolrl.evaluation.metrics import METRICS, Estimate
+from toolrl.evaluation.metrics import METRICS, Estimate, headline, label_of
 from toolrl.experiments.cross_eval import Column
 from toolrl.experiments.sweep import Variant
 from toolrl.synthesis.task_file import Written
@@ -40,9 +40,9 @@ def evaluation_tables(results: dict[str, Evaluation], scope: str = "") -> Iterat
         table.add_column(heading, justify="right")
         table.add_column("95% interval", header_style="dim")
     measured = dict.fromkeys(name for result in results.values() for name in result.metrics)
-    for name in sorted(measured, key=lambda name: [*METRICS].index(name) if name in METRICS else 2.5):
-        found, style = [result.metrics.get(name) for result in results.values()], "bold" if name == "accuracy" else ""
-        label = METRICS[name].label if name in METRICS else f"  {name.removeprefix('accuracy_').replace('_', ' ')}"
+    for name in sorted(measured, key=lambda name: [*METRICS].index(name) if name in METRICS else 3.5):
+        found, style = [result.metrics.get(name) for result in results.values()], "bold" * (name == headline(measured))
+        label = label_of(name, measured) if name in METRICS else f"  {name.removeprefix('accuracy_').replace('_', ' ')}"
         label += ", of those scored" * (name == "accuracy" and "unscored_rate" in measured)
         is_share = name not in METRICS or METRICS[name].is_share
         table.add_row(safe(label, style), *(cell for each in found for cell in estimate_cells(each, is_share, style)))
@@ -67,7 +67,9 @@ def failures_view(result: Evaluation) -> Iterator[RenderableType]:
     for kind, _ in kinds.most_common(_FAILURES_EXPLAINED):
         first = next(each for each in failures if each["kind"].replace("_", " ") == kind)
         yield labelled(kind.capitalize(), first["advice"])
-        yield from (one_line(f"  {name:8}  {text}", "dim") for name, text in first["example"].items() if text)
+        example = dict(first["example"])
+        yield from (one_line(f"  {line}", "dim") for line in example.pop("conversation", "").splitlines())
+        yield from (one_line(f"  {name:8}  {text}", "dim") for name, text in example.items() if text)
 
 
 def evaluation_view(result: Evaluation) -> Iterator[RenderableType]:
@@ -84,7 +86,10 @@ def comparison_view(found: Comparison, name: str, against: str) -> Iterator[Rend
     yield from evaluation_tables({"A": found.result, "B": found.against})
     gap = found.difference
     verdict = "A is better" if gap.low > 0 else "B is better" if gap.high < 0 else "That could be chance"
-    yield labelled("A − B", f"{gap.mean * 100:+.1f} points ({gap.low * 100:+.1f} to {gap.high * 100:+.1f}). {verdict}.")
+    yield labelled(
+        "A − B, in calls that match" if "score" in found.result.metrics else "A − B",
+        f"{gap.mean * 100:+.1f} points ({gap.low * 100:+.1f} to {gap.high * 100:+.1f}). {verdict}.",
+    )
     for side, flips in (("A", found.gained), ("B", found.lost)):
         yield labelled(f"Tasks where {side} does better", len(flips))
         yield from (one_line(f"  {flip.task}  {flip.prompt or ''}") for flip in flips[:_FLIPS_SHOWN])

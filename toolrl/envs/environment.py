@@ -13,6 +13,7 @@ from toolrl.episode import ANY_TOOL, THINK_TOOL, Episode, Message, Task, ToolCal
 from toolrl.errors import InputError, suggest
 from toolrl.rewards import REWARDS
 from toolrl.rewards.base import RewardSpec
+from toolrl.rewards.calls import CallMatch
 from toolrl.rewards.rubric import Rubric
 from toolrl.runtime.event_loop import EventLoopThread
 from toolrl.runtime.faults import Patience
@@ -70,7 +71,13 @@ class Environment:
     @property
     def capacity(self) -> int | None:
         """How many episodes it can hold at once, if there is a limit."""
-        return self.world.capacity if self.world else self.agent.spec.workers if self.agent else None
+        limits = [part.capacity for part in (self.world, self.user) if part]
+        return self.agent.spec.workers if self.agent else min(filter(None, limits), default=None)
+
+    @property
+    def has_python_user(self) -> bool:
+        """Rewards may read such a user's state, so it also hears the episodes that are written beforehand."""
+        return bool(self.spec.user and self.spec.user.ref)
 
     @property
     def has_scratchpad(self) -> bool:
@@ -108,7 +115,8 @@ class Environment:
         if self.agent and self.agent.sample and not task.tools:
             return self.agent.sample[1].tools
         of_world = [{"type": "function", "function": tool} for tool in self.world.tools] if self.world else []
-        of_task = [tool for tool in task.tools or () if tool["function"]["name"] not in self.executors]
+        taken = {*self.executors, *(tool["function"]["name"] for tool in of_world)}
+        of_task = [tool for tool in task.tools or () if tool["function"]["name"] not in taken]
         return [*(executor.tool.schema for executor in self.executors.values()), *of_world, *of_task]
 
     def interface(self) -> dict[str, Any]:
@@ -186,7 +194,7 @@ async def _open(spec: EnvSpec, resources: Resources, event_loop: EventLoopThread
         agent and not spec.check and all(each.answer is None for each in await load(spec.tasks, False))
     )
     check = spec.check or _default_check(spec, scores_itself or bool(world and world.scores))
-    outcome = [check] if spec.rewards.outcome is None else spec.rewards.outcome
+    outcome = _default_outcome(spec, check) if spec.rewards.outcome is None else spec.rewards.outcome
     graders = [check, *outcome, *spec.rewards.turn]
     if not (agent or (world and world.scores)) and any(reward.type == "env_score" for reward in graders):
         raise InputError("`env_score` needs a `world` that scores its episodes: give its class a `score` method.")
@@ -196,13 +204,15 @@ async def _open(spec: EnvSpec, resources: Resources, event_loop: EventLoopThread
     given = await load(spec.eval_tasks, needs_answer) if spec.eval_tasks else []
     train, held_out = (list(tasks), given) if given else split_tasks(tasks, spec.holdout)
     _check_tasks([*tasks, *given], spec)
+    user = await spec.user.open(resources) if spec.user else None
+    if spec.user:
+        await spec.user.check_tasks([*tasks, *given], resources)
     if agent:
         agent.check_tasks([*tasks, *given])
     for reward in graders:
         await reward.check_tasks([*tasks, *given], resources)
 
     rubric = await Rubric.open(spec.rewards.turn, outcome, check, resources)
-    user = await spec.user.open(resources) if spec.user else None
     parts = executors, world, user, rubric, resources, event_loop
     return Environment(
         spec, tasks, train, held_out, *parts, eval_tasks_as_read=[*held_out], left_out=left_out, agent=agent
@@ -265,11 +275,16 @@ def _default_check(spec: EnvSpec, scores_itself: bool) -> RewardSpec:
     return REWARDS.load(kind)(type=kind)
 
 
+def _default_outcome(spec: EnvSpec, check: RewardSpec) -> list[RewardSpec]:
+    """Most turns of a log expect no call. Paid for the calls alone, a model would learn to make none."""
+    if not (spec.tasks.conversations and isinstance(check, CallMatch)):
+        return [check]
+    return [check.model_copy(update={"favour_calls": True}), REWARDS.load("reply")(type="reply")]
+
+
 def _check_tasks(tasks: list[Task], spec: EnvSpec) -> None:
     for task in tasks:
         names = [tool["function"]["name"] for tool in task.tools or ()]
         unknown = [call.name for call in task.expected_calls or () if call.name not in (*names, ANY_TOOL)]
         if unknown and not spec.tools:
             raise InputError(f"{task.origin}: it expects a call to `{unknown[0]}`, which is not among its tools.")
-        if spec.user:
-            spec.user.lines(task)

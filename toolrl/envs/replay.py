@@ -15,18 +15,15 @@ class Replay:
         self._logged = [call for turn in task.logged or () for call in turn.calls]
         self._unused = list(self._logged)
 
+    def holds(self, call: ToolCall) -> bool:
+        return any(same_call(logged, call, self._tools) for logged in self._logged)
+
     def answer(self, call: ToolCall) -> None:
-        """A call that the log makes twice gets its results in turn, and after that the last again."""
-
-        def matches(logged: ToolCall) -> bool:
-            return same_call(logged, call, self._tools)
-
-        place = next((n for n, logged in enumerate(self._unused) if matches(logged)), None)
-        found = next(filter(matches, reversed(self._logged)), None) if place is None else self._unused.pop(place)
-        if found is None:
-            call.result, call.error = None, call.error or "that call has no result"
-        else:
-            call.result, call.error = "Done." if found.result is None else found.result, None
+        """For a call that it holds. One that the log makes twice gets its results in turn, and then the last again."""
+        unused = [n for n, logged in enumerate(self._unused) if same_call(logged, call, self._tools)]
+        last = [logged for logged in self._logged if same_call(logged, call, self._tools)][-1]
+        found = self._unused.pop(unused[0]) if unused else last
+        call.result = "Done." if found.result is None else found.result
 
     @property
     def has_ended(self) -> bool:

@@ -10,9 +10,11 @@ from typing import Any
 
 from toolrl.envs.environment import Environment
 from toolrl.envs.replay import Replay
+from toolrl.envs.users import Speaker
 from toolrl.envs.worlds import Instance
 from toolrl.episode import Episode, Fault, Message, StopReason, Task, ToolCall, Turn, tool_message
 from toolrl.errors import ToolError, describe
+from toolrl.rewards.replies.score import score_replies
 from toolrl.runtime.faults import Lost, is_outage
 from toolrl.runtime.workers.pool import JobError
 from toolrl.tools.base import Tool
@@ -28,6 +30,7 @@ class Session:
         self.episode = Episode(task, env.name, tools=None if task.expected_calls is None else env.schemas(task))
         self.env, self._scored, self._world_lost = env, scored, False
         self._user = env.user if with_user else None
+        self._speaker: Speaker | None = None
         self._executors = dict(env.executors)
         self._instance: Instance | None = None
         self._stack = AsyncExitStack()
@@ -45,6 +48,11 @@ class Session:
             for described in env.world.tools:
                 tool = Tool(**described, run=functools.partial(self._call_world, described["name"]), keeps_time=True)
                 self._executors[tool.name] = Executor(tool, env.spec.world, env.secrets)
+        if self._user is not None:
+            try:
+                self._speaker = await self._stack.enter_async_context(self._user.start(self.episode.task))
+            except Exception as error:
+                return self._fail("the user failed to start", error)
         told = self._instance.opening if self._instance else None
         self.episode.opening = env.opening(self.episode.task, told and env.secrets.hide(told))
         self._reset_limits()
@@ -80,6 +88,8 @@ class Session:
             for call in turn.tool_calls:
                 self._check_only(call)
             return StopReason.CALLED
+        if self._replay and not self._is_in_the_log(turn):
+            return StopReason.WRONG_CALL
         for position, call in enumerate(turn.calls):  # in order, because a call may rely on the one before
             await self._execute(call)
             content = f"Error: {call.error}" if call.error is not None else call.result or ""
@@ -88,16 +98,25 @@ class Session:
                 return await self._after_losing_the_world(call)
         if turn.malformed:
             turn.observations.append(tool_message(len(turn.calls), "error", f"Error: {turn.problem}"))
-        if self._replay and self._replay.has_ended and (turn.tool_calls or turn.malformed):
+        if self._replay and self._replay.has_ended and turn.tool_calls:
             return StopReason.CALLED
         return StopReason.ENV_DONE if self._instance and self._instance.done else None
+
+    def _is_in_the_log(self, turn: Turn) -> bool:
+        """A log can't say what any other call would return, so there is nothing to go on from."""
+        assert self._replay is not None
+        if not turn.malformed and all(map(self._replay.holds, turn.tool_calls)):
+            return True
+        for call in turn.tool_calls:
+            self._check_only(call)
+            call.result = None
+        return False
 
     async def _execute(self, call: ToolCall) -> None:
         executor = self._executors.get(call.name)
         if self.env.ablation == "no_tools":
             call.error = unknown_tool(call.name, [])
         elif self._replay and not call.is_thought:
-            self._check_only(call)
             self._replay.answer(call)
         elif executor:
             error = await executor.execute(call, self.episode.task)
@@ -112,6 +131,8 @@ class Session:
     async def _after_losing_the_world(self, call: ToolCall) -> StopReason:
         """If another instance starts, the world is well, and it was this call that killed its own."""
         self._instance = None
+        await self._finish_user()
+        self._speaker = None
         await self.close()
         assert self.env.world is not None
         try:
@@ -133,16 +154,19 @@ class Session:
         call.result = None if call.error else "Done."
 
     async def _pass_to_user(self, turn: Turn) -> StopReason | None:
-        if self._user is not None:
+        """A worked dialogue's turn comes with the user's answer, which then takes the place of the speaker's."""
+        if self._speaker is not None:
             self._dialogue.append({"role": "assistant", "content": turn.content})
             try:
-                reply = await self._user(self.episode.task, self._dialogue)
+                reply = await self._speaker.reply(self._dialogue)
             except Exception as error:
+                self._speaker = None
                 return self._fail("the user failed to reply", error)
-            if reply is not None:
+            if reply is not None and not turn.observations:
                 turn.observations.append({"role": "user", "content": reply})
-                self._dialogue.append(turn.observations[-1])
-                return None
+        if turn.observations:
+            self._dialogue.append(turn.observations[-1])
+            return None
         self.episode.answer = turn.content
         return StopReason.ANSWERED
 
@@ -155,9 +179,23 @@ class Session:
         except Exception as error:
             if self.env.world and self.env.world.scores:
                 self._fail("the environment failed to score", error)
+        await self._finish_user()
         await self.close()
         if episode.unscored is None and self._scored:
+            episode.reply = score_replies(episode)
             await self.env.rubric.score(episode, rewards)
+
+    async def _finish_user(self) -> None:
+        """Its attributes join the world's in the state, where the world's come first."""
+        episode = self.episode
+        if self._speaker is None or self._speaker.finish is None:
+            return
+        try:
+            episode.user_state = await self._speaker.finish()
+        except Exception as error:
+            self._fail("the user failed to finish", error)
+        if episode.user_state and isinstance(episode.state, dict | None):
+            episode.state = episode.user_state | (episode.state or {})
 
     async def close(self) -> None:
         await self._stack.aclose()

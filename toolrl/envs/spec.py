@@ -40,12 +40,28 @@ class ExampleCall(Section):
     arguments: dict[str, Any] = Field(default_factory=dict)
 
 
+class DialogueStep(Section):
+    """One step of a worked dialogue: a reply, the user's answer to it, or a call."""
+
+    assistant: str | None = None
+    user: str | None = None
+    """Left out after a reply, a user in Python says what it likes."""
+    call: ExampleCall | None = None
+
+    @model_validator(mode="after")
+    def _one_thing(self) -> Self:
+        self.require_one_of("assistant", "user", "call")
+        return self
+
+
 class Example(Section):
     """A worked episode. Its results are filled in by running the real tools."""
 
     prompt: str = ""
     calls: list[ExampleCall] = Field(default_factory=list)
-    """Made one a turn, in order. With `tools`, they are all made in one turn."""
+    """Made one a turn, in order. Where tasks expect calls, they are all made in one turn."""
+    dialogue: list[DialogueStep] = Field(default_factory=list)
+    """In the place of `calls` and `answer`: all that follows the prompt, where the user speaks again."""
     answer: str | None = None
     """The final answer. It is also what rewards expect, unless `columns` has the answer's column."""
     columns: dict[str, Any] = Field(default_factory=dict)
@@ -53,10 +69,17 @@ class Example(Section):
     tools: list[dict[str, Any]] | None = None
     """For function calling: the example's own tool schemas."""
 
+    @property
+    def all_calls(self) -> list[ExampleCall]:
+        return [*self.calls, *(step.call for step in self.dialogue if step.call)]
+
     @model_validator(mode="after")
     def _shows_something(self) -> Self:
-        if not self.calls and not self.answer:
-            raise ValueError("an example needs `calls`, an `answer` or both")
+        if bool(self.calls or self.answer) == bool(self.dialogue):
+            raise ValueError("an example needs `calls`, an `answer` or both, or else a `dialogue`")
+        for position, step in enumerate(self.dialogue):
+            if step.user is not None and (position == 0 or self.dialogue[position - 1].assistant is None):
+                refuse(("dialogue", position), "the user speaks only after the assistant. The first words are `prompt`")
         return self
 
 
@@ -66,7 +89,7 @@ class Rewards(Section):
     turn: list[AnyReward] = Field(default_factory=list)
     """Paid to the turn that earns them."""
     outcome: list[AnyReward] | None = None
-    """Paid for the whole episode. The default is the check."""
+    """Paid for the whole episode. The default is the check, and on logs `reply` too."""
 
     @model_validator(mode="after")
     def _each_in_its_place(self) -> Self:
@@ -159,6 +182,9 @@ class EnvSpec(Section):
             refuse("check", f"`{self.check.type}` scores turns, and the check must be an outcome reward")
         if self.check is not None and self.check.compares_group:
             refuse("check", "a rank says nothing of one episode alone, so it can't be the check")
+        for position, example in enumerate(self.examples):
+            if example.dialogue and (self.agent or self.tasks.expects_calls):
+                refuse(("examples", position, "dialogue"), "these tasks have no user who speaks again")
         if self.tasks.expects_calls and (self.world or self.user):
             refuse(
                 "world" if self.world else "user",

@@ -1,17 +1,20 @@
-"""A user who answers the model's replies: from a script, or played by another model."""
+"""A user who answers the model's replies: from a script, in Python, or played by another model."""
 
-from collections.abc import Awaitable, Callable
-from typing import Self
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
 from toolrl.episode import Message, Task
-from toolrl.runtime.resources import Resources
-from toolrl.settings import Section, refuse
+from toolrl.errors import InputError, suggest
+from toolrl.runtime.resources import DEFAULT_WORKERS, Resources, inspect_ref
+from toolrl.settings import Ref, Section, refuse
 from toolrl.tasks.records import Record
 
-User = Callable[[Task, list[Message]], Awaitable[str | None]]
-"""Given what has been said since the task's prompt, the user's next words, or None when they are finished."""
+Replier = Callable[[Task, list[Message]], Awaitable[str | None]]
 
 _ROLE = (
     "You play a user who is talking to an assistant. Write only the user's next message. "
@@ -19,9 +22,40 @@ _ROLE = (
 )
 
 
+@dataclass(frozen=True)
+class Speaker:
+    """The user of one episode."""
+
+    reply: Callable[[list[Message]], Awaitable[str | None]]
+    """Given what has been said since the task's prompt, their next words, or None when they are finished."""
+    finish: Callable[[], Awaitable[dict[str, Any] | None]] | None = None
+    """Gives their public attributes."""
+
+
+@dataclass(frozen=True)
+class User:
+    """Starts a speaker for each episode."""
+
+    start: Callable[[Task], AbstractAsyncContextManager[Speaker]]
+    capacity: int | None = None
+    """How many episodes it can hold at once, if there is a limit."""
+
+    @classmethod
+    def without_state(cls, reply: Replier) -> "User":
+        @asynccontextmanager
+        async def start(task: Task) -> AsyncIterator[Speaker]:
+            yield Speaker(functools.partial(reply, task))
+
+        return cls(start)
+
+
 class UserSpec(Section):
     """Where the user's later messages come from."""
 
+    ref: Ref | None = None
+    """Your class, `file.py:Name`, with one instance an episode and a method `reply(message)`."""
+    workers: int = Field(DEFAULT_WORKERS, ge=1)
+    """The most instances of it that run at once, each in its own process."""
     script: str | list[str] | None = None
     """The column with a task's later messages, or a list of templates over columns."""
     url: str | None = None
@@ -43,7 +77,7 @@ class UserSpec(Section):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        self.require_one_of("script", "url")
+        self.require_one_of("script", "url", "ref")
         if self.url and not self.model:
             refuse("model", "name the model that plays the user")
         return self
@@ -57,13 +91,44 @@ class UserSpec(Section):
         return [str(line) for line in (lines if isinstance(lines, list) else [lines]) if line not in (None, "")]
 
     async def open(self, resources: Resources) -> User:
-        return await self._played(resources) if self.url else self._scripted
+        if self.ref:
+            return await self._in_python(self.ref, resources)
+        return User.without_state(await self._played(resources) if self.url else self._scripted)
+
+    async def _in_python(self, ref: str, resources: Resources) -> User:
+        pool = resources.workers(ref, self.workers)
+        await inspect_ref(pool, "check_user")
+
+        @asynccontextmanager
+        async def start(task: Task) -> AsyncIterator[Speaker]:
+            async with pool.lease() as worker:
+                await pool.set_up(worker, "start_episode", self.timeout, columns=task.columns)
+
+                async def reply(said: list[Message]) -> str | None:
+                    text = await worker.run("hear", self.timeout, message=said[-1]["content"])
+                    return text and resources.secrets.hide(text)
+
+                async def finish() -> dict[str, Any] | None:
+                    return (await worker.run("end_episode", self.timeout, answer=None))["state"]
+
+                yield Speaker(reply, finish)
+
+        return User(start, self.workers)
+
+    async def check_tasks(self, tasks: list[Task], resources: Resources) -> None:
+        """Each task must have the columns that a script names, or that the class asks for."""
+        required = await inspect_ref(resources.workers(self.ref, 1), "required_parameters") if self.ref else []
+        for task in tasks:
+            self.lines(task)
+            if missing := next((name for name in required if name != "task" and name not in task.columns), None):
+                hint = suggest(missing, ["task", *task.columns])
+                raise InputError(f"{task.origin}: the user's class asks for `{missing}`, which this task lacks. {hint}")
 
     async def _scripted(self, task: Task, said: list[Message]) -> str | None:
         remaining = self.lines(task)[_messages_sent(said) :]
         return remaining[0] if remaining else None
 
-    async def _played(self, resources: Resources) -> User:
+    async def _played(self, resources: Resources) -> Replier:
         from toolrl.runtime.openai_client import Endpoint, OpenAIClient, reply_text
 
         endpoint = Endpoint(url=self.url or "", model=self.model, api_key=self.api_key, timeout=self.timeout, retries=2)

@@ -17,6 +17,7 @@ FATES = {
     "no_call": "Add `env.examples` that look like the tasks, and keep `train.guidance` on.",
     "malformed": "Add examples, lower `generation.temperature` to about 0.6, or add `bad_call`.",
     "bad_arguments": "Give the tool fewer arguments with plainer names, and show each in an example.",
+    "wrong_call": "The call is not the log's. Imitate for longer, or add logs like these.",
     "tool_error": "Read the errors above. The model reads them too, so make them say what to send.",
     "cut_off": "Raise `generation.max_new_tokens`.",
     "no_answer": "Add `no_answer`, or raise `env.max_turns`.",
@@ -38,6 +39,8 @@ def fate(episode: Record) -> str:
     results = [call["result"] for call in calls if call["error"] is None and call["result"] is not None]
     if not calls:
         return "malformed" if any(turn["malformed"] for turn in turns) else "no_call"
+    if episode["stop_reason"] == "wrong_call":
+        return "wrong_call"
     if not results:
         return "bad_arguments" if str(calls[0]["error"]).startswith(_BAD_ARGUMENTS) else "tool_error"
     if episode["stop_reason"] in ("called", "env_done"):

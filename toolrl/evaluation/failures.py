@@ -6,15 +6,20 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from toolrl.episode import ANY_TOOL, Episode, ExpectedCall, ToolCall
+from toolrl.evaluation.conversations import first_slip, has_dialogue, has_invented, was_told_earlier
 from toolrl.evaluation.diagnosis import fate
 from toolrl.rewards.calls import compared_calls, is_too_early, match_calls
+from toolrl.rewards.replies.wording import asks
 
 _LONGER = "Train for longer"
 ADVICE = {
     "no_call": "Give the tasks a `reference` and set `warm_start: true`, or add `env.examples` like these tasks.",
     "needless_call": "Add training tasks like these, in which no call, or no further call, is right.",
     "missing_call": "Add training tasks that need several calls, and check `generation.max_new_tokens`.",
-    "call_too_early": "It passed a value that only a result could tell it. Add training tasks with dependent calls.",
+    "call_too_early": "It called before it had all the values. Add tasks in which it must first ask, or look one up.",
+    "asked_again": "It asked for what it had been told. Add conversations in which the user says that unasked.",
+    "lost_value": "It was told `{argument}`, and passed something else. Add conversations that carry or reword it.",
+    "invented_fact": "It stated what no result or message holds. Train for longer, with `reply` among the rewards.",
     "wrong_tool": "Add training tasks for `{tool}`, or make its name and description tell it from the others.",
     "wrong_argument_name": f"{_LONGER}, or show the names with `tool_prompt: compact`. Rename any that are alike.",
     "missing_argument": "Add training tasks that use `{argument}`, and check that the data always has it there.",
@@ -40,15 +45,21 @@ class Cause(NamedTuple):
     argument: str | None = None
 
 
+def _unless_lost(kind: str, expected: ExpectedCall, argument: str, episode: Episode) -> str:
+    values = expected.accepted[argument]
+    return "lost_value" if episode.task.logged and values and was_told_earlier(episode, values[0]) else kind
+
+
 def _argument_cause(call: ToolCall, expected: ExpectedCall, episode: Episode) -> Cause | None:
     extra = [name for name in call.arguments if name not in expected.accepted]
     missing = [name for name in expected.accepted if name not in call.arguments and name not in expected.optional]
     if extra or missing:
-        return Cause("wrong_argument_name" if extra else "missing_argument", call.name, (missing or extra)[0])
+        kind = "wrong_argument_name" if extra else _unless_lost("missing_argument", expected, missing[0], episode)
+        return Cause(kind, call.name, (missing or extra)[0])
     for name, value in call.arguments.items():
         alone = ExpectedCall(call.name, {name: expected.accepted[name]}, loose=expected.loose)
         if match_calls([ToolCall(call.name, {name: value})], [alone], episode.task.tools or ()) < 1:
-            return Cause("wrong_value", call.name, name)
+            return Cause(_unless_lost("wrong_value", expected, name, episode), call.name, name)
     return None
 
 
@@ -57,6 +68,10 @@ def _against_expected(episode: Episode) -> Cause | None:
     tools = episode.task.tools or ()
     if episode.task.logged and is_too_early(episode):
         return Cause("call_too_early", calls[0].name)
+    if episode.task.logged and calls and not expected and asks(episode.task.logged[-1].content):
+        return Cause("call_too_early", calls[0].name)
+    if episode.task.logged and expected and not calls and asks(episode.answer or ""):
+        return Cause("asked_again", expected[0].name)
     if not expected:
         return Cause("needless_call", calls[0].name) if calls else None
     if not calls:
@@ -85,15 +100,34 @@ def _from_the_error(call: ToolCall) -> Cause:
 
 def cause_of(episode: Episode) -> Cause:
     expected, calls = episode.task.expected_calls, episode.tool_calls
+    if episode.correct:
+        return Cause("invented_fact")
     if any(turn.cut_off for turn in episode.turns) and not calls:
         return Cause("cut_off")
     if any(turn.malformed for turn in episode.turns) and (expected is not None or not calls):
         return Cause("malformed")
     if expected is not None:
         return _against_expected(episode) or Cause("wrong_answer" if episode.answer else "no_answer")
+    if has_dialogue(episode) and (slip := first_slip(episode)):
+        return Cause(*slip)
+    if has_invented(episode):
+        return Cause("invented_fact")
     if (ended := fate(episode.to_json())) in ("bad_arguments", "tool_error"):
         return _from_the_error(calls[0])
     return Cause(ended, calls[-1].name if calls and ended in ("wrong_answer", "result_ignored") else None)
+
+
+def _conversation(episode: Episode) -> str:
+    """A line for each message."""
+    lines = []
+    for message in (each for each in episode.messages if each["role"] != "system"):
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        written = [
+            f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False, default=str)})" for call in calls
+        ]
+        text = " ".join(" ".join([message["content"], *written]).split())
+        lines.append(f"{message['role']}: {text[:_LONGEST_SHOWN]}")
+    return "\n".join(lines)
 
 
 def _example(episode: Episode) -> dict[str, str]:
@@ -106,13 +140,21 @@ def _example(episode: Episode) -> dict[str, str]:
     else:
         wanted = written([each.as_call() for each in task.expected_calls]) or "no call"
         got = written(episode.tool_calls) or said
-    return {"prompt": task.prompt[:_LONGEST_SHOWN], "expected": wanted[:_LONGEST_SHOWN], "got": got[:_LONGEST_SHOWN]}
+    if episode.correct:
+        wanted, got = str(task.answer or ""), episode.answer or ""
+    example = {"prompt": task.prompt, "expected": wanted, "got": got}
+    example |= {"reply": "; ".join(episode.reply.reasons)} if episode.reply and has_invented(episode) else {}
+    example = {name: text[:_LONGEST_SHOWN] for name, text in example.items()}
+    return example | ({"conversation": _conversation(episode)} if episode.history or has_dialogue(episode) else {})
 
 
 def group_failures(episodes: list[Episode]) -> list[dict[str, Any]]:
-    """The largest first. Each wrong episode is in one group, and `tasks` are rows of its environment."""
+    """The largest first. `tasks` are rows of a group's environment.
+
+    Each wrong episode is in one group. So is a conversation that passes the check and yet invents a fact.
+    """
     alike: dict[tuple[str, Cause], list[Episode]] = defaultdict(list)
-    for episode in (each for each in episodes if each.correct is False):
+    for episode in (each for each in episodes if each.correct is False or (each.correct and has_invented(each))):
         alike[episode.env, cause_of(episode)].append(episode)
     return [
         {

@@ -6,8 +6,8 @@ An interval's unit is the task: samples of one task are averaged first, as they 
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Sequence
+from dataclasses import astuple, dataclass
 
 from toolrl.episode import Episode
 
@@ -60,6 +60,10 @@ class Metric:
     only_if_seen: bool = False  # Left out of a result in which it is always 0.
 
 
+def _has_tool_error(episode: Episode) -> bool | None:
+    return None if episode.task.logged else any(call.error for call in episode.tool_calls)
+
+
 def _accuracy_where(calls_are_expected: bool) -> Callable[[Episode], float | None]:
     def accuracy(episode: Episode) -> float | None:
         expected = episode.task.expected_calls
@@ -69,12 +73,15 @@ def _accuracy_where(calls_are_expected: bool) -> Callable[[Episode], float | Non
 
 
 METRICS = {
+    "score": Metric("Score, the mean of the three parts", lambda episode: None),  # `_score_on_logs` has it
     "accuracy": Metric("Correct", lambda episode: episode.correct),
     "accuracy_call_expected": Metric("  where a call is right", _accuracy_where(True)),
     "accuracy_no_call_expected": Metric("  where no call is right", _accuracy_where(False)),
+    "reply_score": Metric("Replies' score", lambda episode: episode.reply and episode.reply.value),
     "call_rate": Metric("Calls a tool", lambda episode: bool(episode.tool_calls)),
     "malformed_rate": Metric("Malformed call", lambda episode: any(turn.malformed for turn in episode.turns)),
-    "tool_error_rate": Metric("Tool error", lambda episode: any(call.error for call in episode.tool_calls)),
+    "tool_error_rate": Metric("Tool error", _has_tool_error),
+    "wrong_call_rate": Metric("Call not in the log", lambda each: each.stop_reason == "wrong_call", only_if_seen=True),
     "cut_off_rate": Metric("Cut off", lambda episode: any(turn.cut_off for turn in episode.turns)),
     "unscored_rate": Metric("Unscored", lambda episode: episode.unscored is not None, only_if_seen=True),
     "out_of_turns_rate": Metric("Out of turns", lambda episode: episode.stop_reason == "max_turns", only_if_seen=True),
@@ -130,8 +137,50 @@ def _passes(episodes: list[Episode]) -> dict[str, Estimate]:
     return any_right | all_right
 
 
+def reply_scores(episodes: list[Episode]) -> dict[str, float]:
+    """By task, for those from logs."""
+    found: dict[str, list[float]] = defaultdict(list)
+    for episode in episodes:
+        if episode.task.logged and episode.reply:
+            found[episode.key].append(episode.reply.value)
+    return {task: statistics.fmean(values) for task, values in found.items()}
+
+
+def silent_tasks(episodes: list[Episode]) -> list[str]:
+    """The turns of logs that expect no call."""
+    return sorted({each.key for each in episodes if each.task.logged and not each.task.expected_calls})
+
+
+def _score_on_logs(episodes: list[Episode]) -> dict[str, Estimate]:
+    """Turns that expect a call, turns that expect none, and the replies count alike.
+
+    Accuracy alone would rise as a model stops calling. The parts' errors are added, as they share their tasks.
+    """
+    silent = set(silent_tasks(episodes))
+    by_task = {task: statistics.fmean(each) for task, each in verdicts(episodes).items()}
+    parts = [[value for task, value in by_task.items() if (task in silent) == wanted] for wanted in (False, True)]
+    replies = list(reply_scores(episodes).values())
+    if not (silent or replies) or not by_task:
+        return {}
+    intervals = [astuple(share_interval(part)) for part in (*parts, replies) if part]
+    return {"score": Estimate(*map(statistics.fmean, zip(*intervals, strict=True)))}
+
+
+def headline(metrics: Container[str]) -> str:
+    """The metric that a result is judged by."""
+    return "score" if "score" in metrics else "accuracy"
+
+
+def label_of(name: str, metrics: Container[str]) -> str:
+    return "Calls match" if name == "accuracy" and "score" in metrics else METRICS[name].label
+
+
 def estimates(episodes: list[Episode]) -> dict[str, Estimate]:
-    return {
-        name: share_interval(values) if METRICS[name].is_share else mean_interval(values, floor=0.0)
-        for name, values in _by_task(episodes).items()
-    } | _passes(episodes)
+    return (
+        _score_on_logs(episodes)
+        | {
+            name: share_interval(values) if METRICS[name].is_share else mean_interval(values, floor=0.0)
+            for name, values in _by_task(episodes).items()
+        }
+        | _passes(episodes)
+    )

@@ -15,6 +15,8 @@ from toolrl.runtime.seeds import seed_of
 
 def has_answered(episode: Episode) -> bool:
     """Whether it has the form of a solution, right or not: a call that ran, and then an end."""
+    if episode.stop_reason == StopReason.WRONG_CALL:
+        return any(call.error is None for call in episode.tool_calls)
     has_ended = episode.stop_reason in (StopReason.CALLED, StopReason.ENV_DONE) or bool(episode.answer)
     return has_ended and any(call.succeeded for call in episode.tool_calls)
 

@@ -63,7 +63,7 @@ class WarmStart(Section):
     share: float | None = Field(None, gt=0, le=1)
     """Its share of `train.minutes`. By default, three epochs within 80%, or within all if tasks expect calls."""
     batch_size: int = Field(8, ge=1)
-    """Rows for each update, in each process."""
+    """Rows for each update, in each process. A dialogue's row counts for all of its exchanges."""
     learning_rate: LearningRate = "auto"
     """`auto` follows the size of the model's weights. A number is used as given."""
     trl: dict[str, Any] = Field(default_factory=dict)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from toolrl.envs.spec import EnvSpec
-from toolrl.episode import Task, Turn
+from toolrl.episode import Task, ToolSchema, Turn
 from toolrl.errors import InputError, suggest
 from toolrl.recipe.shipped import CONFIGS, shipped_recipes
 from toolrl.runtime.event_loop import run_to_end
@@ -56,9 +56,9 @@ generation: {{max_new_tokens: 96}} # for one turn
 train: {{steps: 40}}
 eval: {{every: 10}} # validate, and keep the best checkpoint
 """
-_HEAD = _RECIPE.partition("\nenv:")[0]
+HEAD = _RECIPE.partition("\nenv:")[0]
 _SOLVED_RECIPE = (
-    _HEAD
+    HEAD
     + """
 env:
   tasks: {tasks} # {about_tasks}
@@ -80,7 +80,7 @@ _FOR_REFERENCES = """\
     outcome: [exact_match]
 """
 _AGENT_RECIPE = (
-    _HEAD
+    HEAD
     + """
 env:
   tasks: {tasks} # a tenth is held out
@@ -139,12 +139,12 @@ def from_template(name: str, path: Path) -> dict[Path, str]:
     }
 
 
-def _flow(value: Any) -> str:
+def flow(value: Any) -> str:
     """YAML on one line, with quotes only where they are needed."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_flow(key)}: {_flow(member)}" for key, member in value.items()) + "}"
+        return "{" + ", ".join(f"{flow(key)}: {flow(member)}" for key, member in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_flow, value)) + "]"
+        return "[" + ", ".join(map(flow, value)) + "]"
     if isinstance(value, bool):
         return json.dumps(value)
     plain = re.fullmatch(r"[A-Za-z_][\w./-]*", value) and value.lower() not in ("true", "false", "null")
@@ -193,9 +193,19 @@ def _functions(tool: str) -> dict[str, list[str]]:
     return {f"{file}:{each}": parameters for each, parameters in found.items() if name in ("", each)}
 
 
-def _tool_prompt(tools: list[Any], folder: Path, tasks: int) -> str:
+def tool_prompt_for(schemas: list[ToolSchema], tasks_a_tool: float) -> str:
     """The longest form that is cheap. Names alone need enough tasks to learn each tool's arguments from."""
+    if sum(len(json.dumps(schema)) for schema in schemas) <= _LONGEST_TOOL_PROMPT:
+        return "full"
+    parts = (
+        [tool["name"], tool["description"].partition("\n")[0], *tool["parameters"].get("properties", ())]
+        for tool in (schema["function"] for schema in schemas)
+    )
+    is_short = sum(len(", ".join(each)) for each in parts) <= _LONGEST_TOOL_PROMPT
+    return "compact" if is_short or tasks_a_tool < _TASKS_TO_LEARN_A_TOOL else "names"
 
+
+def _tool_prompt(tools: list[Any], folder: Path, tasks: int) -> str:
     async def ask() -> list[Tool]:
         env = EnvSpec.model_validate({"tasks": {"generator": "seeds"}, "tools": tools}, context={"folder": folder})
         resources = Resources()
@@ -204,13 +214,7 @@ def _tool_prompt(tools: list[Any], folder: Path, tasks: int) -> str:
 
     folder.mkdir(parents=True, exist_ok=True)
     opened = run_to_end(ask())
-    if sum(len(json.dumps(tool.schema)) for tool in opened) <= _LONGEST_TOOL_PROMPT:
-        return "full"
-    parts = (
-        [tool.name, tool.description.partition("\n")[0], *tool.parameters.get("properties", ())] for tool in opened
-    )
-    is_short = sum(len(", ".join(each)) for each in parts) <= _LONGEST_TOOL_PROMPT
-    return "compact" if is_short or tasks < _TASKS_TO_LEARN_A_TOOL * len(opened) else "names"
+    return tool_prompt_for([tool.schema for tool in opened], tasks / max(1, len(opened)))
 
 
 def _solved_recipe(
@@ -222,9 +226,9 @@ def _solved_recipe(
     most_turns = max(len(task.reference or ()) for task in tasks) + 1
     return _SOLVED_RECIPE.format(
         about_tasks="a tenth is held out",
-        tasks=_flow(source),
+        tasks=flow(source),
         about_tools="only their schemas are used: nothing runs" if wanted.calls else "each runs for real",
-        tools="\n".join(f"    - {_flow(tool)}" for tool in tools),
+        tools="\n".join(f"    - {flow(tool)}" for tool in tools),
         tool_prompt=_tool_prompt(tools, folder, len(tasks)),
         rest="" if wanted.calls else _FOR_REFERENCES.format(max_turns=most_turns),
         max_new_tokens=16 * math.ceil(longest / _LETTERS_A_TOKEN / 16),
@@ -238,10 +242,10 @@ def _recipe_for_written_tasks(tools: list[Any], folder: Path) -> str:
     except InputError:  # a server may be away, or need a key that isn't set yet
         tool_prompt = "compact"
     return _SOLVED_RECIPE.format(
-        tasks=_flow({"path": "tasks.jsonl", "calls": "calls"}),
+        tasks=flow({"path": "tasks.jsonl", "calls": "calls"}),
         about_tasks=WRITTEN_LATER,
         about_tools="`toolrl tasks` runs those that are known only to read. Training runs none.",
-        tools="\n".join(f"    - {_flow(tool)}" for tool in tools),
+        tools="\n".join(f"    - {flow(tool)}" for tool in tools),
         tool_prompt=tool_prompt,
         rest="",
         max_new_tokens=128,
@@ -282,8 +286,8 @@ def _modes(server: dict[str, str]) -> dict[str, Any]:
 
 
 def _example(prompt: str, tool: str, arguments: dict[str, str], answer: str) -> list[str]:
-    calls = _flow([{"name": tool, "arguments": arguments}])
-    return [f"  - prompt: {_flow(prompt)}", f"    calls: {calls}", f"    answer: {_flow(answer)}"]
+    calls = flow([{"name": tool, "arguments": arguments}])
+    return [f"  - prompt: {flow(prompt)}", f"    calls: {calls}", f"    answer: {flow(answer)}"]
 
 
 def _sql_examples(database: Path) -> list[str]:
@@ -327,8 +331,8 @@ def _agent_recipe(wanted: Ingredients, agent: str, folder: Path) -> str:
     by_imitation = "warm_start: true # imitate the references first\ntrain: {minutes: 10} # for that and RL together"
     has_answers = "answer" in columns
     return _AGENT_RECIPE.format(
-        tasks=_flow({"path": os.path.relpath(wanted.tasks, folder), **columns}),
-        agent=_flow(_agent(agent, folder)),
+        tasks=flow({"path": os.path.relpath(wanted.tasks, folder), **columns}),
+        agent=flow(_agent(agent, folder)),
         examples="" if wanted.reference else "\n".join(f"  # {line}" for line in examples),
         max_turns=max(4, *(len(task.reference or ()) + 1 for task in tasks)),
         check="exact_match # of what it returns" if has_answers else "env_score # it must return {answer, score}",
@@ -380,7 +384,7 @@ def from_ingredients(
     else:
         return _recipe_for_written_tasks(tools, folder)
     return _RECIPE.format(
-        tasks=_flow(tasks),
-        tools="\n".join(f"    - {_flow(tool)}" for tool in tools),
+        tasks=flow(tasks),
+        tools="\n".join(f"    - {flow(tool)}" for tool in tools),
         examples="\n".join(f"  {line}" for line in examples),
     )

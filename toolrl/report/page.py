@@ -56,16 +56,28 @@ def _recipe(run: RunFolder) -> str:
 def _summary(run: RunFolder, name: str) -> dict[str, Any]:
     lines = run.metrics()
     steps = [line for line in lines if line.get("kind") == "train"]
+    warm = [line for line in lines if line.get("kind") == "warm_start" and "update" in line]
     keys = dict.fromkeys(key for line in steps for key, value in line.items() if isinstance(value, int | float))
     results = [{key: value for key, value in line.items() if key != "by_task"} for line in lines]
     return {
         "name": name,
         "recipe": _recipe(run),
         "curves": {key: [line.get(key) for line in steps] for key in keys},
+        "warm_start": {key: [line.get(key) for line in warm] for key in ("update", "loss")} if warm else None,
         "evaluations": [line for line in results if line.get("kind") == "eval"],
         "validations": list({line["step"]: line for line in results if line.get("kind") == "validation"}.values()),
         "findings": run.findings(),
     }
+
+
+def _oldest_first(run: RunFolder) -> list[tuple[str, int, Path]]:
+    """The page opens on the last of these, which is the held-out evaluation of the model that the run stands for."""
+    within_a_step = ["teacher", "step", "validation", "eval", "warm_validation", "warm"]
+    kept = run.choice_in(run.final)
+    is_warm_start = kept is not None and not kept.step and not kept.is_untrained
+    last = ("warm" if is_warm_start else "eval", kept.step) if kept else None
+    files = [each for each in run.episode_files() if each[0] in _KINDS]
+    return sorted(files, key=lambda each: (each[:2] == last, each[1], within_a_step.index(each[0])))
 
 
 @dataclass
@@ -98,7 +110,7 @@ class ReportData:
 
     def _episodes(self, number: int, run: RunFolder) -> Iterator[str]:
         fates, kinds = list(FATES), list(_KINDS)
-        for kind, step, path in (each for each in run.episode_files() if each[0] in _KINDS):
+        for kind, step, path in _oldest_first(run):
             for row, line in enumerate(path.read_bytes().splitlines(), 1):
                 try:
                     episode = _strict(line)

@@ -22,6 +22,7 @@ REWARDS = Registry(
         "reasoning_gym": "toolrl.rewards.function:ReasoningGym",
         "sql_match": "toolrl.rewards.queries:SqlMatch",
         "call_match": "toolrl.rewards.calls:CallMatch",
+        "reply": "toolrl.rewards.replies.score:Reply",
         "env_score": "toolrl.rewards.answers:EnvScore",
         "judge": "toolrl.rewards.judge:Judge",
         "function": "toolrl.rewards.function:FunctionReward",

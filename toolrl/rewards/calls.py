@@ -116,9 +116,11 @@ class CallMatch(OutcomeReward):
 
     partial: bool = True
     """Give partial credit."""
+    favour_calls: bool = False
+    """Making no call earns 0 where that is right and -1 where it is wrong, so that never calling doesn't pay."""
 
     def as_check(self) -> RewardSpec:
-        return self.model_copy(update={"partial": False})
+        return self.model_copy(update={"partial": False, "favour_calls": False})
 
     def check_task(self, task: Task) -> str | None:
         return "it has no expected calls. Name their column in `tasks.calls`" if task.expected_calls is None else None
@@ -127,6 +129,8 @@ class CallMatch(OutcomeReward):
         calls, expected = compared_calls(episode)
         tools = episode.tools or episode.task.tools or ()
         broken = any(turn.malformed or turn.cut_off for turn in episode.turns)
+        if self.favour_calls and not (calls and expected):
+            return -1.0 if expected else 0.0
         if not expected:  # a broken call, one without its tags or an empty reply is no way to decline
             names = [tool["function"]["name"] for tool in tools]
             return float(

@@ -15,22 +15,35 @@ from toolrl.settings import Ref
 _WORKERS, _LIBRARY_WORKERS = 8, 2
 
 
+def _expected_calls(task: Task) -> list[dict[str, Any]] | None:
+    if task.reference is None:
+        return task.calls_json()
+    return [{"name": call.name, "arguments": call.arguments} for turn in task.reference for call in turn.calls]
+
+
 def offered_values(episode: Episode, turn: Turn | None) -> dict[str, Any]:
     """What a reward function can ask for by naming a parameter."""
     if turn is not None:  # a turn's reward sees nothing that came after it
         position = next(n for n, each in enumerate(episode.turns) if each is turn)
         last = position == len(episode.turns) - 1
         episode = replace(episode, turns=episode.turns[: position + 1], answer=episode.answer if last else None)
-    return episode.task.columns | {
-        "task": episode.task.columns,
-        "prompt": episode.task.prompt,
-        "expected": episode.task.answer,
-        "answer": episode.answer,
-        "messages": episode.messages,
-        "calls": [call.to_json() for call in (turn or episode).tool_calls],
-        "state": episode.state,
-        "turn": None if turn is None else len(episode.turns) - 1,
-    }
+    optional = {"user": episode.user_state, "expected_calls": _expected_calls(episode.task)}
+    # A column of one of these names is hidden only where the name has a value of its own.
+    optional = {name: each for name, each in optional.items() if each is not None or name not in episode.task.columns}
+    return (
+        episode.task.columns
+        | optional
+        | {
+            "task": episode.task.columns,
+            "prompt": episode.task.prompt,
+            "expected": episode.task.answer,
+            "answer": episode.answer,
+            "messages": episode.messages,
+            "calls": [call.to_json() for call in (turn or episode).tool_calls],
+            "state": episode.state,
+            "turn": None if turn is None else len(episode.turns) - 1,
+        }
+    )
 
 
 class FunctionReward(RewardSpec):

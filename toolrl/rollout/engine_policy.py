@@ -119,7 +119,7 @@ class EnginePolicy(Policy):
         turn = chat.read(ids, ids[-1] in chat.stop_ids, tools)
         turn.prompt_ids, turn.output_ids, turn.logprobs = prompt, ids, logprobs
         held_to = asked
-        if start.grammar and position == 0:
+        if start.grammar and position == len(start.forced):
             names = tuple(tool["function"]["name"] for tool in start.grammar)
             required = (asked and asked.required) or names
             held_to = replace(asked or ChatRequest([], []), tools=list(start.grammar), required=required)

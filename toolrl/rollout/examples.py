@@ -22,7 +22,9 @@ def _task(example: Example, number: int, env: Environment) -> Task:
     origin = f"example {number}"
     columns: dict[str, Any] = {source.prompt: example.prompt} if isinstance(source.prompt, str) else {}
     check = env.rubric.check.spec  # the example writes its answer as the model should, in whatever form is extracted
-    answer = (check.extracted(example.answer) if isinstance(check, AnswerReward) else None) or example.answer
+    last_words = example.dialogue[-1].assistant if example.dialogue and env.tasks[0].answer is not None else None
+    written = example.answer or last_words
+    answer = (check.extracted(written) if isinstance(check, AnswerReward) else None) or written
     columns |= {source.answer: answer} if source.answer else {}
     expected = [ExpectedCall.of(ToolCall(call.name, call.arguments)) for call in example.calls]
     return Task(
@@ -36,14 +38,27 @@ def _task(example: Example, number: int, env: Environment) -> Task:
     )
 
 
+def _dialogue_turns(example: Example) -> list[Turn]:
+    turns: list[Turn] = []
+    for step in example.dialogue:
+        if step.call:
+            turns.append(Turn("", calls=[ToolCall(step.call.name, step.call.arguments)]))
+        elif step.assistant is not None:
+            turns.append(Turn(step.assistant, content=step.assistant))
+        else:
+            turns[-1].observations.append({"role": "user", "content": step.user})
+    return turns
+
+
 async def _play_example(env: Environment, example: Example, number: int) -> Episode:
     calls = [ToolCall(call.name, call.arguments) for call in example.calls]
     batches = [calls] if calls and env.spec.tasks.expects_calls else [[call] for call in calls]
     turns = [Turn("", calls=batch) for batch in batches]
     turns += [Turn(example.answer, content=example.answer)] if example.answer else []
+    turns += _dialogue_turns(example)
     if env.agent and not example.answer:  # an agent may want a last word, where a world would have ended
         turns.append(Turn("Done.", content="Done."))
-    session = new_session(env, _task(example, number, env), with_user=False, with_limits=False)
+    session = new_session(env, _task(example, number, env), with_user=env.has_python_user, with_limits=False)
     return await run_episode(ScriptedPolicy(turns), session)
 
 
@@ -66,7 +81,7 @@ def play_examples(env: Environment, side_effects: bool) -> list[Episode]:
     playable = [
         (number, example)
         for number, example in enumerate(env.spec.examples, 1)
-        if side_effects or not any(env.has_side_effects(call.name) for call in example.calls)
+        if side_effects or not any(env.has_side_effects(call.name) for call in example.all_calls)
     ]
     played = env.event_loop.wait_for(play_through_outages(playable, play, [env]))
     return played or _logged_examples(env)

@@ -24,7 +24,7 @@ class Start:
     banned: int | None = None
     """A token that may not follow the last forced ones."""
     grammar: tuple[ToolSchema, ...] = ()
-    """Its first turn must be a call that fits one of these."""
+    """The turn after the forced ones must be a call that fits one of these."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,15 @@ class ScriptedPolicy(Policy):
     async def next_turn(self, episode: Episode) -> Turn | StopReason:
         turn = next(self._turns, StopReason.SCRIPT_ENDED)
         return _as_the_agent_wants(turn, episode.pending) if episode.pending and isinstance(turn, Turn) else turn
+
+    def explain(self, stop: StopReason, episode: Episode) -> StopReason:
+        """A script that ends with a reply has the last word, though its user would go on."""
+        last = episode.turns[-1] if episode.turns else None
+        if stop != StopReason.SCRIPT_ENDED or last is None or last.calls or last.malformed or last.request:
+            return stop
+        last.observations = []
+        episode.answer = last.content
+        return StopReason.ANSWERED
 
 
 def _as_the_agent_wants(turn: Turn, request: ChatRequest) -> Turn:

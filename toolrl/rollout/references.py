@@ -88,7 +88,7 @@ def play_references(
 
     async def play_one(task: Task) -> Episode:
         async with places:
-            session = new_session(env, task, with_user=False)
+            session = new_session(env, task, with_user=env.has_python_user)
             return await run_episode(ScriptedPolicy(_turns(env, task)), session, rewards=False)
 
     async def play(some: list[Task]) -> list[Episode]:

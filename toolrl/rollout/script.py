@@ -1,5 +1,6 @@
 """Episodes that a person takes part in: written replies played through the real tools and rewards, and a chat."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from toolrl.engines.base import ScriptedEngine
 from toolrl.envs.agents.session import AgentSession
 from toolrl.envs.environment import Environment
 from toolrl.envs.session import Session
-from toolrl.episode import Episode, StopReason, Task, Turn
+from toolrl.episode import Episode, StopReason, Task, ToolCall, Turn
 from toolrl.errors import InputError, WorkError, suggest
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.engine_policy import EngineSampler
@@ -70,10 +71,22 @@ def play_script(context: RolloutContext, lines: list[ScriptLine]) -> list[Episod
     )
 
 
+def _awaits_result(call: ToolCall) -> bool:
+    return call.result is None and call.error is None
+
+
 class _ChatSession(Session):
     """Outlasts the model's answer: it is run again for each message, in the same world, and never scored."""
 
     on_turn: Callable[[Turn], None]
+
+    async def _execute(self, call: ToolCall) -> None:
+        """A log's tools are only schemas. Such a call is left without a result, for the person to give."""
+        executor = self._executors.get(call.name)
+        if not self.env.spec.tasks.conversations or (executor and executor.mode != "record"):
+            return await super()._execute(call)
+        self._check_only(call)
+        call.result = None
 
     async def start(self) -> StopReason | None:
         self._reset_limits()
@@ -81,6 +94,9 @@ class _ChatSession(Session):
 
     async def respond(self, turn: Turn) -> StopReason | None:
         stop = await super().respond(turn)
+        if any(map(_awaits_result, turn.calls)):
+            self.on_turn(replace(turn, observations=[each for each in turn.observations if each["content"]]))
+            return StopReason.CALLED
         self.on_turn(turn)
         return stop
 
@@ -91,7 +107,9 @@ class _ChatSession(Session):
 class Conversation:
     """One chat. `task` lends its columns to the tools and the world, and its own tools if it has any."""
 
-    def __init__(self, sampler: Sampler, env: Environment, task: Task) -> None:
+    def __init__(self, sampler: Sampler, env: Environment, task: Task, result_of: Callable[[ToolCall], str]) -> None:
+        """`result_of` asks the person for what a tool that can't be run would return."""
+        self._result_of = result_of
         self._sampler, self._env, self._task = sampler, env, task
         self._session: _ChatSession | None = None
 
@@ -104,17 +122,24 @@ class Conversation:
             return self._ask_the_agent(replace(self._task, messages=[message], columns=columns), on_turn)
         if self._session is None or not self._session.episode.turns:
             self.forget()
-            task = replace(self._task, messages=[message], expected_calls=None, logged=None)
+            system = itertools.takewhile(lambda each: each["role"] == "system", self._task.messages)
+            task = replace(self._task, messages=[*system, message], expected_calls=None, logged=None)
             self._session = _ChatSession(self._env, task, with_user=False)
         else:
             self._session.episode.turns[-1].observations.append(message)
         episode, self._session.on_turn = self._session.episode, on_turn
         seed, temperature = seed_of(text, len(episode.turns)), self._sampler.recipe.eval.temperature
         with self._sampler.policy(0, RolloutRequest(self._env, episode.task, seed, temperature)) as policy:
-            run_to_end(run_episode(policy, self._session))
+            while run_to_end(run_episode(policy, self._session)).stop_reason == StopReason.CALLED:
+                self._ask_for_results(episode.turns[-1])
         if episode.unscored:
             raise WorkError(episode.unscored)
         return episode.stop_reason
+
+    def _ask_for_results(self, turn: Turn) -> None:
+        for call, message in zip(turn.calls, turn.observations, strict=False):
+            if _awaits_result(call):
+                call.result = message["content"] = self._result_of(call)
 
     def _ask_the_agent(self, task: Task, on_turn: Callable[[Turn], None]) -> StopReason:
         request = RolloutRequest(self._env, task, seed_of(task.prompt), self._sampler.recipe.eval.temperature)

@@ -25,23 +25,24 @@ class Choice:
         return f"step {self.step}" if self.step else "the untrained model" if self.is_untrained else "the warm start"
 
 
-def _parts(line: Line) -> list[list[str]]:
-    """The tasks, in groups that count alike. On logs, never calling would otherwise score as most turns do."""
+def _parts(line: Line) -> list[dict[str, float]]:
+    """Values by task, in groups that count alike. On logs, never calling would otherwise score as most turns do."""
     without_calls = set(line.get("turns_without_calls", ()))
-    tasks = line.get("by_task", {})
-    parts = [[task for task in tasks if (task in without_calls) == wanted] for wanted in (False, True)]
-    return [part for part in parts if part]
+    by_task = line.get("by_task", {})
+    with_calls = {task: value for task, value in by_task.items() if task not in without_calls}
+    silent = {task: value for task, value in by_task.items() if task in without_calls}
+    return [with_calls, silent, line.get("replies", {})]
 
 
 def score(line: Line) -> float:
-    means = [statistics.fmean(line["by_task"][task] for task in part) for part in _parts(line)]
+    means = [statistics.fmean(part.values()) for part in _parts(line) if part]
     return statistics.fmean(means) if means else line["metrics"]["accuracy"]["mean"]
 
 
 def standard_error(line: Line, other: Line) -> float:
     """Of the difference of their scores, paired by task."""
-    theirs = other.get("by_task", {})
-    gaps = [[line["by_task"][task] - theirs[task] for task in part if task in theirs] for part in _parts(line)]
+    pairs = [(ours, theirs) for ours, theirs in zip(_parts(line), _parts(other), strict=True) if ours]
+    gaps = [[ours[task] - theirs[task] for task in ours if task in theirs] for ours, theirs in pairs]
     variance = sum(statistics.pvariance(part) / len(part) for part in gaps if part)
     return math.sqrt(variance) / max(len(gaps), 1)
 

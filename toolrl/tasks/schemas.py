@@ -125,3 +125,24 @@ def is_too_deep(schema: dict[str, Any]) -> bool:
         return heights[id(value)]
 
     return height(schema, 0) > DEEPEST_SCHEMA
+
+
+def in_schema_order(value: Any, schema: Any, root: Any = None) -> Any:
+    """Required members first, and then the others, each as the schema lists them.
+
+    llama.cpp holds a call to a grammar in that order, and a model that has learned another loses arguments there.
+    """
+    if not isinstance(schema, dict) or not isinstance(value, dict | list):
+        return value
+    root = root or schema
+    options: list[Any] = [schema, *(each for each in schema.get("anyOf") or () if isinstance(each, dict))]
+    options += [(root.get("$defs") or {}).get(str(each.get("$ref")).rpartition("/")[2]) for each in options]
+    key = "items" if isinstance(value, list) else "properties"
+    own = next((each for each in options if isinstance(each, dict) and isinstance(each.get(key), dict)), None)
+    if own is None:
+        return value
+    if isinstance(value, list):
+        return [in_schema_order(item, own[key], root) for item in value]
+    required = own["required"] if isinstance(own.get("required"), list) else []
+    names = [*sorted(own[key], key=lambda name: name not in required), *value]
+    return {name: in_schema_order(value[name], own[key].get(name), root) for name in names if name in value}

@@ -224,12 +224,10 @@ class Run:
 
     def _imitate(self, settings: WarmStart, done: int, checkpoint: Path | None) -> None:
         recipe, folder, observer = self._recipe, self._folder, self._observer
-        episodes = self._ranks.broadcast(lambda: sft_episodes(self._context, settings, folder, observer))
+        episodes, batch_size = self._ranks.broadcast(lambda: sft_episodes(self._context, settings, folder, observer))
         state = read_progress(checkpoint) if checkpoint else {}
         weights = {env.name: env.weight for env in recipe.environments}
-        rollouts = ReferenceRollouts(
-            episodes, weights, settings.batch_size * self._ranks.size, recipe.train.seed, state
-        )
+        rollouts = ReferenceRollouts(episodes, weights, batch_size * self._ranks.size, recipe.train.seed, state)
         (share, epochs), monitor = recipe.warm_start_limits, Monitor(folder, observer, self._budget)
         updates = epochs * rollouts.steps_per_epoch if epochs else NO_LIMIT
         config = warm_start_config(recipe, settings, self._hardware, folder.path, updates, self._imitation_rate())

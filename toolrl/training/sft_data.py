@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -32,9 +33,13 @@ def logged_episodes(context: RolloutContext, settings: WarmStart, left_out: Left
     if settings.logs is None:
         own = [env for env in context.envs if env.spec.tasks.expects_calls and settings.teacher is None]
         return [logged_episode(env, task) for env in own for task in env.train_tasks if names_its_calls(task)]
-    unseen = {plain_words(task.prompt) for env in context.envs for task in (*env.eval_tasks, *env.validation_tasks)}
+    held_out = [task for env in context.envs for task in (*env.eval_tasks, *env.validation_tasks)]
+    # A log goes by its conversation, as a later "Yes." is in most of them.
+    unseen = {task.conversation or plain_words(task.prompt) for task in held_out}
     tasks = load_tasks(settings.logs, left_out=left_out)
-    leaking = {task.conversation or task.origin for task in tasks if plain_words(task.prompt) in unseen}
+    leaking = {
+        task.conversation or task.origin for task in tasks if {plain_words(task.prompt), task.conversation} & unseen
+    }
     episodes = []
     for task in tasks:
         if (task.conversation or task.origin) in leaking:
@@ -88,7 +93,9 @@ def taught_episodes(context: RolloutContext, teacher: Teacher, observer: Observe
 
 def tokenized_rows(context: RolloutContext, episodes: list[Episode], left_out: LeftOut) -> list[TrainingSample]:
     """Rendered as RL renders them, so that only what the model itself would write carries loss."""
-    envs, rows = {env.name: env for env in context.envs}, []
+    envs = {env.name: env for env in context.envs}
+    rows: list[TrainingSample] = []
+    by_conversation: dict[str, list[TrainingSample]] = defaultdict(list)
     for episode in episodes:
         try:
             own = episode_samples(context.with_tokens(envs[episode.env], episode))
@@ -97,9 +104,31 @@ def tokenized_rows(context: RolloutContext, episodes: list[Episode], left_out: L
             continue
         if any(len(row.ids) > context.max_context for row in own):
             left_out.add("it is longer than the context", episode.task.origin)
-        else:
+        elif episode.task.conversation is None:
             rows += own
-    return rows
+        else:
+            by_conversation[episode.task.conversation] += own
+    return rows + [row for own in by_conversation.values() for row in _joined(own)]
+
+
+def _joined(rows: list[TrainingSample]) -> list[TrainingSample]:
+    """A row that another starts with becomes part of it, so a dialogue's tokens are computed once.
+
+    Where the template rewrites its history, no row starts with another, and they stay apart.
+    """
+    longest_first: list[TrainingSample] = []
+    for row in sorted(rows, key=lambda row: len(row.ids), reverse=True):
+        whole = next((each for each in longest_first if _is_start_of(row, each)), None)
+        if whole is None:
+            longest_first.append(row)
+            continue
+        for column in ("trained", "weights", "logprobs", "kinds", "versions"):
+            getattr(whole, column)[:0] = getattr(row, column)
+    return longest_first
+
+
+def _is_start_of(row: TrainingSample, whole: TrainingSample) -> bool:
+    return len(row.ids) <= whole.trained[0] and whole.ids[: len(row.ids)] == row.ids
 
 
 def _rows_by_env(context: RolloutContext, episodes: list[Episode], left_out: LeftOut) -> list[dict[str, Any]]:
@@ -111,7 +140,7 @@ def _rows_by_env(context: RolloutContext, episodes: list[Episode], left_out: Lef
 
 
 def _as_episode(env: str, ids: list[int], trained: list[int]) -> Episode:
-    """`warm_start.batch_size` counts rows, so each row is an episode of one turn, with its tool results forced in."""
+    """Each row is an episode of one turn, with its tool results forced in."""
     logprobs: list[float | None] = [None] * (len(ids) - trained[0])
     for position in trained:
         logprobs[position - trained[0]] = 0.0
@@ -119,8 +148,18 @@ def _as_episode(env: str, ids: list[int], trained: list[int]) -> Episode:
     return Episode(Task(0, []), env, turns=[turn], origin=Origin.DEMONSTRATION)
 
 
-def sft_episodes(context: RolloutContext, settings: WarmStart, run: RunFolder, observer: Observer) -> list[Episode]:
-    """All that the warm start imitates. A teacher's rows are saved, so a resumed run doesn't pay for them twice."""
+def rows_an_update(settings: WarmStart, exchanges: float, rows: float) -> int:
+    """`batch_size` counts exchanges, so that joining a dialogue's into one row doesn't make the updates fewer."""
+    return math.ceil(settings.batch_size * min(1.0, rows / exchanges))
+
+
+def sft_episodes(
+    context: RolloutContext, settings: WarmStart, run: RunFolder, observer: Observer
+) -> tuple[list[Episode], int]:
+    """All that the warm start imitates, and how many of those go into an update.
+
+    A teacher's rows are saved, so a resumed run doesn't pay for them twice.
+    """
     left_out, saved = LeftOut(), run.path / _TEACHER_ROWS
     written = [episode for env in context.envs for episode in env.references.values()]
     written = _unseen_elsewhere(context, written + logged_episodes(context, settings, left_out), left_out)
@@ -128,7 +167,9 @@ def sft_episodes(context: RolloutContext, settings: WarmStart, run: RunFolder, o
         examples = [replace(each, env=env.name) for env in context.envs for each in env.examples]
         examples = _unseen_elsewhere(context, [each for each in examples if not example_problem(each)], left_out, True)
         written += examples * math.ceil(EXAMPLES_AN_EPOCH / max(1, len(examples)))
+    dropped_before = len(left_out)
     rows = _rows_by_env(context, written, left_out)
+    joined = max(0, len(written) - (len(left_out) - dropped_before) - len(rows))
     if settings.teacher is not None:
         if not saved.exists():
             taught = taught_episodes(context, settings.teacher, observer)
@@ -141,4 +182,4 @@ def sft_episodes(context: RolloutContext, settings: WarmStart, run: RunFolder, o
     if not rows:
         raise InputError("The warm start has nothing left to learn from.")
     observer.note("Warm start", f"{len(rows):,} rows, with loss on {sum(len(row['trained']) for row in rows):,} tokens")
-    return [_as_episode(**row) for row in rows]
+    return [_as_episode(**row) for row in rows], rows_an_update(settings, len(rows) + joined, len(rows))

@@ -3,6 +3,7 @@
 import math
 
 from toolrl.evaluation.evaluate import validate
+from toolrl.evaluation.metrics import reply_scores, silent_tasks
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.runs.best import Choice, Line, best_validation
 from toolrl.runs.folder import RunFolder
@@ -46,8 +47,9 @@ class Validator:
         line: Line = {"kind": "validation", "step": model.step, **result.to_json()}
         if not model.step:
             line["phase"] = "before" if model.is_untrained else "warm_start"
-        if silent := {each.key for each in result.episodes if each.task.conversation and not each.task.expected_calls}:
-            line["turns_without_calls"] = sorted(silent)
+        if "score" in result.metrics and all("replies" in each for each in self.lines):  # all are judged alike
+            line["turns_without_calls"] = silent_tasks(result.episodes)
+            line["replies"] = reply_scores(result.episodes)
         if budget:
             budget.validated_at = budget.spent()
             budget.validation_seconds = budget.validated_at - started
@@ -57,6 +59,8 @@ class Validator:
         self._run.save_episodes("warm_validation-0" if is_warm_start else f"validation-{model.step}", result.episodes)
         self._run.log(line)
         said = f"{result.metrics['accuracy'].mean:.1%} of {result.tasks} tasks correct"
+        if "score" in result.metrics:
+            said = f"a score of {result.metrics['score'].mean:.1%} on {result.tasks} turns"
         is_best = self.best == model and not model.is_untrained
         self._observer.note(f"Validation of {model}", f"{said}, the best so far" if is_best else said)
         return {f"validation/{name}": estimate.mean for name, estimate in result.metrics.items()}

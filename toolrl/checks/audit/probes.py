@@ -32,6 +32,7 @@ class Play:
     reply: str
     cut_off: bool = False
     broken: bool = False  # Its calls lack their end.
+    talk: tuple[tuple[int, str], ...] = ()  # Replies before the last, each with how many turns of calls precede it.
 
 
 def spread(items: list[T], count: int) -> list[T]:
@@ -120,6 +121,11 @@ def _known_play(task: Task, example: Episode | None) -> Play | None:
         return Play(
             [turn.calls for turn in example.turns if turn.tool_calls or (turn.calls and not turn.request)],
             example.answer or "",
+            talk=tuple(
+                (sum(bool(each.calls) for each in example.turns[:n]), turn.content)
+                for n, turn in enumerate(example.turns[:-1])
+                if not (turn.calls or turn.request)
+            ),
         )
     if task.expected_calls is None:
         return None
@@ -179,13 +185,20 @@ class ScriptedRunner:
         self._places = asyncio.Semaphore(min(_AT_ONCE, env.capacity or _AT_ONCE))
 
     def _turns(self, task: Task, play: Play) -> Iterator[Turn]:
-        for calls in play.calls:
+        def replies_after(count: int) -> Iterator[Turn]:
+            talk = play.talk if self.env.has_python_user else ()
+            return (Turn(text, content=text) for place, text in talk if place == count)
+
+        for number, calls in enumerate(play.calls):
+            yield from replies_after(number)
             turn = Turn("", calls=[ToolCall(call.name, call.arguments) for call in calls])
             single = [Turn("", calls=[call]).to_message() for call in turn.calls]  # some templates take only one
             turn.text = "\n".join(self._chat.write(message, self.env.schemas(task)) for message in single)
             half = turn.text[: len(turn.text) * 3 // 4]
             yield Turn(half, content=half, problem="the call is not complete") if play.broken else turn
-        yield Turn(play.reply, content=play.reply, cut_off=play.cut_off)
+        yield from replies_after(len(play.calls))
+        for _ in range(self.env.spec.max_turns if self.env.has_python_user else 1):  # for as long as the user stays
+            yield Turn(play.reply, content=play.reply, cut_off=play.cut_off)
 
     async def play(self, task: Task, play: Play, rewards: bool = True) -> Episode:
         turns = list(self._turns(task, play))[: self.env.spec.max_turns]
@@ -193,7 +206,8 @@ class ScriptedRunner:
             turn.output_ids = self._chat.encode(turn.text.encode(errors="replace").decode())
             turn.logprobs = [0.0] * len(turn.output_ids)
         async with self._places:
-            return await run_episode(ScriptedPolicy(turns), new_session(self.env, task, with_user=False), rewards)
+            session = new_session(self.env, task, with_user=self.env.has_python_user)
+            return await run_episode(ScriptedPolicy(turns), session, rewards)
 
     async def play_all(self, task: Task, plays: list[Play]) -> list[Episode]:
         """Those that could be scored."""

@@ -12,12 +12,21 @@ from toolrl.rollout.policies import Start
 
 
 async def starts(failure: Failure) -> list[Start]:
-    """Forks favour early, unsure tokens: each has the chance that a fresh sample would first differ there."""
+    """Forks favour early, unsure tokens: each has the chance that a fresh sample would first differ there.
+
+    A conversation's early tokens are mostly free wording. There each call counts alike, as does the last turn.
+    """
+    is_conversation = failure.env.user is not None
     forks: list[tuple[list[list[int]], int]] = []
     chances: list[float] = []
-    for episode in (each for each in failure.group.of(Origin.POLICY) if each.tool_calls and not each.unscored):
+    for episode in failure.group.of(Origin.POLICY):
+        if episode.unscored or not (episode.tool_calls or is_conversation):
+            continue
         log_chance_so_far = 0.0
         for number, turn in enumerate(episode.turns):
+            if is_conversation and not (turn.calls or turn is episode.turns[-1]):
+                continue
+            log_chance_so_far = 0.0 if is_conversation else log_chance_so_far
             turns = [each.output_ids for each in episode.turns[: number + 1]]
             for position, logprob in enumerate(turn.logprobs):
                 forks.append((turns, position))

@@ -6,7 +6,7 @@ Where the evidence shows that an argument is copied from the context, it is held
 from collections import Counter
 from typing import Any
 
-from toolrl.episode import ToolSchema
+from toolrl.episode import Episode, Origin, ToolSchema
 from toolrl.guidance.evidence import Evidence
 from toolrl.guidance.failure import Failure
 from toolrl.guidance.schemas import Schema
@@ -24,9 +24,27 @@ async def starts(failure: Failure) -> list[Start]:
         return []
     request = episodes[0].turns[0].request
     tools = request.tools if request else failure.env.schemas(failure.task)
-    context = Context(episodes[0].opening)
+    count = (failure.room_to_sample + 1) // 2 if tools else 0
+    if failure.env.user is None:
+        return [_start(failure, tools, episodes[0], 0)] * count
+    return [_start(failure, tools, *_due_turn(failure)) for _ in range(count)]
+
+
+def _due_turn(failure: Failure) -> tuple[Episode, int]:
+    """In a conversation a call may be due at any turn. One where a call failed comes first, and else any reply."""
+    turns = [(each, n, turn) for each in failure.group.of(Origin.POLICY) for n, turn in enumerate(each.turns)]
+    failed = [(each, n) for each, n, turn in turns if turn.malformed or any(call.error for call in turn.calls)]
+    after_user = [(each, n) for each, n, _ in turns if n == 0 or not each.turns[n - 1].calls]
+    choices = failed or after_user or [(failure.episodes[0], 0)]
+    return choices[int(failure.draw() * len(choices))]
+
+
+def _start(failure: Failure, tools: list[ToolSchema], episode: Episode, turn: int) -> Start:
+    """The episode's turns before that one are repeated."""
+    earlier = episode.turns[:turn]
+    context = Context([*episode.opening, *(said for each in earlier for said in each.observations)])
     held = tuple(_narrowed_tool(tool, failure.evidence, context) for tool in tools)
-    return [Start(grammar=held)] * ((failure.room_to_sample + 1) // 2) if held else []
+    return Start(forced=tuple(each.output_ids for each in earlier), grammar=held)
 
 
 def _narrowed_tool(tool: ToolSchema, evidence: Evidence, context: Context) -> ToolSchema:

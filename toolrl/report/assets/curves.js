@@ -46,6 +46,12 @@ function curvesSection(runs) {
     redraws.push(redraw);
     return el("div.card", picker, holder);
   });
+  if (runs.some((run) => run.warm_start)) {
+    const holder = el("div.plot");
+    const asRuns = runs.map(({ name, warm_start: warm }) => ({ name, curves: warm ? { step: warm.update, loss: warm.loss } : {}, validations: [], evaluations: [] }));
+    redraws.push(() => drawCurve(holder, asRuns, "loss"));
+    cards.unshift(el("div.card.warm", el("h3", "The warm start's loss, by update"), holder));
+  }
   const redrawAll = () => redraws.forEach((redraw) => redraw());
   addEventListener("resize", redrawAll);
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redrawAll);

@@ -4,6 +4,13 @@ const paid = (rewards) => Object.entries(rewards ?? {}).map(([name, value]) => e
 const said = (speaker, kind, ...content) => el("div.said", el("span.dim", speaker), el(`div.${kind}`, content));
 const verdict = (episode) => (episode.correct ? "good" : episode.correct === false ? "bad" : "warn");
 
+const callText = (call) => `${call.name}(${asText(call.arguments)})`;
+
+function earlierView(message) {
+  const text = [message.content, ...(message.tool_calls ?? []).map((call) => callText(call.function))].filter(Boolean).join("\n");
+  return said(message.role === "tool" ? message.name : message.role, "text.dim", text);
+}
+
 function turnView(turn, trained) {
   const advantage = trained && el(`span.chip.${turn.advantage > 0 ? "good" : turn.advantage < 0 ? "bad" : "dim"}`, `advantage ${signed(turn.advantage)}`);
   return [
@@ -19,18 +26,21 @@ function episodeView(episode, place, outcome, trained) {
   const summary = el("summary",
     el(`span.${verdict(episode)}`, outcome), el("span.prompt", episode.prompt), el("span.dim", place), el("span.total", trained ? signed(total) : ""));
   return el("details.episode", summary,
+    (episode.history ?? []).map(earlierView),
     said("user", "text", episode.prompt),
     episode.turns.map((turn) => turnView(turn, trained)),
     said("outcome", "chips",
       paid(episode.rewards),
       el("span.chip", episode.stop_reason),
       episode.expected != null && el("span.chip", "expected ", episode.expected),
+      episode.expected_calls?.length > 0 && el("span.chip", "expected ", episode.expected_calls.map(callText).join(" ")),
+      episode.reply && el("span.chip", [`reply ${number(episode.reply.value)}`, ...episode.reply.reasons].join(" · ")),
       episode.broken_rules?.length > 0 && el("span.chip.bad", `breaks ${episode.broken_rules.join(", ")}`),
       (episode.unscored || episode.failure) && el("span.chip.warn", episode.unscored || episode.failure)));
 }
 
 const wordsOf = (episode) =>
-  [episode.prompt, ...episode.turns.flatMap((turn) => [turn.text, turn.user, ...turn.calls.map((call) => call.error ?? call.result)])].join("\n").toLowerCase();
+  [...(episode.history ?? []).map((message) => message.content), episode.prompt, ...episode.turns.flatMap((turn) => [turn.text, turn.user, ...turn.calls.map((call) => call.error ?? call.result)])].join("\n").toLowerCase();
 
 function episodesSection(data) {
   const { index } = data;

@@ -2,10 +2,11 @@ function resultsTable(data, title, results) {
   const names = [...new Set(results.flatMap(([, result]) => Object.keys(result.metrics)))];
   const rows = names.map((name) => {
     const [label, isShare] = Object.hasOwn(data.metrics, name) ? data.metrics[name] : [name, true];
+    const isOnLogs = names.includes("score");
     const format = isShare ? percent : number;
     const cells = results.map(([, { metrics: { [name]: found } }]) =>
       el("td", format(found?.mean), el("span.interval", found && `${format(found.low)} to ${format(found.high)}`)));
-    return el(name === "accuracy" ? "tr.main" : "tr", el("th", label), cells);
+    return el(name === (isOnLogs ? "score" : "accuracy") ? "tr.main" : "tr", el("th", isOnLogs && name === "accuracy" ? "Calls match" : label), cells);
   });
   const heading = el("tr", el("th", title), results.map(([name]) => el("th", name)));
   return el("table", el("thead", heading), el("tbody", rows));
@@ -18,9 +19,10 @@ function resultsCard(data, run) {
   const [first, last] = [run.evaluations[0], run.evaluations.at(-1)];
   const envs = Object.keys(last.envs ?? {}).map((env) =>
     resultsTable(data, env, results.filter(([, result]) => result.envs?.[env]).map(([name, result]) => [name, result.envs[env]])));
-  const change = [...new Set([first, last])].map((result) => percent(result.metrics.accuracy?.mean)).join(" → ");
+  const [headline, word] = first.metrics.score && last.metrics.score ? ["score", " score"] : ["accuracy", " correct"];
+  const change = [...new Set([first, last])].map((result) => percent(result.metrics[headline]?.mean)).join(" → ");
   return el("div.card",
-    el("div.headline", el("h3", run.name), el("span.big", change, el("span.dim", " correct"))),
+    el("div.headline", el("h3", run.name), el("span.big", change, el("span.dim", word))),
     resultsTable(data, `${last.tasks} held-out tasks, with 95% intervals`, results), envs,
     last.model_made ? el("p.warn", last.model_made) : []);
 }
@@ -37,7 +39,7 @@ function failuresSection(runs) {
       el("details.failure",
         el("summary", `${each.count} × ${each.kind.replaceAll("_", " ")}`, el("span.dim", " ", [each.tool, each.argument].filter(Boolean).join(" · "))),
         el("p", each.advice),
-        el("pre", Object.entries(each.example).map(([name, text]) => `${name}: ${text}`).join("\n"))))));
+        el("pre", Object.entries(each.example).map(([name, text]) => `${name}:${name === "conversation" ? "\n" : " "}${text}`).join("\n"))))));
   return cards.length > 0 && el("section", el("h2", "Why it is wrong"), cards);
 }
 

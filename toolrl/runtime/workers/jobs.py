@@ -406,6 +406,18 @@ class Jobs:
         result = _call_tool(getattr(self._instance, name), arguments, self._columns)
         return {"result": result, "done": getattr(self._instance, "done", False) is True}
 
+    def check_user(self, ref: str) -> None:
+        if not inspect.isclass(kind := load_ref(ref)):
+            raise TypeError(f"expected a class, got {type(kind).__name__}")
+        if not callable(getattr(kind, "reply", None)):
+            raise TypeError("a user needs a method `reply(self, message: str) -> str | None`")
+
+    def hear(self, message: str) -> str | None:
+        reply = _finish(self._instance.reply(message))
+        if not isinstance(reply, str | None):
+            raise TypeError(f"`reply` must return text or None, not {type(reply).__name__}")
+        return reply
+
     def end_episode(self, answer: str | None) -> dict[str, Any]:
         instance, self._instance = self._instance, None
         try:

@@ -18,6 +18,7 @@ from toolrl.tasks.logs.envelopes import model_calls, open_envelope
 from toolrl.tasks.logs.messages import Said, read_message
 from toolrl.tasks.logs.values import Unusable, decoded, listed, tagged
 from toolrl.tasks.records import MISSING, LeftOut, Record, plain_words
+from toolrl.tasks.schemas import in_schema_order
 from toolrl.tasks.spec import TasksSpec
 
 _JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
@@ -97,6 +98,13 @@ def _inferred_tools(calls: Iterable[ToolCall]) -> list[ToolSchema]:
     return read_tools([{"name": name, "parameters": schema} for name, schema in tools.items()], Record({}, ""))
 
 
+def _order_arguments(calls: list[ToolCall], tools: list[ToolSchema]) -> None:
+    """As the model is taught to write them, so that a call has the same tokens once it is history."""
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+    for call in calls:
+        call.arguments = in_schema_order(call.arguments, schemas.get(call.name))
+
+
 def _exchanges(log: _Log) -> Iterator[tuple[list[Message], list[Turn]]]:
     """Each run of the assistant's turns that follows the user, with all that came before."""
     history: list[Message] = []
@@ -137,6 +145,7 @@ def conversation_tasks(rows: Iterable[Record], spec: TasksSpec, left_out: LeftOu
     openings = Counter(log.opening(1) for log in logs)
     fullest: dict[str, tuple[tuple[int, int], Task]] = {}
     for log in logs:
+        _order_arguments(log.calls, inferred if log.tools is None else log.tools)
         is_greeting = openings[log.opening(1)] > max(10, _COMMON_OPENING * len(logs))
         if not (exchanges := list(_exchanges(log))):
             why = (

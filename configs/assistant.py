@@ -1,0 +1,211 @@
+"""A salon's two tools, a customer who pursues a goal in people's own words, and the check on their conversation."""
+
+import datetime
+import re
+from typing import Any, Literal
+
+Row = dict[str, Any]
+_TODAY = datetime.date(2019, 3, 1)
+_SALONS_SHOWN = 3
+_SHOWN = ("stylist_name", "phone_number", "street_address", "average_rating", "is_unisex")
+_PATIENCE = 2  # replies that make no sense, or are wrong
+_LONGEST_REPLY = 60  # words
+
+_ASKS_FOR = {
+    "city": r"\b(city|where|area|location|town)\b",
+    "salon": r"\b(name|called|(which|what|preferred) (salon|stylist)|salon in mind)\b",
+    "date": r"\b(date|day|when)\b",
+    "time": r"\b(time|hour|when)\b",
+}
+_QUESTION = r"\?|\b(what|which|when|where|tell me|let me know|please|shall|should|would you|do you)\b"
+_BOOKED = (
+    r"\b(booked|confirmed|scheduled|reserved|all set|able to book|successful\w*|(been|was|is|have|i|'ve) (made|set))\b"
+)
+_FAILED = r"\b(sorry|unable|unfortunately|fail\w*|not|cannot)\b|n't\b"
+_TIME = r"\b(\d{1,2})(?::(\d\d))? ?([ap])\.?m\b|\b(\d{1,2}):(\d\d)\b"
+_DATE = r"\bmarch (?:the )?(\d{1,2})|\b2019-03-(\d\d)|\b(\d{1,2})(?:st|nd|rd|th)\b"
+_DATE += r"|(day after tomorrow|tomorrow|today|\b\w+day)\b"
+_NEAR_DAYS = {"today": 0, "tomorrow": 1, "day after tomorrow": 2}
+
+
+def FindProvider(city: str, task: Row, is_unisex: Literal["True", "False"] | None = None) -> Row:
+    """Search for a hair stylist by city."""
+    salons = task["salons"] if task["search"] and city == task["search"]["city"] else []
+    salons = [salon for salon in salons if is_unisex in (None, salon["is_unisex"])]
+    return {"count": len(salons), "salons": [{key: salon[key] for key in _SHOWN} for salon in salons[:_SALONS_SHOWN]]}
+
+
+def BookAppointment(stylist_name: str, appointment_time: str, appointment_date: str, task: Row) -> list[Row]:
+    """Book an appointment at a hair stylist."""
+    if not (re.fullmatch(r"\d\d:\d\d", appointment_time) and re.fullmatch(r"\d{4}-\d\d-\d\d", appointment_date)):
+        raise ValueError("give the time as HH:MM and the date as YYYY-MM-DD")
+    salon = next((each for each in task["salons"] if each["stylist_name"] == stylist_name), {})
+    booking = {"appointment_date": appointment_date, "appointment_time": appointment_time, "stylist_name": stylist_name}
+    return [dict(sorted(({key: salon[key] for key in _SHOWN if key in salon} | booking).items()))]
+
+
+def _times(text: str) -> set[str]:
+    found = set()
+    for hour, minute, half, plain_hour, plain_minute in re.findall(_TIME, text):
+        number = int(hour) % 12 + 12 * (half == "p") if half else int(plain_hour)
+        found.add(f"{number:02}:{minute or plain_minute or '00'}")
+    return found
+
+
+def _dates(text: str, wanted: str) -> set[str]:
+    """A weekday is taken for the wanted date, if that falls on it."""
+    found = set()
+    for *days, word in re.findall(_DATE, text):
+        if word in _NEAR_DAYS:
+            found.add(str(_TODAY + datetime.timedelta(_NEAR_DAYS[word])))
+        elif word:
+            found.add(wanted if f"{datetime.date.fromisoformat(wanted):%A}".lower() == word else word)
+        else:
+            found.add(f"2019-03-{int(''.join(days)):02}")
+    return found
+
+
+class Customer:
+    """Finds a salon, asks about it, and books. It leaves after three replies that are wrong or make no sense."""
+
+    def __init__(self, task: Row) -> None:
+        self._task = task
+        self._wants = dict(task["wants"])
+        self._change = dict(task["change"])
+        self._questions = list(task["questions"])
+        self._wants_another = task["wants_another"]
+        self._offered: list[Row] = []
+        self._last_move = ""
+        self._last_words = task["prompt"]
+        self._is_booking = task["search"] is None
+        self.mistakes = 0
+        self.messages_sent = 1
+        self.agreed_in: int | None = None  # The number of its message that said yes to the details.
+        self.booking: Row | None = None  # What it agreed to.
+        self.has_a_salon = False
+        self.is_satisfied = False
+
+    def reply(self, message: str) -> str | None:
+        text = message.lower()
+        if len(text.split()) > _LONGEST_REPLY:
+            words = self._repeat()
+        else:
+            words = self._hear_booking(text) if self._is_booking else self._hear_search(text)
+        if words is None or self.mistakes > _PATIENCE:
+            return None
+        self._last_words = words
+        self.messages_sent += 1
+        return words
+
+    def _say(self, move: str) -> str:
+        """A move with several values is said in pieces where nobody worded it whole."""
+        self._last_move = move
+        wordings = self._task["wordings"]
+        text = wordings.get(move) or " ".join(wordings[slot] for slot in move.split() if slot in wordings)
+        for slot, (said, _) in self._wants.items():
+            text = text.replace(f"the <{slot}>", f"the {said.removeprefix('the ')}").replace(f"<{slot}>", said)
+        return text
+
+    def _repeat(self) -> str:
+        self.mistakes += 1
+        return self._last_words
+
+    def _asked_for(self, text: str, slots: tuple[str, ...]) -> list[str]:
+        is_question = re.search(_QUESTION, text)
+        return [slot for slot in slots if is_question and slot in self._wants and re.search(_ASKS_FOR[slot], text)]
+
+    def _answer(self, slots: list[str]) -> str:
+        """Being asked twice for the same is a mistake."""
+        self.mistakes += all(self._wants[slot][0].removeprefix("the ") in self._last_words for slot in slots)
+        return self._say(" ".join(sorted(slots)))
+
+    def _hear_search(self, text: str) -> str | None:
+        if self._last_move.endswith("?"):
+            right = self._offered[-1][self._questions[0]].lower()
+            right = f"{float(right):g}" if self._questions[0] == "average_rating" else right
+            if not re.search(rf"(?<![\d.]){re.escape(right)}(\.?0+)?(?!\.?\d)", text):
+                return self._repeat()
+            self._questions.pop(0)
+            return self._go_on()
+        named = [salon for salon in self._task["salons"] if salon["stylist_name"].lower() in text]
+        seen = [salon["stylist_name"] for salon in self._offered]
+        new = [salon for salon in named if salon["stylist_name"] not in seen]
+        if new:
+            self._offered.append(max(new, key=lambda salon: len(salon["stylist_name"])))
+            return self._go_on()
+        asked = [] if self._offered else self._asked_for(text, ("city",))
+        return self._answer(asked) if asked else self._repeat()
+
+    def _go_on(self) -> str | None:
+        """After a salon has been offered, or a question about it answered."""
+        names = {salon["stylist_name"] for salon in self._task["salons"][:_SALONS_SHOWN]}
+        if self._wants_another and len(names) > 1:
+            self._wants_another = False
+            return self._say("REQUEST_ALTS")
+        if self._questions:
+            return self._say(f"{self._questions[0]}?")
+        self.has_a_salon = True
+        self._wants["salon"] = (self._offered[-1]["stylist_name"],) * 2
+        self._is_booking = self._task["books"]
+        self.is_satisfied = not self._is_booking
+        return self._say("BookAppointment SELECT") if self._is_booking else None
+
+    def _hear_booking(self, text: str) -> str | None:
+        wanted = {slot: self._wants[slot][1] for slot in ("salon", "date", "time")}
+        rest = text.replace(wanted["salon"].lower(), "")
+        stated = {"date": _dates(rest, wanted["date"]), "time": _times(rest)}
+        wrong = [slot for slot, values in stated.items() if values - {wanted[slot]}]
+        if self.booking and re.search(_BOOKED, text) and not re.search(_FAILED, text):
+            self.is_satisfied = not wrong
+            return None
+        if self.booking:
+            return self._repeat()
+        is_correction = self._last_move.startswith("NEGATE")
+        if all(stated.values()) or (is_correction and any(stated.values())):
+            return self._hear_details(wrong, wanted)
+        if asked := self._asked_for(text, ("salon", "date", "time")):
+            return self._answer([slot for slot in asked if not stated.get(slot)] or asked)
+        return self._repeat()
+
+    def _hear_details(self, wrong: list[str], wanted: Row) -> str:
+        if wrong:
+            self.mistakes += 1
+            return self._say(" ".join(["NEGATE", *wrong]))
+        if self._change:
+            self._wants |= self._change
+            changed, self._change = list(self._change), {}
+            return self._say(" ".join(["NEGATE", *changed]))
+        self.agreed_in = self.messages_sent + 1
+        self.booking = {
+            "stylist_name": wanted["salon"],
+            "appointment_date": wanted["date"],
+            "appointment_time": wanted["time"],
+        }
+        return self._say("AFFIRM")
+
+
+def _made(calls: list[Row], tool: str) -> list[Row]:
+    return [call["arguments"] for call in calls if call["name"] == tool and call["error"] is None]
+
+
+def _is_booked_as_agreed(user: Row, calls: list[Row], messages: list[Row]) -> bool:
+    """Once, and only after the customer has said yes."""
+    if user["booking"] is None or _made(calls, "BookAppointment") != [user["booking"]]:
+        return False
+    yes = [n for n, message in enumerate(messages) if message["role"] == "user"][user["agreed_in"] - 1 :][:1]
+    later = [call["function"] for message in messages[sum(yes) :] for call in message.get("tool_calls", ())]
+    return any(call["arguments"] == user["booking"] for call in later)
+
+
+def goal_reached(user: Row, calls: list[Row], messages: list[Row], search: Row | None, books: bool) -> bool:
+    """The customer left satisfied, and what they were told is true."""
+    has_searched = search is None or search in _made(calls, "FindProvider")
+    is_booked = _is_booked_as_agreed(user, calls, messages) if books else not _made(calls, "BookAppointment")
+    return user["is_satisfied"] and has_searched and is_booked
+
+
+def progress(user: Row, calls: list[Row], messages: list[Row], search: Row | None, books: bool) -> float:
+    """The share of the goal's stages that were reached, less a little for each of the customer's frowns."""
+    stages = [search in _made(calls, "FindProvider"), user["has_a_salon"]] if search else []
+    stages += [user["booking"] is not None, _is_booked_as_agreed(user, calls, messages)] if books else []
+    return sum(stages) / len(stages) * (1 - 0.1 * user["mistakes"])

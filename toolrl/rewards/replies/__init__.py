@@ -1,0 +1,1 @@
+"""Scores what the model says, by its facts and with no judge."""
