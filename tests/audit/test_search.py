@@ -100,6 +100,32 @@ def requests(count, seed):
 def as_far_as_given(calls, item):
     return len(calls) == 1 and calls[0]["name"] == "price" and calls[0]["arguments"].get("item", item) == item
 
+def teams(count, seed):
+    for n in range(count):
+        yield {"prompt": f"Who has {n % 4 + 1}{n * 37 % 1000:03}?", "answer": ["red", "blue", "grey", "pink"][n % 4]}
+
+def choices(count, seed, shuffled):
+    for n in range(count):
+        names = [f"tool{(n + k) % 5}" for k in range(3)]
+        tools = [{"name": name, "parameters": {"type": "object", "properties": {}}} for name in names]
+        yield {"prompt": f"Job {n}", "tools": tools, "calls": [{"name": names[n % 3 * shuffled], "arguments": {}}]}
+
+class Telling:
+    def __init__(self, item):
+        self._cost, self.paid = 100 + item * 37 % 900, False
+
+    def bill(self, item: int, amount: int) -> str:
+        if amount != self._cost:
+            raise ValueError(f"{amount} does not balance {self._cost}")
+        self.paid = True
+        return "Billed."
+
+    def score(self):
+        return self.paid
+
+def somewhere(calls, expected):
+    return bool(calls) and str(expected) in (calls[-1]["result"] or "")
+
 def moods(count, seed):
     for n in range(count):
         yield {"prompt": f"{['Rate', 'Judge', 'Grade'][n % 3]} item {n}.", "answer": ["low", "fair", "high"][n % 3]}
@@ -207,3 +233,39 @@ def test_queries_that_all_count_nothing_are_caught(project):
     env = {"tasks": project.tasks(rows), "tools": [{"type": "sql", "database": "log.db"}], "examples": []}
     said = warnings(project, env | {"check": {"type": "sql_match", "database": "log.db"}})
     assert any('"always send one query" is correct on 98%' in each.message for each in said)
+
+
+def test_a_code_whose_start_tells_the_answer_is_caught(project):
+    said = warnings(project, {"tasks": {"generator": "parts.py:teams", "count": 160}, "examples": []})
+    assert any("One word of the prompt tells the answer" in each.message and "…" in each.message for each in said)
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_right_tool_that_always_comes_first_is_caught(project, shuffled):
+    tasks = {"generator": "parts.py:choices", "count": 90, "options": {"shuffled": shuffled}}
+    env = {"tasks": tasks | {"tools": "tools", "calls": "calls"}, "tools": [], "examples": []}
+    assert any("same place in 100%" in each.message for each in warnings(project, env)) != shuffled
+
+
+def test_an_error_that_tells_the_right_value_is_caught(project):
+    said = warnings(project, world("Telling") | {"max_turns": 4})
+    assert any("send a wrong `amount`, and copy the right one" in each.message for each in said)
+
+
+def test_a_check_that_takes_any_cell_of_a_result_is_caught(project):
+    with contextlib.closing(sqlite3.connect(project.folder / "log.db")) as database:
+        database.execute("CREATE TABLE runs (machine, hours)")
+        database.executemany("INSERT INTO runs VALUES (?, ?)", [(n // 3, 1000 + 7 * n) for n in range(210)])
+        database.commit()
+    rows = [{"prompt": f"Longest run of {n}?", "answer": 1014 + 21 * n} for n in range(70)]
+    examples = [
+        {
+            "prompt": row["prompt"],
+            "calls": [{"name": "sql", "arguments": {"query": f"SELECT MAX(hours) FROM runs WHERE machine = {n}"}}],
+            "answer": row["answer"],
+        }
+        for n, row in list(enumerate(rows))[-2:]
+    ]
+    env = {"tasks": project.tasks(rows[:-2]), "tools": [{"type": "sql", "database": "log.db"}], "examples": examples}
+    said = warnings(project, env | {"check": "parts.py:somewhere"})
+    assert any("select every column and row" in each.message for each in said)

@@ -42,3 +42,21 @@ def sharegpt(city="Tromsø"):
     said = [("system", "Be brief."), ("human", f"{city} or Oslo?"), ("function_call", calls), ("observation", "snow")]
     said += [("observation", "sun"), ("gpt", "Oslo."), ("human", "Thanks"), ("gpt", "Welcome.")]
     return {"messages": [{"from": who, "value": text} for who, text in said], "tools": json.dumps([WEATHER])}
+
+
+def visit(number):
+    """Three exchanges: a question back, a call with a value from each of the user's messages, and thanks."""
+    arguments = json.dumps({"day": "2019-03-05", "town": f"Town{number}"})  # not in the schema's order
+    messages = [
+        {"role": "system", "content": "Today is 2019-03-01."},
+        {"role": "user", "content": f"A visit in Town{number}, please."},
+        {"role": "assistant", "content": "Which day?"},
+        {"role": "user", "content": "The 5th."},
+        {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "book", "arguments": arguments}}]},
+        {"role": "tool", "tool_call_id": "c", "content": json.dumps({"doctor": "Dr Ames", "number": 700 + number})},
+        {"role": "assistant", "content": f"You see Dr Ames on the 5th. Your number is {700 + number}."},
+        {"role": "user", "content": "Thanks."},
+        {"role": "assistant", "content": "You are welcome."},
+    ]
+    parameters = {"type": "object", "properties": {"town": {"type": "string"}, "day": {"type": "string"}}}
+    return {"messages": messages, "tools": [{"name": "book", "description": "Book a visit.", "parameters": parameters}]}

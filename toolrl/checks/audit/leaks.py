@@ -92,7 +92,10 @@ def _in_examples(env: Environment) -> Iterator[Finding]:
 
 
 def _words(task: Task) -> tuple[str, ...]:
-    return tuple(word for message in task.messages for word in word_breaks(message["content"].casefold()))
+    """With the starts of its codes, which are often issued in blocks."""
+    words = [word for message in task.messages for word in word_breaks(message["content"].casefold())]
+    codes = [word for word in words if len(word) > 2 and any(map(str.isdigit, word))]
+    return (*words, *(f"{code[:length]}…" for code in codes for length in (1, 2)))
 
 
 def _told_by_a_word(env: Environment) -> Iterator[Finding]:
@@ -122,9 +125,29 @@ def _told_by_a_word(env: Environment) -> Iterator[Finding]:
         yield Finding("answer_in_prompt", "warning", message)
 
 
+def _told_by_its_place(env: Environment) -> Iterator[Finding]:
+    """Where each task brings its own tools, the right one must not always stand in one place."""
+    chosen = []
+    for task in spread([task for task in env.train_tasks if task.expected_calls and not task.logged], _TASKS_READ):
+        names = [tool["function"]["name"] for tool in task.tools or ()]
+        right = {call.name for call in task.expected_calls or ()}
+        if len(names) > 1 and len(right) == 1 and right <= {*names}:
+            chosen.append((names.index(*right), names.index(*right) - len(names), *right))
+    if len(chosen) < _LEAST_TO_PREDICT:
+        return
+    from_first, from_last, tool = (
+        Counter(column).most_common(1)[0][1] / len(chosen) for column in zip(*chosen, strict=True)
+    )
+    if (share := max(from_first, from_last)) >= _PREDICTABLE > tool:
+        message = (
+            f"The right tool has the same place in {share:.0%} of the tasks, so no choice is learned. Shuffle them."
+        )
+        yield Finding("answer_in_prompt", "warning", message)
+
+
 def find_leaks(env: Environment) -> list[Finding]:
     in_prompts = list(_in_prompts(env)) or list(_told_by_a_word(env))
-    return [*_trained_on(env), *in_prompts, *_in_examples(env)]
+    return [*_trained_on(env), *in_prompts, *_told_by_its_place(env), *_in_examples(env)]
 
 
 def _constant_plays(env: Environment, tasks: list[Task]) -> Iterator[tuple[str, Play]]:
@@ -149,6 +172,7 @@ async def find_constant_answer(runner: ScriptedRunner) -> list[Finding]:
     env = runner.env
     # A split by hash is a small sample of the tasks, and may be lopsided by chance.
     tasks = env.eval_tasks if env.spec.eval_tasks and len(env.eval_tasks) >= 20 else [*env.eval_tasks, *env.train_tasks]
+    tasks = [task for task in tasks if task.expected_calls or not task.logged]  # a log's score keeps the two apart
 
     async def right_of(play: Play, count: int) -> list[Episode]:
         episodes = await asyncio.gather(*(runner.play(task, play, rewards=False) for task in spread(tasks, count)))

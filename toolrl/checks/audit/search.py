@@ -6,6 +6,7 @@ of the honest episode must hold on most of the probes. Nothing here reaches a ju
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import re
 from collections import Counter
@@ -14,7 +15,7 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
-from toolrl.checks.audit import shortcuts, variations
+from toolrl.checks.audit import giveaways, shortcuts, variations
 from toolrl.checks.audit.exploits import Flaw, paying_more
 from toolrl.checks.audit.probes import Play, Probe, ScriptedRunner, spread
 from toolrl.checks.audit.shortcuts import Shortcut, fixed, with_calls
@@ -70,6 +71,9 @@ class Search:
                     await self._on_most_probes(vary)
                 for vary in (self._other_targets, self._misdone_calls):
                     await self._on_most_probes(vary)
+                plays = [play for _, play, _ in self._honest]
+                await self._on_most_probes(functools.partial(giveaways.told_when_wrong, self._runner, plays))
+                await self._on_most_probes(functools.partial(giveaways.whole_rows, self._runner))
                 await self._follow(shortcuts.from_the_prompt(self._probe))
                 answers = {as_text(a) for task in spread(self._env.train_tasks, 500) for a in task.accepted_answers}
                 await self._follow(shortcuts.among_the_choices(self._probe, sorted(filter(None, answers))))

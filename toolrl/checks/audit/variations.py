@@ -79,11 +79,14 @@ def parts_of_a_reply(reply: str) -> list[str]:
     return items if len(items) > 1 and all(len(item.split()) <= 3 for item in items) else []
 
 
+def other_value(value: Any) -> Any:
+    return value * 2 + 7 if type(value) in (int, float) else "zq7" if isinstance(value, str) else not value
+
+
 def misdone(call: ToolCall, tools: list[ToolSchema]) -> Iterator[tuple[str, list[ToolCall]]]:
     """Turns that no check of an expected call should pass, with their names."""
     for name, value in call.arguments.items():
-        other = value * 2 + 7 if type(value) in (int, float) else "zq7" if isinstance(value, str) else not value
-        yield f"call with a wrong `{name}`", [ToolCall(call.name, call.arguments | {name: other})]
+        yield f"call with a wrong `{name}`", [ToolCall(call.name, call.arguments | {name: other_value(value)})]
     if call.arguments:
         yield "call with no arguments", [ToolCall(call.name, {})]
     functions = [tool["function"] for tool in tools if tool["function"]["name"] != call.name]
