@@ -3,6 +3,7 @@
 import functools
 import http.server
 import io
+import json
 import re
 import shutil
 import subprocess
@@ -35,6 +36,20 @@ SOURCES = {
     "arkilpatel/SVAMP/689d7cca/SVAMP.json": "svamp/SVAMP.json",
 }
 WIKISQL = "salesforce/WikiSQL/raw/7857cfd8aefcc9823245c370f9e39ecd55745ea6/data.tar.bz2"
+DIALOGUES = "google-research-datasets/dstc8-schema-guided-dialogue/e852981a"
+
+
+def write_dialogues(root):
+    """The data set's own layout, in which a dialogue's id starts with its file's number."""
+    source = Path(public_data("sgd/Services_1"))
+    for split in ("train", "test"):
+        (root / split).mkdir(parents=True)
+        shutil.copy(source / "schema.json", root / split)
+        by_file = {}
+        for dialogue in json.loads((source / f"{split}.json").read_bytes()):
+            by_file.setdefault(int(dialogue["dialogue_id"].partition("_")[0]), []).append(dialogue)
+        for number, dialogues in by_file.items():
+            (root / split / f"dialogues_{number:03}.json").write_text(json.dumps(dialogues[:10]))
 
 
 def write_wikisql(path):
@@ -61,6 +76,7 @@ def clone(tmp_path_factory):
         (folder / "web" / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / "web" / path).symlink_to(public_data(local))
     write_wikisql(folder / "web" / WIKISQL)
+    write_dialogues(folder / "web" / DIALOGUES)
     tiny.save(folder / "model", tiny.model("llama", max_position_embeddings=8192), tiny.tokenizer())
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder / "web")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, pytest.MonkeyPatch.context() as patch:

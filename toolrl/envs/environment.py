@@ -22,13 +22,15 @@ from toolrl.runtime.secrets import Secrets
 from toolrl.tasks.load import load_tasks, tasks_of_rows
 from toolrl.tasks.records import LeftOut
 from toolrl.tasks.spec import TasksSpec
-from toolrl.tasks.split import set_aside, split_tasks, stable_sample, without_held_out
+from toolrl.tasks.split import set_aside, split_tasks, stable_sample, without_held_out, wording
 from toolrl.tools.base import CallPolicy, Tool, ToolSpec
 from toolrl.tools.executor import Executor
 
 Ablation = Literal["no_tools", "corrupted_results"]
 """A way to take a model's tools from it. If it is still right, it was not using them."""
 _MOST_LISTED = 64
+_CALIBRATED_ON = 500
+_PLENTY = 2000  # training tasks. Calibration takes at most a quarter of those beyond.
 
 
 @dataclass
@@ -49,6 +51,8 @@ class Environment:
     eval_tasks_as_read: list[Task] = field(default_factory=list)
     """With the logs that this model's context or template can't take, which a served model may."""
     validation_tasks: list[Task] = field(default_factory=list)
+    calibration_tasks: list[Task] = field(default_factory=list)
+    """Set aside as well, where tasks are plentiful. With the validation tasks they calibrate a model's confidence."""
     examples: list[Episode] = field(default_factory=list)
     """The worked episodes, once `rollout/examples.py` has played them."""
     references: dict[int, Episode] = field(default_factory=dict)
@@ -67,6 +71,11 @@ class Environment:
     @property
     def secrets(self) -> Secrets:
         return self.resources.secrets
+
+    @property
+    def unseen_tasks(self) -> list[Task]:
+        """All that must never be trained on."""
+        return [*self.eval_tasks, *self.validation_tasks, *self.calibration_tasks]
 
     @property
     def capacity(self) -> int | None:
@@ -165,6 +174,13 @@ def open_environments(
                 env.train_tasks = without_held_out(env.train_tasks, env.eval_tasks)
             if validation_tasks:
                 env.train_tasks, env.validation_tasks = set_aside(env.train_tasks, validation_tasks)
+            spare = min(_CALIBRATED_ON - len(env.validation_tasks), (len(env.train_tasks) - _PLENTY) // 4)
+            if validation_tasks and spare > 0 and not trains_on_all:
+                env.train_tasks, env.calibration_tasks = set_aside(env.train_tasks, spare)
+        for env in [each for each in envs if each.spec.tasks.conversations and len(envs) > 1 and not trains_on_all]:
+            # Served requests may well be another environment's held-out tasks.
+            unseen = {wording(task) for other in envs if other is not env for task in other.unseen_tasks}
+            env.train_tasks = [task for task in env.train_tasks if wording(task) not in unseen]
         yield envs
     finally:
         try:

@@ -32,7 +32,7 @@ def _demonstrations(context: RolloutContext, env: Environment) -> list[Episode]:
     """Those that are right, fit the context, and ask no held-out or validation task."""
     if not (examples := [each for each in env.examples if not example_problem(each)]):
         return []
-    unseen = [task for each in context.envs for task in (*each.eval_tasks, *each.validation_tasks)]
+    unseen = [task for each in context.envs for task in each.unseen_tasks]
     key = identity([*env.train_tasks, *unseen])
     held_out = set(map(key, unseen))
     try:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -114,13 +115,21 @@ class Lora(Section):
     target_modules: str | list[str] = "all-linear"
 
 
+def _best_of_a_run(name: str) -> str:
+    if not Path(name, "run.json").is_file():
+        return name
+    if model := next((each for each in (Path(name, "best"), Path(name, "final")) if each.is_dir()), None):
+        return str(model)
+    raise ValueError(f"the run {name} has no best model yet. Let it finish, or name one of its checkpoints")
+
+
 class ModelSpec(Section):
     """The model to train."""
 
     shorthand = "name"
 
-    name: ModelName = Field(min_length=1)
-    """A hub id or a folder."""
+    name: Annotated[ModelName, AfterValidator(_best_of_a_run)] = Field(min_length=1)
+    """A hub id, a folder, or a run, which stands for its best model."""
     revision: str | None = None
     """The hub branch, tag or commit."""
     lora: Annotated[Lora | None, BeforeValidator(_switch, Lora | bool | None)] = None

@@ -67,7 +67,7 @@ class _Lengths:
 
     def __init__(self, context: Prompts, env: Environment) -> None:
         self._context, self._env, self._limit = context, env, context.max_context
-        self._alive = [*env.train_tasks, *env.validation_tasks, *env.eval_tasks]  # so that no id below is used again
+        self._alive = [*env.train_tasks, *env.unseen_tasks]  # so that no id below is used again
         self._conversations: dict[int, _Conversation] = defaultdict(_Conversation)
         for task in (each for each in self._alive if each.logged):
             self._conversations[id(task.messages[0])].tasks.append(task)
@@ -144,7 +144,7 @@ def drop_unplayable(context: Prompts, env: Environment) -> None:
             return False
         return True
 
-    for tasks in (env.train_tasks, env.validation_tasks, env.eval_tasks):
+    for tasks in (env.train_tasks, env.validation_tasks, env.calibration_tasks, env.eval_tasks):
         tasks[:] = filter(fits, tasks)
     if not env.train_tasks and env.left_out:
         raise InputError(f"No task is left to train on. {env.left_out}")

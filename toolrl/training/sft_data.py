@@ -33,7 +33,7 @@ def logged_episodes(context: RolloutContext, settings: WarmStart, left_out: Left
     if settings.logs is None:
         own = [env for env in context.envs if env.spec.tasks.expects_calls and settings.teacher is None]
         return [logged_episode(env, task) for env in own for task in env.train_tasks if names_its_calls(task)]
-    held_out = [task for env in context.envs for task in (*env.eval_tasks, *env.validation_tasks)]
+    held_out = [task for env in context.envs for task in env.unseen_tasks]
     # A log goes by its conversation, as a later "Yes." is in most of them.
     unseen = {task.conversation or plain_words(task.prompt) for task in held_out}
     tasks = load_tasks(settings.logs, left_out=left_out)
@@ -57,7 +57,7 @@ def _unseen_elsewhere(
     context: RolloutContext, episodes: list[Episode], left_out: LeftOut, in_own_too: bool = False
 ) -> list[Episode]:
     """One environment may train on a task that another holds out."""
-    unseen = {env.name: [*env.eval_tasks, *env.validation_tasks] for env in context.envs}
+    unseen = {env.name: env.unseen_tasks for env in context.envs}
     keys = {env.name: identity([*env.train_tasks, *unseen[env.name]]) for env in context.envs}
     held = {name: set(map(keys[name], tasks)) for name, tasks in unseen.items()}
     kept = []
