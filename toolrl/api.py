@@ -7,6 +7,8 @@ from pathlib import Path
 from toolrl.algorithms.advantages import assign_advantages
 from toolrl.checks.dry_run import DryRun, check_recipe
 from toolrl.episode import Episode, Group
+from toolrl.errors import InputError
+from toolrl.evaluation.calibrate import stored_calibration
 from toolrl.evaluation.compare import Comparison, TrainResult, compare_results
 from toolrl.evaluation.diagnosis import diagnose
 from toolrl.evaluation.evaluate import Evaluation
@@ -54,11 +56,17 @@ def evaluate(
     observer: Observer = _SILENT,
     reliance: bool = False,
     trust: bool = False,
+    precision: float | None = None,
 ) -> Evaluation:
-    """Measure a run, a checkpoint, a model folder, a hub id or a served model on the held-out tasks."""
+    """Measure a run, a checkpoint, a model folder, a hub id or a served model on the held-out tasks.
+
+    With a `precision`, a run's confidence is calibrated if need be, and `trade` says what it would keep.
+    """
     subject = Subject.find(checkpoint, observer)
+    if precision is not None and recipe is not None and not stored_calibration(subject.weights or ""):
+        raise InputError("A confidence is calibrated on the run's own recipe. Use --precision once without --recipe.")
     return subject.saved or measure(
-        subject, choose_recipe(subject.recipe, recipe, overrides, trust), observer, reliance, overrides
+        subject, choose_recipe(subject.recipe, recipe, overrides, trust), observer, reliance, overrides, precision
     )
 
 
@@ -79,7 +87,7 @@ def compare(
         observer.warn(f"The two were trained in different environments. Both are measured on that of {checkpoint}.")
     chosen = functools.cache(lambda: choose_recipe(own[0] if own else None, recipe, overrides, trust))
     found = compare_results(
-        *(each.saved or measure(each, chosen(), observer, reliance, overrides) for each in subjects)
+        *(each.saved or measure(each, chosen(), observer, reliance, overrides, timed=True) for each in subjects)
     )
     if found.unlike:
         observer.warn(f"The two differ in their {' and '.join(found.unlike)} too, which may explain a difference.")

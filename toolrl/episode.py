@@ -175,6 +175,8 @@ class ChatRequest:
     """The tools whose arguments must fit their schemas."""
     truncates: bool = False
     """Its oldest messages may be dropped, if they don't fit the context."""
+    top_logprobs: int | None = None
+    """How many alternatives it wants for each token. None if it wants no log-probabilities."""
     follows: int | None = field(default=None, compare=False)
     """The episode's turn that it goes on from, with nothing rewritten. None starts a new training row."""
     added: list[Message] = field(default_factory=list, compare=False)

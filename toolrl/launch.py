@@ -14,7 +14,7 @@ from toolrl.episode import ToolSchema
 from toolrl.errors import InputError
 from toolrl.evaluation.compare import TrainResult
 from toolrl.evaluation.evaluate import Evaluation
-from toolrl.evaluation.subjects import files_digest, tasks_digest
+from toolrl.evaluation.hashes import files_digest, tasks_digest
 from toolrl.findings import Finding
 from toolrl.modeling.source import weight_files
 from toolrl.recipe.load import RECIPE_FILE, migration_notes

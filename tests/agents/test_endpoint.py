@@ -13,13 +13,15 @@ from typing import Literal
 import httpx
 import openai
 import pytest
+import torch
 from pydantic import BaseModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import toolrl
 from tests.support import tiny
 from toolrl.chat.format import ChatFormat
 from toolrl.engines.local.engine import LocalEngine
-from toolrl.serving import serve_model
+from toolrl.serving.server import serve_model
 
 FUNCTION = tiny.CALCULATOR["function"]
 FLAT = {"type": "function", **FUNCTION}
@@ -153,7 +155,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
     ("path", "body", "status", "param"),
     [
         *(("chat/completions", {key: value}, 400, key) for key, value in [
-            ("n", 2), ("logprobs", True), ("frequency_penalty", 1), ("made_up", 1), ("temperature", "hot"),
+            ("n", 2), ("top_logprobs", 2), ("frequency_penalty", 1), ("made_up", 1), ("temperature", "hot"),
             ("max_tokens", 0), ("tool_choice", "required"), ("tool_choice", PICK), ("tools", [{"type": "web_search"}]),
             ("messages", []), ("messages", IMAGE), ("messages", [{"role": "tool", "content": "4"}]),
             ("messages", [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]),
@@ -298,3 +300,29 @@ def test_a_request_in_flight_at_the_end_gets_an_error_that_it_can_read(plain_mod
             reply = pool.submit(post, client_of(url), messages=ASKED)
             assert begun.wait(30)
         assert (reply.result().status_code, reply.result().json()["error"]["code"]) == (503, "server_shutdown")
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_log_probabilities_are_the_models_own_at_any_temperature(random, plain_model, streamed):
+    keys = {"messages": ASKED, "max_tokens": 12, "temperature": 1.5, "seed": 3}
+    if streamed:
+        chunks = random.chat.completions.create(model="m", logprobs=True, top_logprobs=3, stream=True, **keys)
+        (found,) = [chunk.choices[0].logprobs for chunk in chunks if chunk.choices[0].logprobs]
+    else:
+        found = chat(random, False, logprobs=True, top_logprobs=3, **keys).choices[0].logprobs
+    spelled = b"".join(bytes(each.bytes) for each in found.content).decode(errors="replace")
+    assert spelled.strip() == chat(random, False, **keys).choices[0].message.content
+    template = ChatFormat(AutoTokenizer.from_pretrained(plain_model))
+    prompt = torch.tensor([template.encode(template.render(ASKED, []))])
+    plain = AutoModelForCausalLM.from_pretrained(plain_model)(prompt).logits[0, -1].log_softmax(-1).detach()
+    first = found.content[0]
+    assert [each.logprob for each in first.top_logprobs] == pytest.approx(plain.topk(3).values.tolist(), abs=1e-4)
+    assert float((plain - first.logprob).abs().min()) < 1e-4
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_responses_gives_log_probabilities_if_they_are_included(random, streamed):
+    keys = {"input": "Hi", "max_output_tokens": 5, "include": ["message.output_text.logprobs"], "top_logprobs": 2}
+    response = list(random.responses.create(model="m", stream=True, **keys))[-1].response if streamed else None
+    response = response or random.responses.create(model="m", **keys)
+    assert [len(each.top_logprobs) for each in response.output[0].content[0].logprobs] == [2] * 5

@@ -9,7 +9,7 @@ import toolrl
 from tests.support import tiny
 from tests.support.agents import with_agent
 from tests.support.recipes import Listener, call
-from toolrl.serving import serve_model
+from toolrl.serving.server import serve_model
 
 CALLS = [{"name": "calculator", "arguments": {"expression": "2+2"}}]
 EXAMPLES = {"examples": [{"prompt": "Question 77", "calls": CALLS, "answer": "4"}]}

@@ -49,7 +49,7 @@ def write_dialogues(root):
         for dialogue in json.loads((source / f"{split}.json").read_bytes()):
             by_file.setdefault(int(dialogue["dialogue_id"].partition("_")[0]), []).append(dialogue)
         for number, dialogues in by_file.items():
-            (root / split / f"dialogues_{number:03}.json").write_text(json.dumps(dialogues[:10]))
+            (root / split / f"dialogues_{number:03}.json").write_text(json.dumps(dialogues))
 
 
 def write_wikisql(path):
@@ -99,7 +99,10 @@ def small(clone, name):
     changes += ["generation.max_new_tokens=8", "generation.max_thinking_tokens=null", "generation.max_context=8192"]
     changes += ["train.steps=2", "train.tasks_per_step=2", "train.group_size=2", "train.audit=false"]
     changes += ["train.max_staleness=0", "eval={tasks: 2, validation_tasks: 2}"]
-    changes += ["train.minutes=1", "warm_start.share=0.03"] if recipe.warm_start else ["train.minutes=null"]
+    changes += ["train.minutes=null"]
+    if recipe.warm_start:  # one pass over a few tasks
+        changes += ["env.tasks.limit=24", "warm_start.epochs=1", "warm_start.share=null"]
+        changes += ["warm_start.logs.limit=3"] * bool(recipe.warm_start.logs)
     return toolrl.load_recipe(clone / name, changes)
 
 

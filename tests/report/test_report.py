@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import toolrl
+from tests.support.logs import visit
 from tests.support.recipes import Listener
 from toolrl.report.page import write_report
 
@@ -73,3 +74,20 @@ def test_of_100000_episodes_only_a_page_is_laid_out_and_any_can_be_found(project
 def test_it_overwrites_no_other_file(project):
     with pytest.raises(toolrl.InputError, match="not a report"):
         write_report([project.folder], project.folder / "tasks.jsonl", Listener())
+
+
+def test_a_run_on_logs_opens_on_the_trained_model_with_whole_conversations_and_a_loss_curve(project):
+    tasks = project.tasks([visit(n) for n in range(30)], "logs.jsonl") | {"conversations": "messages"}
+    project.base["env"] = {"tasks": tasks, "holdout": 0.2}
+    sections = {"warm_start": {"epochs": 1}, "train": {"steps": 0, "audit": False}, "generation": {"max_new_tokens": 4}}
+    write_report([project.train(**sections).run], project.folder / "report.html", Listener())
+    with opened(project.folder / "report.html") as page:
+        expect(page.locator(".warm canvas")).to_have_count(1)
+        expect(page.locator(".big")).to_contain_text("score")
+        expect(page.locator("table")).to_contain_text("Calls match")
+        expect(page.locator("table")).to_contain_text("Replies' score")
+        first = page.locator(".list .episode[open]")
+        expect(first).to_contain_text("held-out after the warm start")
+        for earlier in ("A visit in Town", "Which day?", "book(", "Dr Ames", "Thanks."):
+            expect(first).to_contain_text(earlier)
+        expect(page.locator("main")).not_to_contain_text("No step has finished")

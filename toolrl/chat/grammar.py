@@ -32,6 +32,14 @@ def _tokenizer(chat: ChatFormat) -> Any:
     return llguidance.hf.from_tokenizer(chat.tokenizer, eos_token=sorted(chat.stop_ids))
 
 
+def token_bytes(chat: ChatFormat, token: int) -> bytes:
+    """A token may hold only a part of a character."""
+    tokenizer = _tokenizer(chat)
+    if token >= tokenizer.vocab_size or tokenizer.is_special_token(token):
+        return chat.decode([token]).encode()
+    return tokenizer.decode_bytes([token])
+
+
 def _literal(chat: ChatFormat, text: str) -> str:
     """llguidance takes a control token only by its id."""
     tokenizer, parts = _tokenizer(chat), []

@@ -9,7 +9,17 @@ from typing import Annotated
 import typer
 from rich.console import Group
 
-from toolrl.cli.options import AsJson, KeyVariable, Overrides, RecipeOption, ServedModel, Trust, Verbose, json_output
+from toolrl.cli.options import (
+    AsJson,
+    KeyVariable,
+    Overrides,
+    Precision,
+    RecipeOption,
+    ServedModel,
+    Trust,
+    Verbose,
+    json_output,
+)
 from toolrl.display.text import labelled, make_console
 from toolrl.errors import InputError, WorkError
 
@@ -41,6 +51,7 @@ def evaluate(
     samples: Annotated[int | None, typer.Option(min=1, help="Episodes for each task, for pass@k and pass^k.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0, help="The default is the recipe's, else greedy.")] = None,
     reliance: Annotated[bool, typer.Option("--reliance", help="Also with no tools, and with wrong results.")] = False,
+    precision: Precision = None,
     minimums: Annotated[list[str] | None, typer.Option("--min", metavar="METRIC=X", help="Exit 1 below this.")] = None,
     maximums: Annotated[list[str] | None, typer.Option("--max", metavar="METRIC=X", help="Exit 1 above this.")] = None,
     model: ServedModel = None,
@@ -70,6 +81,8 @@ def evaluate(
     if not is_url(checkpoint) or against == checkpoint:  # one server's key must never go to another
         against_model, against_api_key_env = against_model or model, against_api_key_env or api_key_env
     bounds, console = read_bounds(minimums or (), maximums or ()), make_console(stderr=as_json)
+    if precision is not None and against is not None:
+        raise InputError("--precision measures one model, so it doesn't go with --against.")
     if episodes:
         _check_episodes_file(episodes, checkpoint)
     sampling = {"eval.samples": samples, "eval.temperature": temperature}
@@ -78,7 +91,13 @@ def evaluate(
         with show_progress(console) as observer:
             if against is None:
                 result = api.evaluate(
-                    first, recipe, overrides=changes, observer=observer, reliance=reliance, trust=trust
+                    first,
+                    recipe,
+                    overrides=changes,
+                    observer=observer,
+                    reliance=reliance,
+                    trust=trust,
+                    precision=precision,
                 )
                 record, view, metrics = result.to_json(), evaluation_view(result), result.metrics
             else:

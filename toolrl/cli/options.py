@@ -61,3 +61,8 @@ def json_output(wanted: bool) -> Iterator[Callable[[Any], None]]:
     promised = sys.stdout
     with contextlib.redirect_stdout(sys.stderr if wanted else promised):
         yield lambda value: print(json.dumps(value, default=str), file=promised, flush=True) if wanted else None
+
+
+Precision = Annotated[
+    float | None, typer.Option(min=0.01, max=1, metavar="P", help="The share right, of what the model keeps.")
+]

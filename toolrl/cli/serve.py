@@ -17,6 +17,7 @@ from toolrl.cli.options import (
     AsJson,
     CheckpointArgument,
     Overrides,
+    Precision,
     RecipeOption,
     Trust,
     complete_recipe,
@@ -59,18 +60,30 @@ def export(
         console.print(labelled(_HOW[server], f"\n{command}"), soft_wrap=True)
 
 
+_FALLBACK_KEY = "TOOLRL_FALLBACK_API_KEY"
+_FALLBACK_HELP = "An OpenAI-compatible server, for what the model is not sure of."
 _RECIPE = typer.Argument(help=RECIPE_HELP, autocompletion=complete_recipe, show_default=False)
 
 
-def _serve_model(model: str, host: str, port: int, key: str, overrides: list[str], trust: bool) -> None:
+def _fallback_key(url: str, variable: str | None) -> str:
+    """OpenAI's own key goes to OpenAI alone."""
+    from toolrl.runtime.secrets import Secrets
+
+    if variable:
+        return Secrets().fill(f"${{{variable}}}").strip()
+    is_openai = url.startswith("https://api.openai.com/")
+    return (os.environ.get(_FALLBACK_KEY) or os.environ.get("OPENAI_API_KEY", "") * is_openai).strip()
+
+
+def _serve_model(model: str, host: str, port: int, key: str, overrides: list[str], trust: bool, **more: Any) -> None:
     from toolrl.display.progress import show_progress
     from toolrl.endpoint.exchange import URL_VARIABLES
-    from toolrl.serving import serve_model
+    from toolrl.serving.server import serve_model
 
     console, stop = make_console(stderr=True), threading.Event()
     with contextlib.ExitStack() as stack:
         with show_progress(console) as observer:
-            url = stack.enter_context(serve_model(model, host, port, key, overrides, trust, observer))
+            url = stack.enter_context(serve_model(model, host, port, key, overrides, trust, observer, **more))
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
         variables = " ".join(f"{name}={url}" for name in URL_VARIABLES) + f" OPENAI_API_KEY={'...' if key else 'none'}"
@@ -84,6 +97,16 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="With --model, 0 takes a free one.")] = 8000,
     api_key_env: Annotated[str | None, typer.Option(help="The variable with a key, if not the recipe's.")] = None,
+    fallback: Annotated[str | None, typer.Option(metavar="URL", help=_FALLBACK_HELP)] = None,
+    fallback_model: Annotated[str | None, typer.Option(help="Its model. The default is the client's.")] = None,
+    fallback_key_env: Annotated[
+        str | None, typer.Option(help=f"The variable with its key, if not {_FALLBACK_KEY}.")
+    ] = None,
+    fallback_timeout: Annotated[
+        float | None, typer.Option(min=0.01, help="Seconds that it may be silent, or 60.")
+    ] = None,
+    precision: Precision = None,
+    log: Annotated[Path | None, typer.Option(help="Append the exchanges to this file, as logs for `init`.")] = None,
     show: Annotated[bool, typer.Option("--print", help="Print the command instead of running it.")] = False,
     trust: Trust = False,
     overrides: Overrides = None,
@@ -91,9 +114,20 @@ def serve(
     """Serve a trained model with --model. With a recipe, start a vLLM server for training to sample from."""
     from toolrl.runtime.secrets import Secrets
 
+    stated: dict[str, Any] = {"model": fallback_model, "precision": precision, "timeout": fallback_timeout}
+    stated = {name: value for name, value in stated.items() if value is not None}
+    if (stated or fallback_key_env) and fallback is None:
+        raise InputError("--precision and the other options of a fallback need --fallback URL.")
+    if (fallback is not None or log) and model is None:
+        raise InputError("--fallback and --log go with --model RUN.")
     if model is not None and recipe is None and not show:
+        from toolrl.serving.server import FallbackSettings
+
         key = Secrets().fill(f"${{{api_key_env}}}") if api_key_env else ""
-        return _serve_model(model, host, port, key, overrides or [], trust)
+        other = None
+        if fallback is not None:
+            other = FallbackSettings(fallback, key=_fallback_key(fallback, fallback_key_env), **stated)
+        return _serve_model(model, host, port, key, overrides or [], trust, fallback=other, log=log)
     if recipe is None or model is not None:
         raise InputError("Give either --model CHECKPOINT, or a recipe, which alone takes --print.")
     from toolrl.engines.vllm.flags import SERVER_VARIABLES, server_command, server_placement

@@ -8,12 +8,24 @@ from typing import Annotated, Any
 
 import typer
 
-from toolrl.cli.options import AsJson, json_output
+from toolrl.cli.options import AsJson, Trust, json_output
 from toolrl.display.text import labelled, make_console, safe
 from toolrl.errors import InputError, WorkError
 from toolrl.recipe.shipped import shipped_recipes
 
 _TOOL_HELP = "A built-in tool, file.py:function, or file.py for all of its functions."
+
+
+def _going_on_from(run: Path, logs: Path | None, tasks: Path | None, folder: Path, trust: bool) -> str:
+    from toolrl.display.progress import PlainProgress
+    from toolrl.evaluation.subjects import choose_recipe
+    from toolrl.recipe.starter_from import from_run
+    from toolrl.runs.names import find_checkpoint
+
+    found = find_checkpoint(run, PlainProgress(make_console()))
+    if found.recipe is None:
+        raise InputError(f"--from: {run} is not a run, so it has no recipe to go on with.")
+    return from_run(choose_recipe(found.recipe, None, (), trust), found.model, logs, tasks, folder)
 
 
 def init(
@@ -27,11 +39,13 @@ def init(
     calls: Annotated[str | None, typer.Option(help="Its column of expected calls, for function calling.")] = None,
     reference: Annotated[str | None, typer.Option(help="Its column of calls that lead to the answer.")] = None,
     logs: Annotated[Path | None, typer.Option(help="Logged conversations to learn from, with their tools.")] = None,
+    run: Annotated[Path | None, typer.Option("--from", help="A run to go on from, with --logs or --tasks.")] = None,
     tool: Annotated[list[str] | None, typer.Option(help=_TOOL_HELP)] = None,
     mcp: Annotated[list[str] | None, typer.Option(help="An MCP server's command or URL.")] = None,
     openapi: Annotated[str | None, typer.Option(help="An OpenAPI file, or its URL.")] = None,
     database: Annotated[Path | None, typer.Option(help="A SQLite file to query, and to ask about.")] = None,
     agent: Annotated[str | None, typer.Option(help="Your agent: file.py:function, or its command.")] = None,
+    trust: Trust = False,
 ) -> None:
     """Write a commented, working recipe: from a template, from logs, or from your tasks and tools."""
     from toolrl.recipe.starter import WRITTEN_LATER, Ingredients, from_ingredients, from_template, write_files
@@ -51,7 +65,11 @@ def init(
     has_ingredients = any((tasks, prompt, answer, tool, mcp, database, calls, reference, agent, openapi))
     if logs and (has_ingredients or template):
         raise InputError("Logs bring their own tasks and tools, so --logs takes no other source.")
-    if logs:
+    if run and any((template, prompt, answer, tool, mcp, database, calls, reference, agent, openapi)):
+        raise InputError("--from takes its tools and columns from the run. Give it only --logs or --tasks.")
+    if run:
+        files = {path: _going_on_from(run, logs, tasks, path.parent, trust)}
+    elif logs:
         files = {path: from_logs(logs, path.parent)}
     elif not has_ingredients:
         files = from_template(template or "quickstart", path)

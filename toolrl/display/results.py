@@ -19,7 +19,10 @@ from toolrl.synthesis.task_file import Written
 from toolrl.weights.export.llama_cpp import Parity
 from toolrl.weights.merge.method import Merge
 
-_FLIPS_SHOWN, _FAILURES_SHOWN, _FAILURES_EXPLAINED = 5, 8, 3
+_FLIPS_SHOWN = 5
+_FAILURES_SHOWN = 8
+_FAILURES_EXPLAINED = 3
+_BAR = 40  # characters
 
 
 def estimate_cells(estimate: Estimate | None, is_share: bool = True, style: str = "") -> list[Text]:
@@ -72,9 +75,27 @@ def failures_view(result: Evaluation) -> Iterator[RenderableType]:
         yield from (one_line(f"  {name:8}  {text}", "dim") for name, text in example.items() if text)
 
 
+def trade_view(trade: dict[str, Any]) -> Iterator[RenderableType]:
+    """A bar for each tenth that is handed over, if that changes anything."""
+    if len({*trade.get("accuracy", ())}) > 1:
+        table = Table("Handed over", "Right, of the rest", "", box=box.SIMPLE_HEAD, pad_edge=False)
+        for share, accuracy in list(zip(trade["handed_over"], trade["accuracy"], strict=True))[::2]:
+            table.add_row(f"{share:.0%}", f"{accuracy:.1%}", Text("█" * round(_BAR * accuracy), "green"))
+        yield table
+    if point := trade.get("threshold"):
+        kept, right = ("{mean:.1%} ({low:.1%} to {high:.1%})".format(**point[name]) for name in ("kept", "right"))
+        promise = f"It promised {point['promised']:.1%}."
+        yield labelled(
+            f"At a precision of {point['precision']:g}", f"it keeps {kept}, and {right} of those are right. {promise}"
+        )
+    if "note" in trade:
+        yield labelled("Confidence", trade["note"])
+
+
 def evaluation_view(result: Evaluation) -> Iterator[RenderableType]:
     yield from evaluation_tables({"Mean": result})
     yield from failures_view(result)
+    yield from trade_view(result.trade)
     yield labelled("Episodes ended", ", ".join(f"{reason} {count}" for reason, count in result.stop_reasons.items()))
     if result.provenance:
         yield labelled("Measured with", ", ".join(f"{k} {v}" for k, v in result.provenance.items() if v), "dim")
@@ -84,6 +105,10 @@ def comparison_view(found: Comparison, name: str, against: str) -> Iterator[Rend
     yield labelled("A", name)
     yield labelled("B", against)
     yield from evaluation_tables({"A": found.result, "B": found.against})
+    for side, result in (("A", found.result), ("B", found.against)):
+        if result.latency is not None:
+            tokens = f", and writes {result.metrics['tokens'].mean:.0f} tokens" if "tokens" in result.metrics else ""
+            yield labelled(f"An episode of {side}", f"takes {result.latency:.2f} s alone{tokens}")
     gap = found.difference
     verdict = "A is better" if gap.low > 0 else "B is better" if gap.high < 0 else "That could be chance"
     yield labelled(

@@ -5,7 +5,8 @@ import contextlib
 import functools
 import json
 import socket
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import uvicorn
@@ -16,58 +17,119 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from toolrl.endpoint.chat_completions import ChatCompletion
-from toolrl.endpoint.exchange import ApiError, Backend, Exchange, Reply
+from toolrl.endpoint.exchange import ANSWERED_BY, CONFIDENCE, Answered, ApiError, Backend, Exchange, Reply
+from toolrl.endpoint.fallback import Fallback, end
+from toolrl.endpoint.parameters import unsupported
 from toolrl.endpoint.responses import Response
 from toolrl.errors import InputError
 
 LARGEST_REQUEST = 4 * 2**20
 Api = ChatCompletion | Response
+OnAnswer = Callable[[Answered], None]
 
 
-def _json(body: Any, status: int = 200) -> HttpResponse:
+def _json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> HttpResponse:
     """In ASCII, as text that is echoed may hold half a surrogate pair."""
-    return HttpResponse(json.dumps(body), status, media_type="application/json")
+    return HttpResponse(json.dumps(body), status, headers, "application/json")
 
 
-def _refusal(error: ApiError) -> HttpResponse:
-    return _json({"error": error.to_json()}, error.status)
+def _refusal(error: ApiError, headers: dict[str, str] | None = None) -> HttpResponse:
+    return _json({"error": error.to_json()}, error.status, headers)
+
+
+async def _while_connected(receive: Receive, work: Awaitable[None], is_done: Callable[[], bool] = bool) -> None:
+    """The body has been read, so all that can still be received is that the client has gone."""
+    gone = asyncio.ensure_future(receive())
+    writing = asyncio.ensure_future(work)
+    try:
+        await asyncio.wait((gone, writing), return_when=asyncio.FIRST_COMPLETED)
+        if is_done() or writing.done():
+            await writing
+    finally:
+        gone.cancel()
+        writing.cancel()
+
+
+@dataclass
+class _HandOver(HttpResponse):
+    """Lets the fallback answer. `api` is None for a request that toolrl can't read."""
+
+    fallback: Fallback
+    kind: type[Api]
+    sent: bytes
+    stored: dict[str, Any]
+    on_answer: OnAnswer
+    api: Api | None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await _while_connected(receive, self.write(scope, receive, send))
+
+    async def write(self, scope: Scope, receive: Receive, send: Send) -> None:
+        changes = self.kind.for_fallback(json.loads(self.sent), self.stored)
+        try:
+            parts = await self.fallback.relay(self.kind, self.sent, changes, send)
+        except ApiError as error:
+            self.on_answer(Answered("fallback"))
+            return await _refusal(error, {ANSWERED_BY: "fallback"})(scope, receive, send)
+        answered = Answered("fallback")
+        # An answer in an odd shape is still the client's, though it can't be logged.
+        with contextlib.suppress(ApiError, LookupError, TypeError, AttributeError):
+            if self.api and parts:
+                answered = Answered("fallback", self.api.request, *self.api.read_answer(parts))
+        self.on_answer(answered)
+        await end(send)
 
 
 class _Answer(HttpResponse):
     """Writes an exchange's events as they come, and tells it whether they all arrived."""
 
-    def __init__(self, api: Api, exchange: Exchange, linger: float) -> None:
-        self._api, self._exchange, self._linger, self._is_whole = api, exchange, linger, False
+    def __init__(
+        self, api: Api, exchange: Exchange, linger: float, on_answer: OnAnswer | None, otherwise: _HandOver | None
+    ) -> None:
+        self._api = api
+        self._exchange = exchange
+        self._linger = linger
+        self._on_answer = on_answer
+        self._otherwise = otherwise
+        self._is_whole = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The body has been read, so all that can still be received is that the client has gone.
-        gone, writing = asyncio.ensure_future(receive()), asyncio.ensure_future(self._write(scope, receive, send))
         try:
-            await asyncio.wait((gone, writing), return_when=asyncio.FIRST_COMPLETED)
-            if self._is_whole or writing.done():
-                await writing
+            await _while_connected(receive, self._write(scope, receive, send), lambda: self._is_whole)
         finally:
-            gone.cancel()
-            writing.cancel()
             self._exchange.received.set_result(self._is_whole)
+
+    def _headers_for(self, event: str | Reply) -> dict[str, str]:
+        confidence = event.confidence if isinstance(event, Reply) else None
+        by_model = {ANSWERED_BY: "model"} if self._on_answer else {}
+        return by_model | ({} if confidence is None else {CONFIDENCE: f"{confidence:.4f}"})
+
+    def _complete(self, reply: Reply) -> None:
+        self._is_whole = True
+        if self._on_answer:
+            turn = reply.turn
+            self._on_answer(Answered("model", self._api.request, turn.to_message(), turn.cut_off, reply.confidence))
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         api, events = self._api, self._exchange.events
         event = await events.get()
         while isinstance(event, str) and not api.is_streamed:
             event = await events.get()
+        if isinstance(event, ApiError) and self._otherwise and event.code != "server_shutdown":
+            return await self._otherwise.write(scope, receive, send)
         if isinstance(event, ApiError):
             return await _refusal(event)(scope, receive, send)
         if isinstance(event, Reply) and not api.is_streamed:
-            self._is_whole = True
-            return await _json(api.whole(event))(scope, receive, send)
+            self._complete(event)
+            return await _json(api.whole(event), headers=self._headers_for(event))(scope, receive, send)
 
         async def write(found: Iterable[dict[str, Any]], last: bool = False) -> None:
             text = "".join(map(api.frame, found)) + api.last_frame * last
             await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
 
-        headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        headers = {"content-type": "text/event-stream", "cache-control": "no-cache"} | self._headers_for(event)
+        pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": pairs})
         await write(api.begin())
         while isinstance(event, str):
             await write(api.say(event))
@@ -76,11 +138,11 @@ class _Answer(HttpResponse):
             return await write(api.fail(event), last=True)
         await write(api.rest(event))
         await asyncio.sleep(self._linger)
-        self._is_whole = True
+        self._complete(event)
         await write(api.end(event), last=True)
 
 
-async def _body(request: Request) -> Any:
+async def _body(request: Request) -> tuple[bytes, dict[str, Any]]:
     """What is past the limit is read and thrown away, or the client would see a broken pipe and no reason."""
     body, size = bytearray(), 0
     async for chunk in request.stream():
@@ -89,32 +151,53 @@ async def _body(request: Request) -> Any:
     if size > LARGEST_REQUEST:
         raise ApiError(f"The request is over {LARGEST_REQUEST:,} bytes.", code="request_too_large", status=413)
     try:
-        return json.loads(body)
+        value = json.loads(body)
     except ValueError as error:
         raise ApiError(f"The body is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ApiError("The body must be a JSON object.")
+    return bytes(body), value
 
 
-def make_app(backend_for: Callable[[str], Backend], model: str) -> Starlette:
-    """`backend_for` takes a request's key, and raises if that is not accepted."""
+def make_app(
+    backend_for: Callable[[str], Backend],
+    model: str,
+    on_answer: OnAnswer | None = None,
+    fallback: Fallback | None = None,
+) -> Starlette:
+    """`backend_for` takes a request's key, and raises if that is not accepted.
+
+    The `fallback` gets every request that the backend refuses or can't read.
+    """
 
     def backend_of(request: Request) -> Backend:
         return backend_for(request.headers.get("authorization", "").partition(" ")[2].strip())
 
     async def answer(kind: type[Api], request: Request) -> HttpResponse:
         backend = backend_of(request)
+        hand_over = None
         try:
             try:
-                api = kind(await _body(request), backend.stored)
+                sent, body = await _body(request)
+                if fallback and on_answer:
+                    hand_over = _HandOver(fallback, kind, sent, backend.stored, on_answer, None)
+                api = kind(body, backend.stored)
             except RecursionError:
                 raise ApiError("The request is nested too deeply.") from None
+            if api.request.top_logprobs is not None and backend.why_no_logprobs:
+                raise unsupported(api.logprobs_parameter, backend.why_no_logprobs)
         except ApiError as error:
+            if hand_over:
+                return hand_over
             backend.refused(error)
             raise
         except ClientDisconnect:
             return HttpResponse(status_code=400)
         exchange = Exchange(api.request, request.headers.get("x-stainless-retry-count", "0") != "0")
         backend.submit(exchange)
-        return _Answer(api, exchange, backend.linger)
+        if hand_over:
+            hand_over.api = api
+        return _Answer(api, exchange, backend.linger, on_answer, hand_over)
 
     async def models(request: Request) -> HttpResponse:
         backend_of(request)

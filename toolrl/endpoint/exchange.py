@@ -4,12 +4,14 @@ import asyncio
 import base64
 import hashlib
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
-from toolrl.episode import ChatRequest, Turn
+from toolrl.episode import ChatRequest, Message, Turn
 
 URL_VARIABLES = ("OPENAI_BASE_URL", "OPENAI_API_BASE")
 """Where agents look for the endpoint. LlamaIndex and LiteLLM read the second."""
+ANSWERED_BY = "x-toolrl-answered-by"
+CONFIDENCE = "x-toolrl-confidence"
 
 
 class ApiError(Exception):
@@ -32,9 +34,23 @@ class Reply:
     name: str
     """What its calls' ids are made from. Some agents quote those, so a seeded run must give the same ones."""
     cached_tokens: int = 0
+    logprobs: list[dict[str, Any]] | None = None
+    """For each token, as both APIs write it."""
+    confidence: float | None = None
 
     def call_id(self, position: int) -> str:
         return "call_" + base64.b32encode(hashlib.sha256(f"{self.name} {position}".encode()).digest())[:12].decode()
+
+
+@dataclass(frozen=True)
+class Answered:
+    """A request that has had its answer. After an error, or a request that toolrl can't read, only `by` is known."""
+
+    by: Literal["model", "fallback"]
+    request: ChatRequest | None = None
+    message: Message | None = None
+    is_cut_off: bool = False
+    confidence: float | None = None
 
 
 @dataclass
@@ -56,6 +72,7 @@ class Backend(Protocol):
     """What the Responses API lets a later request refer to, by id."""
     linger: float
     """Seconds to hold back the end of a stream, so that a client that has dropped it is noticed."""
+    why_no_logprobs: str | None
 
     def submit(self, exchange: Exchange) -> None: ...
 

@@ -41,11 +41,10 @@ class Parameters(BaseModel):
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     seed: int | None = None
+    top_logprobs: int = Field(0, ge=0, le=20)
 
     @classmethod
-    def read(cls, body: Any) -> Self:
-        if not isinstance(body, dict):
-            raise ApiError("The body must be a JSON object.")
+    def read(cls, body: dict[str, Any]) -> Self:
         try:
             found = cls.model_validate({name: value for name, value in body.items() if value is not None})
         except ValidationError as error:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from toolrl.endpoint.exchange import ApiError, Reply
-from toolrl.endpoint.parameters import Parameters, unsupported
+from toolrl.endpoint.parameters import Parameters, plain_messages, unsupported
 from toolrl.episode import Message
 
 Item = dict[str, Any]
@@ -20,7 +20,7 @@ _MOST_STORED = 2000
 
 
 class _Parameters(Parameters):
-    only_as: ClassVar[dict[str, Any]] = {"background": False, "top_logprobs": 0}
+    only_as: ClassVar[dict[str, Any]] = {"background": False}
 
     input: str | list[dict[str, Any]] = Field(default_factory=list)
     instructions: str = ""
@@ -66,17 +66,22 @@ def _as_messages(items: list[Item]) -> list[Message]:
     return messages
 
 
-def _text_part(text: str) -> dict[str, Any]:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+def _text_part(text: str, logprobs: Any = None) -> dict[str, Any]:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs or []}
+
+
+def _without_id(item: Item) -> Item:
+    return {key: value for key, value in item.items() if key != "id"}
 
 
 class Response:
     """One request to `/v1/responses`."""
 
+    path = "/responses"
+    logprobs_parameter = "include"
+
     def __init__(self, body: Any, stored: dict[str, Any]) -> None:
         sent = self._sent = _Parameters.read(body)
-        if any("logprobs" in each for each in sent.include):
-            raise unsupported("include", "It gives no log-probabilities.")
         items = [{"role": "user", "content": sent.input}] if isinstance(sent.input, str) else sent.input
         earlier = sent.previous_response_id and _recall(stored, sent.previous_response_id, list, "previous_response_id")
         self._items: list[Item] = [
@@ -85,18 +90,20 @@ class Response:
         ]
         messages = [{"role": "system", "content": sent.instructions}, *_as_messages(self._items)]
         request = sent.request(messages, sent.text.get("format"), sent.max_output_tokens)
-        self.request = replace(request, truncates=sent.truncation == "auto")
+        wants_logprobs = "message.output_text.logprobs" in sent.include or sent.top_logprobs
+        top_logprobs = sent.top_logprobs if wants_logprobs else None
+        self.request = replace(request, truncates=sent.truncation == "auto", top_logprobs=top_logprobs)
         self.is_streamed, self._stored, self._said = sent.stream, stored, ""
         self._name, self._created, self._numbers = uuid.uuid4().hex, int(time.time()), itertools.count()
 
-    def _message(self, text: str, status: str = "completed") -> Item:
+    def _message(self, text: str, status: str = "completed", logprobs: Any = None) -> Item:
         head = {"type": "message", "id": f"msg_{self._name}", "role": "assistant"}
-        return head | {"status": status, "content": [_text_part(text)]}
+        return head | {"status": status, "content": [_text_part(text, logprobs)]}
 
     def _output(self, reply: Reply) -> list[Item]:
         turn, items = reply.turn, list[Item]()
         if turn.content or not turn.calls:
-            items.append(self._message(turn.content, "incomplete" if turn.cut_off else "completed"))
+            items.append(self._message(turn.content, "incomplete" if turn.cut_off else "completed", reply.logprobs))
         if turn.reasoning:  # a stream keeps the place that it has given to the text
             content = [{"type": "reasoning_text", "text": turn.reasoning}]
             thought = {"type": "reasoning", "id": f"rs_{self._name}", "summary": [], "content": content}
@@ -124,12 +131,15 @@ class Response:
             **dict.fromkeys(("error", "incomplete_details", "usage")),
         }
 
-    def whole(self, reply: Reply) -> dict[str, Any]:
-        turn, output = reply.turn, self._output(reply)
+    def _store(self, name: str, output: list[Item]) -> None:
         if self._sent.store:
-            self._stored |= {item["id"]: item for item in output} | {f"resp_{self._name}": [*self._items, *output]}
+            self._stored |= {item["id"]: item for item in output if "id" in item} | {name: [*self._items, *output]}
             for oldest in list(self._stored)[:-_MOST_STORED]:
                 del self._stored[oldest]
+
+    def whole(self, reply: Reply) -> dict[str, Any]:
+        turn, output = reply.turn, self._output(reply)
+        self._store(f"resp_{self._name}", output)
         usage = {
             "input_tokens": len(turn.prompt_ids),
             "output_tokens": len(turn.logprobs),
@@ -144,13 +154,13 @@ class Response:
         place = {"item_id": f"msg_{self._name}", "output_index": index, "content_index": 0}
         return {"type": f"response.{kind}", **place, **fields}
 
-    def _text(self, text: str, index: int, opens: bool) -> Iterator[Event]:
+    def _text(self, text: str, index: int, opens: bool, logprobs: Any = None) -> Iterator[Event]:
         if opens:
             item: Item = self._message("", "in_progress") | {"content": []}
             yield {"type": "response.output_item.added", "output_index": index, "item": item}
             yield self._of_the_text("content_part.added", index, part=_text_part(""))
         if text:
-            yield self._of_the_text("output_text.delta", index, delta=text, logprobs=[])
+            yield self._of_the_text("output_text.delta", index, delta=text, logprobs=logprobs or [])
 
     def begin(self) -> Iterator[Event]:
         for kind in ("created", "in_progress"):
@@ -165,8 +175,10 @@ class Response:
         for index, item in enumerate(self._output(reply)):
             added = {"type": "response.output_item.added", "output_index": index}
             if item["type"] == "message":
-                yield from self._text(reply.turn.content[len(self._said) :], index, opens=not self._said)
-                yield self._of_the_text("output_text.done", index, text=reply.turn.content, logprobs=[])
+                yield from self._text(reply.turn.content[len(self._said) :], index, not self._said, reply.logprobs)
+                yield self._of_the_text(
+                    "output_text.done", index, text=reply.turn.content, logprobs=reply.logprobs or []
+                )
                 yield self._of_the_text("content_part.done", index, part=item["content"][0])
             elif item["type"] == "function_call":
                 place = {"item_id": item["id"], "output_index": index}
@@ -193,3 +205,38 @@ class Response:
         return f"event: {event['type']}\ndata: {json.dumps(event | {'sequence_number': next(self._numbers)})}\n\n"
 
     last_frame = ""
+
+    # For the fallback.
+
+    @staticmethod
+    def for_fallback(body: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+        """It has never heard of the model's own responses, so what a request refers to here is written out."""
+        sent = body.get("input") or []
+        items = [{"role": "user", "content": sent}] if isinstance(sent, str) else sent
+        if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
+            return {}
+        earlier = stored.get(str(body.get("previous_response_id")))
+        referred = [stored.get(str(item.get("id"))) if item.get("type") == "item_reference" else None for item in items]
+        if not isinstance(earlier, list) and not any(referred):
+            return {}
+        own = [_without_id(found) if found else item for item, found in zip(items, referred, strict=True)]
+        if not isinstance(earlier, list):
+            return {"input": own}
+        recalled = [_without_id(item) for item in earlier if item.get("type") != "reasoning"]
+        return {"previous_response_id": None, "input": [*recalled, *own]}
+
+    @staticmethod
+    def is_last(event: Event) -> bool:
+        return event.get("type") in ("response.completed", "response.incomplete", "response.failed")
+
+    @staticmethod
+    def error_frame(error: ApiError) -> str:
+        event = error.to_json() | {"type": "error", "error": error.to_json()}
+        return f"event: error\ndata: {json.dumps(event)}\n\n"
+
+    def read_answer(self, parts: list[Event]) -> tuple[Message, bool]:
+        """The fallback's message, and whether that was cut off. It is stored, so that the model may go on from it."""
+        response = next((event["response"] for event in parts if self.is_last(event)), parts[0])
+        messages = plain_messages(_as_messages(response["output"]))
+        self._store(response["id"], response["output"])
+        return messages[-1], response.get("status", "completed") != "completed"

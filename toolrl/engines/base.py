@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from numpy.typing import NDArray
+
 from toolrl.runtime.event_loop import EventLoopThread
 
 Hints = tuple[tuple[int, ...], ...]
@@ -45,6 +47,15 @@ class Completion:
     cached_tokens: int = 0  # Of the prompt, where the engine tells.
 
 
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """One token of an output, and the likeliest in its place."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
 def default_max_batch(accelerated: bool) -> int:
     return 512 if accelerated else 64
 
@@ -60,11 +71,21 @@ class Engine(ABC):
     """Why it is slower than it might be."""
     event_loop: EventLoopThread | None = None
     """The loop that its requests must come from, if it has one of its own."""
+    can_inspect = False
+    """Whether it gives `mean_states` and `token_logprobs`."""
     can_constrain = True
     """Whether a turn can be taken up again from any of its tokens."""
 
     @abstractmethod
     async def generate(self, request: GenerationRequest) -> Completion: ...
+
+    def mean_states(self, prompts: list[tuple[list[int], int]]) -> NDArray[Any]:
+        """For each prompt and count, the mean last hidden state of so many of its last tokens: (prompts, width)."""
+        raise NotImplementedError
+
+    def token_logprobs(self, prompt_ids: list[int], output_ids: list[int], top: int = 0) -> list[TokenLogprob]:
+        """Under the model's own distribution, however the output was drawn."""
+        raise NotImplementedError
 
     def episode(self, number: int) -> AbstractContextManager[None]:
         """Held while an episode may still send requests."""

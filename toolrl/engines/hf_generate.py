@@ -6,7 +6,8 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from toolrl.engines.base import Completion, GenerationRequest
-from toolrl.engines.batching import BatchingEngine, draw, uniforms_for
+from toolrl.engines.batching import draw, uniforms_for
+from toolrl.engines.inspection import InspectingEngine
 from toolrl.modeling.fast_path import fast_path
 from toolrl.modeling.hardware import computing_in
 
@@ -47,7 +48,7 @@ class _Batch:
         return torch.tensor([self._ended(row) for row in range(len(self.requests))], device=input_ids.device)
 
 
-class HFGenerateEngine(BatchingEngine):
+class HFGenerateEngine(InspectingEngine):
     """Samples each batch to its end, padded, with no cache from one turn to the next."""
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
@@ -64,6 +65,17 @@ class HFGenerateEngine(BatchingEngine):
 
     def _forget(self, episode: int) -> None:
         self._requests.pop(episode, None)
+
+    def _last_states(self, sequences: list[tuple[list[int], int]]) -> list[torch.Tensor]:
+        decoder, device = self._model.eval().get_decoder(), self._model.device
+        with computing_in(self._dtype, device):
+            return [
+                decoder(torch.tensor([ids], device=device)).last_hidden_state[0, -count:] for ids, count in sequences
+            ]
+
+    def _last_logits(self, ids: list[int], count: int) -> torch.Tensor:
+        with computing_in(self._dtype, self._model.device):
+            return self._model.eval()(torch.tensor([ids], device=self._model.device)).logits[0, -count:]
 
     def _step(self) -> dict[int, Completion]:
         batch, self._requests = _Batch(list(self._requests.values())), {}

@@ -110,6 +110,14 @@ class Environment:
         names = [tool["function"]["name"] for tool in self.schemas(Task(0, []))]
         return [name for name in names or ["its agent"] * bool(self.agent) if not self.may_repeat(name)]
 
+    def writing_tools(self) -> list[str]:
+        """Those that an episode runs, and that may have side effects."""
+        if self.spec.tasks.expects_calls:
+            return []
+        names = [tool["function"]["name"] for tool in self.schemas(Task(0, []))] or ["its agent"] * bool(self.agent)
+        live = [name for name in names if name not in self.executors or self.executors[name].mode == "live"]
+        return list(filter(self.has_side_effects, live))
+
     def uncached(self) -> "Environment":
         return replace(self, executors={name: executor.uncached() for name, executor in self.executors.items()})
 
@@ -123,7 +131,9 @@ class Environment:
             return []
         if self.agent and self.agent.sample and not task.tools:
             return self.agent.sample[1].tools
-        of_world = [{"type": "function", "function": tool} for tool in self.world.tools] if self.world else []
+        of_world: list[ToolSchema] = (
+            [{"type": "function", "function": tool} for tool in self.world.tools] if self.world else []
+        )
         taken = {*self.executors, *(tool["function"]["name"] for tool in of_world)}
         of_task = [tool for tool in task.tools or () if tool["function"]["name"] not in taken]
         return [*(executor.tool.schema for executor in self.executors.values()), *of_world, *of_task]

@@ -1,6 +1,7 @@
 """Plays the held-out tasks, with no guidance and no training rewards."""
 
 import statistics
+import time
 from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -10,6 +11,7 @@ from toolrl.episode import BY_A_PERSON, LABELLED_BY, WRITTEN_BY, Episode
 from toolrl.errors import InputError, WorkError
 from toolrl.evaluation.failures import group_failures
 from toolrl.evaluation.metrics import Estimate, estimates, verdicts
+from toolrl.evaluation.trade import trade_curve
 from toolrl.rollout.policies import RolloutRequest
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.runs.observer import Observer
@@ -19,6 +21,7 @@ ABLATIONS: dict[Ablation, str] = {
     "no_tools": "accuracy_without_tools",
     "corrupted_results": "accuracy_with_corrupted_results",
 }
+_TIMED = 5
 NONE_HELD_OUT = "There is one distinct task, so none is held out. Add `env.eval_tasks`."
 
 
@@ -42,6 +45,10 @@ class Evaluation:
     """The wrong episodes, grouped by their mistake. None where they were not grouped."""
     model_made: str | None = None
     """What to bear in mind, if a model wrote or labelled any of the tasks."""
+    trade: dict[str, Any] = field(default_factory=dict, repr=False)
+    """The `accuracy` of what is kept at each share `handed_over`, and with a calibrated confidence its `threshold`."""
+    latency: float | None = field(default=None, compare=False)
+    """In a comparison: the median seconds of a few episodes, each played alone."""
 
     @classmethod
     def of(cls, episodes: list[Episode]) -> "Evaluation":
@@ -69,6 +76,8 @@ class Evaluation:
             record.get("sampled_from"),
             record.get("failures"),
             record.get("model_made"),
+            {**record.get("trade", {})},
+            record.get("latency"),
         )
         return cls(record["tasks"], metrics, record["stop_reasons"], envs, [], by_task, *about)
 
@@ -81,6 +90,8 @@ class Evaluation:
             "by_task": self.by_task,
             "sampled_from": self.sampled_from,
             "model_made": self.model_made,
+            "trade": self.trade,
+            "latency": self.latency,
         }
         record = {"tasks": self.tasks, "metrics": metrics, "stop_reasons": self.stop_reasons}
         record |= {} if self.failures is None else {"failures": self.failures}
@@ -105,11 +116,20 @@ def _scored(episodes: list[Episode], observer: Observer) -> Evaluation:
     return Evaluation.of(episodes)
 
 
-def _measure(runner: RolloutRunner, envs: list[Environment], observer: Observer, phase: str) -> Evaluation:
+def _measure(
+    runner: RolloutRunner, envs: list[Environment], observer: Observer, phase: str, timed: bool = False
+) -> Evaluation:
     if not (requests := _requests(runner, envs)):
         raise InputError(NONE_HELD_OUT)
     observer.begin(phase, len(requests))
-    return _scored(runner.run(requests, lambda episode: observer.advance()), observer)
+    episodes = []
+    seconds = []
+    for request in requests[: _TIMED * timed]:
+        started = time.perf_counter()
+        episodes += runner.run([request], lambda episode: observer.advance())
+        seconds.append(time.perf_counter() - started)
+    episodes += runner.run(requests[len(episodes) :], lambda episode: observer.advance())
+    return replace(_scored(episodes, observer), latency=statistics.median(seconds) if seconds else None)
 
 
 def _model_made(result: Evaluation) -> str | None:
@@ -126,13 +146,15 @@ def evaluate_with(
     provenance: dict[str, Any],
     phase: str = "Evaluating",
     reliance: bool = False,
+    timed: bool = False,
 ) -> Evaluation:
     if runner.recipe.eval.samples > 1 and not runner.recipe.eval.temperature:
         observer.warn("At `eval.temperature` 0 a task's samples are all the same. Raise it for pass@k.")
-    result = _measure(runner, runner.envs, observer, phase)
+    result = _measure(runner, runner.envs, observer, phase, timed)
     result = replace(
         result, provenance=provenance, failures=group_failures(result.episodes), model_made=_model_made(result)
     )
+    result = replace(result, trade=trade_curve(result.episodes))
     if (held_out := sum(len(env.eval_tasks) for env in runner.envs)) > result.tasks:
         result = replace(result, sampled_from=held_out)
     if reliance and any(env.rubric.check.spec.type == "call_match" for env in runner.envs):

@@ -77,7 +77,7 @@ METRICS = {
     "accuracy": Metric("Correct", lambda episode: episode.correct),
     "accuracy_call_expected": Metric("  where a call is right", _accuracy_where(True)),
     "accuracy_no_call_expected": Metric("  where no call is right", _accuracy_where(False)),
-    "reply_score": Metric("Replies' score", lambda episode: episode.reply and episode.reply.value),
+    "reply_score": Metric("Replies' score", lambda episode: episode.reply.value if episode.reply else None),
     "call_rate": Metric("Calls a tool", lambda episode: bool(episode.tool_calls)),
     "malformed_rate": Metric("Malformed call", lambda episode: any(turn.malformed for turn in episode.turns)),
     "tool_error_rate": Metric("Tool error", _has_tool_error),

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from toolrl.errors import InputError
-from toolrl.evaluation.subjects import choose_recipe, digest, files_digest
+from toolrl.evaluation.hashes import digest, files_digest
+from toolrl.evaluation.subjects import choose_recipe
 from toolrl.experiments.distill import distil, steps_taken, student_recipe
 from toolrl.experiments.validation import Accuracies, choose_scale, own_accuracies, warn_of_lost_skills
 from toolrl.modeling.source import weight_files

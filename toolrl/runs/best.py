@@ -35,8 +35,10 @@ def _parts(line: Line) -> list[dict[str, float]]:
 
 
 def score(line: Line) -> float:
+    """The worst fall of any skill is taken off in full, so that a gain elsewhere doesn't hide it."""
     means = [statistics.fmean(part.values()) for part in _parts(line) if part]
-    return statistics.fmean(means) if means else line["metrics"]["accuracy"]["mean"]
+    accuracy = statistics.fmean(means) if means else line["metrics"]["accuracy"]["mean"]
+    return accuracy - max(line.get("lost_skills", {}).values(), default=0.0)
 
 
 def standard_error(line: Line, other: Line) -> float:
@@ -60,7 +62,7 @@ def best_validation(validations: list[Line]) -> Line | None:
     if not validations:
         return None
     top = highest(validations)
-    floor = max((score(line) for line in validations if Choice.of(line).is_untrained), default=0.0)
+    floor = max((score(line) for line in validations if Choice.of(line).is_untrained), default=-math.inf)
     return next(
         line
         for line in reversed(validations)

@@ -73,7 +73,7 @@ def writer_endpoint(writer: str | Endpoint, trust: bool, observer: Observer) -> 
     if isinstance(writer, Endpoint):
         yield writer
         return
-    from toolrl.serving import serve_model
+    from toolrl.serving.server import serve_model
 
     key = os.environ.setdefault(_KEY_VARIABLE, secrets.token_hex())
     with serve_model(writer, key=key, trust=trust, observer=observer) as url:

@@ -4,10 +4,12 @@ import math
 
 from toolrl.evaluation.evaluate import validate
 from toolrl.evaluation.metrics import reply_scores, silent_tasks
+from toolrl.findings import Finding
 from toolrl.rollout.runner import RolloutRunner
 from toolrl.runs.best import Choice, Line, best_validation
 from toolrl.runs.folder import RunFolder
 from toolrl.runs.observer import Observer
+from toolrl.runs.skills import lost_skills
 from toolrl.training.budget import Budget
 
 
@@ -39,6 +41,16 @@ class Validator:
             is_scheduled = self._budget is not None and self._budget.validation_is_due()
         return (is_scheduled or step == last_step) and self.lacks(Choice(step))
 
+    def _raise_alarm(self, model: Choice, lost: dict[str, float]) -> None:
+        if any("lost_skills" in line for line in self.lines):
+            return
+        falls = ", and ".join(f"{name} by {100 * fall:.0f} points" for name, fall in lost.items())
+        message = (
+            f"After {model}, accuracy has fallen on {falls}. That counts against it. Give those tasks more `weight`."
+        )
+        self._run.add_finding(model.step, finding := Finding("skill_lost", "warning", message))
+        self._observer.found(finding)
+
     def validate(self, model: Choice, runner: RolloutRunner | None = None) -> dict[str, float]:
         """The engine must have that model's weights. `runner` is for one that has its own prompts."""
         budget = self._budget
@@ -50,6 +62,9 @@ class Validator:
         if "score" in result.metrics and all("replies" in each for each in self.lines):  # all are judged alike
             line["turns_without_calls"] = silent_tasks(result.episodes)
             line["replies"] = reply_scores(result.episodes)
+        if self.lines and (lost := lost_skills(result.episodes, self.lines[0].get("by_task", {}), result.by_task)):
+            line["lost_skills"] = lost
+            self._raise_alarm(model, lost)
         if budget:
             budget.validated_at = budget.spent()
             budget.validation_seconds = budget.validated_at - started

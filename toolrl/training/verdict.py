@@ -8,6 +8,7 @@ from toolrl.runs.folder import RunFolder
 
 # Causes before their symptoms.
 _ADVICE = {
+    "skill_lost": "It lost a skill that it had. The alarm `skill_lost` says which.",
     "reward_ignores_check": "The reward hardly tells right episodes from wrong ones. Pay for what `env.check` takes.",
     "reward_without_accuracy": "The reward rose without the accuracy. See what the episodes are paid for.",
     "calls_collapse": "Its calls collapsed. Look for a cost that a call risks, or lower `train.learning_rate`.",

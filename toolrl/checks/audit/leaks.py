@@ -112,9 +112,9 @@ def _told_by_a_word(env: Environment) -> Iterator[Finding]:
     for prompt, answer in answers.items():
         others = {word: seen[word] - Counter([answer]) for word in prompt if len(seen[word]) < 3}
         agreed = [word for word, counts in others.items() if len(counts) == 1]
-        word = max(agreed, key=lambda each: others[each].total(), default=None)
-        if word and answer in others[word]:
-            telling.append((word, answer))
+        surest = max(agreed, key=lambda each: others[each].total(), default=None)
+        if surest and answer in others[surest]:
+            telling.append((surest, answer))
     is_balanced = Counter(answers.values()).most_common(1)[0][1] < _SERIOUS_CONSTANT * len(answers)
     if is_balanced and (share := len(telling) / len(answers)) >= _PREDICTABLE:
         word, answer = Counter(telling).most_common(1)[0][0]
@@ -132,7 +132,8 @@ def _told_by_its_place(env: Environment) -> Iterator[Finding]:
         names = [tool["function"]["name"] for tool in task.tools or ()]
         right = {call.name for call in task.expected_calls or ()}
         if len(names) > 1 and len(right) == 1 and right <= {*names}:
-            chosen.append((names.index(*right), names.index(*right) - len(names), *right))
+            place = names.index(min(right))
+            chosen.append((place, place - len(names), names[place]))
     if len(chosen) < _LEAST_TO_PREDICT:
         return
     from_first, from_last, tool = (

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from toolrl.engines.base import LOCAL_CACHE_PART, Completion, GenerationRequest, default_max_batch
-from toolrl.engines.batching import BatchingEngine, draw, uniforms_for
+from toolrl.engines.batching import draw, uniforms_for
+from toolrl.engines.inspection import InspectingEngine
 from toolrl.engines.local.kv_cache import ROOT, KVCache
 from toolrl.engines.local.ngram import NgramProposer, as_text
 from toolrl.modeling.hardware import Hardware
@@ -19,6 +20,8 @@ from toolrl.modeling.tree_attention import TreeAttention
 
 Rule = tuple[float, float, int | None, int | None]  # Requests with the same one are drawn together.
 _HEAD_ROWS = 128
+_INSPECTED_AT_ONCE = 32
+_NO_EPISODE = -1
 # What a forward pass costs before its first token, in tokens. It decides how bold a guess is worth making.
 _PASS_COST = {"cpu": 40, "accelerator": 1000}
 _TOKENS_A_PASS = {"cpu": 512, "accelerator": 8192}
@@ -56,7 +59,7 @@ class _Sequence:
         return self.stopped or len(self.output) == self.request.max_tokens
 
 
-class LocalEngine(BatchingEngine):
+class LocalEngine(InspectingEngine):
     """Decodes all requests over one prefix tree, with a shared KV cache and speculative drafts."""
 
     def __init__(self, model: Any, dtype: torch.dtype, cache_bytes: int | None = None) -> None:
@@ -100,10 +103,31 @@ class LocalEngine(BatchingEngine):
     def keep_prompts(self, count: int) -> None:
         self._ended_paths = deque(maxlen=count)
 
-    @torch.inference_mode()
-    def _step(self) -> dict[int, Completion]:
+    def _wake(self) -> InferenceModel:
         if self._inference is None:
             self._inference = InferenceModel(self._model.eval(), self._dtype)
+        return self._inference
+
+    def _last_states(self, sequences: list[tuple[list[int], int]]) -> list[torch.Tensor]:
+        """What has just been sampled is still in the cache, and costs nothing."""
+        self._wake()
+        found = []
+        for start in range(0, len(sequences), _INSPECTED_AT_ONCE):
+            some = sequences[start : start + _INSPECTED_AT_ONCE]
+            if not self._cache.make_room(0, list(self._paths.values()), list(self._ended_paths)):
+                self._ended_paths.clear()
+            lookups = [_Sequence(GenerationRequest(_NO_EPISODE, ids, 0, frozenset(), 0, 0), "", []) for ids, _ in some]
+            self._compute(lookups)
+            del self._paths[_NO_EPISODE]
+            found += [self._cache.read("hidden", each.path[-n:]) for each, (_, n) in zip(lookups, some, strict=True)]
+        return found
+
+    def _last_logits(self, ids: list[int], count: int) -> torch.Tensor:
+        return self._wake().head(self._last_states([(ids, count)])[0])
+
+    @torch.inference_mode()
+    def _step(self) -> dict[int, Completion]:
+        self._wake()
         self._make_room()
         sequences = list(self._sequences.values())
         self._draft(sequences)

@@ -67,6 +67,7 @@ class AgentRun:
     """Why its latest request could not be read."""
     stored: dict[str, Any] = field(default_factory=dict)
     linger = 0.02
+    why_no_logprobs: str | None = "Only `toolrl serve` gives them."
     _open: list[Exchange] = field(default_factory=list)
     _over: ApiError | None = None
 

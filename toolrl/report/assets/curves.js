@@ -34,6 +34,16 @@ function drawCurve(holder, runs, key) {
   holder.plot = new uPlot(options, uPlot.join(lines.map(([, points]) => points)), holder);
 }
 
+function drawTrade(holder, runs) {
+  const lines = runs.map((run, n) => [run, run.evaluations.at(-1)?.trade, n]).filter(([, trade]) => trade?.accuracy);
+  const axis = { stroke: cssValue("--dim"), grid: { stroke: cssValue("--line"), width: 1 }, values: (_, ticks) => ticks.map((tick) => `${Math.round(100 * tick)}%`) };
+  const value = (_, share) => (share == null ? "" : percent(share));
+  const series = lines.map(([run, , n]) => ({ label: run.name, stroke: cssValue(`--series-${n % COLOURS}`), width: 1.75, value }));
+  const options = { width: holder.clientWidth, height: 170, scales: { x: { time: false } }, axes: [{ ...axis, size: 28 }, { ...axis, size: 46 }], series: [{ label: "handed over", value }, ...series] };
+  holder.plot?.destroy();
+  holder.plot = new uPlot(options, uPlot.join(lines.map(([, trade]) => [trade.handed_over, trade.accuracy])), holder);
+}
+
 function curvesSection(runs) {
   const keys = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))].filter((key) => key !== "step").sort();
   const redraws = [];
@@ -51,6 +61,11 @@ function curvesSection(runs) {
     const asRuns = runs.map(({ name, warm_start: warm }) => ({ name, curves: warm ? { step: warm.update, loss: warm.loss } : {}, validations: [], evaluations: [] }));
     redraws.push(() => drawCurve(holder, asRuns, "loss"));
     cards.unshift(el("div.card.warm", el("h3", "The warm start's loss, by update"), holder));
+  }
+  if (runs.some((run) => new Set(run.evaluations.at(-1)?.trade?.accuracy).size > 1)) {
+    const holder = el("div.plot");
+    redraws.push(() => drawTrade(holder, runs));
+    cards.push(el("div.card.trade", el("h3", "Right, if the least likely episodes are handed over"), holder));
   }
   const redrawAll = () => redraws.forEach((redraw) => redraw());
   addEventListener("resize", redrawAll);

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from toolrl.chat.format import ChatFormat
 from toolrl.chat.templates import saved_tool_prompt
 from toolrl.envs.environment import open_environments
 from toolrl.errors import InputError, ToolrlError
+from toolrl.evaluation.calibrate import stored_calibration
+from toolrl.evaluation.hashes import files_digest
 from toolrl.evaluation.subjects import choose_recipe
 from toolrl.modeling.source import ADAPTER_CONFIG, ModelSource, weight_files
 from toolrl.recipe.load import load_recipe
@@ -204,6 +206,8 @@ def export_model(
             _write_model(source, folder, dtype, chat, with_gguf)
         if not is_one_file:
             chat.tokenizer.save_pretrained(folder)
+            if not dtype and (calibration := stored_calibration(found.model)):  # rounding would change it
+                replace(calibration, model=files_digest(weight_files(str(folder)))).save(folder)
         elif shutil.which(SERVER):
             with llama_server(folder / GGUF_FILE, context) as server:
                 require_training_prompts(server, chat, tools, system)

@@ -18,7 +18,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from toolrl.errors import InputError
-from toolrl.evaluation.subjects import files_digest
+from toolrl.evaluation.hashes import files_digest
 from toolrl.modeling.source import ADAPTER_CONFIG, Adapter, load_failure, model_folder
 from toolrl.recipe.load import RECIPE_FILE, load_recipe
 from toolrl.runtime.files import read_json

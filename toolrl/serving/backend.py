@@ -1,42 +1,38 @@
-"""`toolrl serve --model`: a trained model on the endpoint that its agent trained through."""
+"""Answers served requests with the model, or refuses those that it is not sure of."""
 
 import asyncio
-import contextlib
-import hmac
 import itertools
 import json
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from starlette.types import ASGIApp
-
 from toolrl.chat.calls import LLAMA_JSON
-from toolrl.chat.format import ChatFormat, thinking_tokens
+from toolrl.chat.format import thinking_tokens
+from toolrl.chat.grammar import token_bytes
 from toolrl.chat.transcript import Transcript
-from toolrl.endpoint.app import listening, make_app
 from toolrl.endpoint.exchange import ApiError, Exchange, Reply
 from toolrl.endpoint.histories import Histories
-from toolrl.endpoint.local_only import LocalOnly
 from toolrl.endpoint.parameters import unsupported
 from toolrl.engines.base import Engine, GenerationRequest
 from toolrl.episode import ChatRequest, Turn
 from toolrl.errors import InputError, describe
-from toolrl.evaluation.subjects import open_sampler
-from toolrl.modeling.source import ModelSource
-from toolrl.recipe.load import load_recipe, read_recipe
+from toolrl.evaluation.calibrate import request_span
+from toolrl.evaluation.confidence import Gate
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.replies import Draft
-from toolrl.runs.names import find_checkpoint
-from toolrl.runs.observer import Observer
-from toolrl.runs.trust import require_trust
 from toolrl.runtime.event_loop import EventLoopThread
-from toolrl.runtime.http import is_loopback
 
-_DEFAULT_MAX_TOKENS, _TOKENS_A_PIECE, _CONVERSATIONS_KEPT = 1024, 8, 256
+CONVERSATIONS_KEPT = 256
+_DEFAULT_MAX_TOKENS = 1024
+_TOKENS_A_PIECE = 8
+_LEAST_LOGPROB = -9999.0  # as OpenAI writes an impossible token's
 _MOST_CHARACTERS_A_TOKEN = 32  # on average, over a whole prompt
+
+
+def _unsure() -> ApiError:
+    return ApiError("The model is not sure of its answer.", code="unsure", status=503)
 
 
 def _without_oldest(request: ChatRequest) -> ChatRequest | None:
@@ -62,10 +58,15 @@ class ModelBackend:
 
     linger = 0.0
 
-    def __init__(self, context: RolloutContext, engine: Engine, engine_loop: EventLoopThread) -> None:
+    def __init__(
+        self, context: RolloutContext, engine: Engine, engine_loop: EventLoopThread, gate: Gate | None = None
+    ) -> None:
+        """With a `gate`, it says nothing until its turn is whole, and refuses one that it doubts."""
+        self._gate = gate
+        self.why_no_logprobs = None if engine.can_inspect else "Serve it with `--set generation.engine=local`."
         self.stored: dict[str, Any] = {}
         self._context, self._engine, self._engine_loop = context, engine, engine_loop
-        self._histories = Histories[tuple[Transcript, Turn]](_CONVERSATIONS_KEPT)
+        self._histories = Histories[tuple[Transcript, Turn]](CONVERSATIONS_KEPT)
         self._places = asyncio.Semaphore(context.recipe.generation.max_batch or engine.max_batch)
         self._numbers = itertools.count()
         self._open: dict[int, Exchange] = {}
@@ -83,8 +84,8 @@ class ModelBackend:
     def submit(self, exchange: Exchange) -> None:
         if self._refusal:
             raise self._refusal
-        if others := exchange.request.sampling.keys() - {"temperature", "top_p", "seed"}:
-            raise unsupported(min(others), "It samples by `temperature` and `top_p` alone.")
+        if refusal := self._refusal_of(exchange.request):
+            return exchange.events.put_nowait(refusal)
         loop = asyncio.get_running_loop()
 
         async def answer() -> None:
@@ -104,6 +105,48 @@ class ModelBackend:
         work = self._engine_loop.start(answer())
         self._open[id(exchange)] = exchange
         exchange.received.add_done_callback(lambda _: (work.cancel(), self._open.pop(id(exchange))))
+
+    def _refusal_of(self, request: ChatRequest) -> ApiError | None:
+        if others := request.sampling.keys() - {"temperature", "top_p", "seed"}:
+            return unsupported(min(others), "It samples by `temperature` and `top_p` alone.")
+        if self._gate and (self._gate.promised is None or not self._gate.calibration.knows(request.tools)):
+            return _unsure()
+        return None
+
+    def _is_familiar(self, gate: Gate, request: ChatRequest, prompt: list[int]) -> bool:
+        """By the user's last message, which a turn after a call's result still answers."""
+        messages = request.opening
+        if (place := max((n for n, each in enumerate(messages) if each["role"] == "user"), default=None)) is None:
+            return False
+        if messages[place + 1 :]:
+            prompt = self._context.transcript_with(messages[: place + 1], request.tools).ids
+        states = self._engine.mean_states([request_span(self._context.chat, prompt, messages[place])])
+        return gate.calibration.is_familiar(states[0])
+
+    def _confidence(self, gate: Gate, draft: Draft, turn: Turn) -> float:
+        """Raises if it is too low. Greedy tokens come with the model's own log-probabilities, and others don't."""
+        logprobs = [each for each in turn.logprobs if each is not None]
+        if draft.generation.temperature or len(logprobs) < len(turn.logprobs):
+            logprobs = [each.logprob for each in self._engine.token_logprobs(turn.prompt_ids, turn.output_ids)]
+        if (confidence := gate.calibration.confidence(turn, logprobs, draft.request.tools)) < gate.threshold:
+            raise _unsure()
+        return confidence
+
+    def _logprobs(self, draft: Draft, turn: Turn, top: int) -> list[dict[str, Any]]:
+        """Of what it wrote after any thinking, without its stop token."""
+        chat = self._context.chat
+
+        def written(token: int, logprob: float) -> dict[str, Any]:
+            raw = token_bytes(chat, token)
+            return {"token": raw.decode(errors="replace"), "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(raw)}
+
+        start = draft.after_thinking()
+        tokens = [] if start is None else self._engine.token_logprobs(turn.prompt_ids, turn.output_ids, top)[start:]
+        return [
+            written(each.token, each.logprob) | {"top_logprobs": list(itertools.starmap(written, each.top))}
+            for each in tokens
+            if each.token not in chat.stop_ids
+        ]
 
     def _fitting(self, request: ChatRequest) -> tuple[ChatRequest, Transcript]:
         """A text that can't fit is not even tokenized, as that would hold up every client."""
@@ -135,6 +178,8 @@ class ModelBackend:
             raise ApiError(message, "messages", "context_length_exceeded")
         recipe = self._context.recipe
         cap = request.max_tokens or max(recipe.generation.max_new_tokens, _DEFAULT_MAX_TOKENS)
+        if self._gate:  # a longer turn than any that was calibrated on is not worth waiting for
+            cap = min(cap, recipe.generation.max_new_tokens)
         temperature = recipe.eval.temperature if sampling["temperature"] is None else sampling["temperature"]
         seed = secrets.randbits(31) if sampling["seed"] is None else sampling["seed"]
         found = GenerationRequest(
@@ -148,11 +193,15 @@ class ModelBackend:
         request, transcript = self._fitting(request)
         draft, said = Draft(chat, self._engine, self._generation(request, transcript.ids), request, [], []), ""
         is_constrained = bool(request.required or (request.schema and not request.tools))
-        say("")
+        speaks_early = self._gate is None and request.top_logprobs is None
+        if speaks_early:
+            say("")
         async with self._places:
             with self._engine.episode(draft.generation.episode):
+                if self._gate and not self._is_familiar(self._gate, request, transcript.ids):
+                    raise _unsure()
                 while draft.room and not draft.stop_sequence():
-                    if text := _text_so_far(draft)[len(said) :]:
+                    if text := _text_so_far(draft)[len(said) :] if speaks_early else "":
                         say(text)
                         said += text
                     # Off the fast path there is no cache, and each piece would compute the prompt again.
@@ -160,58 +209,10 @@ class ModelBackend:
                     if is_constrained and draft.after_thinking() is not None:
                         break
                 turn = await draft.finish()
+                confidence = self._confidence(self._gate, draft, turn) if self._gate else None
+                logprobs = None if request.top_logprobs is None else self._logprobs(draft, turn, request.top_logprobs)
         if not turn.content.startswith(said):  # a stray `</think>` can't make a thought of what has been sent
             turn.content, turn.reasoning = said if turn.calls else turn.text.strip(), ""
         turn.thinking_tokens = thinking_tokens(chat, turn, request.tools, has_scratchpad=False)
         self._histories.remember(request, turn, (transcript, turn))
-        return Reply(turn, secrets.token_hex(), draft.cached_tokens)
-
-
-def _open_context(checkpoint: str | Path, overrides: Sequence[str], trust: bool, observer: Observer) -> RolloutContext:
-    """Of the model's recipe, only how it samples is used. No tool, agent or task file is opened."""
-    found = find_checkpoint(checkpoint, observer)
-    if found.recipe:
-        recipe = load_recipe(found.recipe, overrides, check_files=False)
-        own = load_recipe(found.recipe, check_files=False)
-        if own.model.trust_remote_code or own.generation.vllm:
-            require_trust(found.recipe, trust)
-    else:
-        recipe = read_recipe("{model: any, env: {tasks: {generator: seeds}}}", Path("recipe.yaml"), overrides)
-    source = ModelSource.find(found.model, None, recipe.model.trust_remote_code)
-    chat = ChatFormat(source.tokenizer, source.stop_ids, recipe.model.tool_format, recipe.model.template_options, None)
-    return RolloutContext(recipe, source, chat, [], source.context(recipe.generation.max_context))
-
-
-@contextlib.contextmanager
-def serve_model(
-    checkpoint: str | Path,
-    host: str = "127.0.0.1",
-    port: int = 0,
-    key: str = "",
-    overrides: Sequence[str] = (),
-    trust: bool = False,
-    observer: Observer | None = None,
-) -> Iterator[str]:
-    """Serves on threads of its own, and gives the base URL."""
-    if not key and not is_loopback(host):
-        raise InputError(
-            f"Anyone who can reach {host} could use the model. Give it a key, with --api-key-env VARIABLE."
-        )
-    observer = observer or Observer()
-    context = _open_context(checkpoint, overrides, trust, observer)
-    with contextlib.ExitStack() as stack:
-        engine = stack.enter_context(open_sampler(context, observer)).engine
-        engine.keep_prompts(_CONVERSATIONS_KEPT)
-        # A forward pass holds up its loop, so connections are served on another.
-        backend = ModelBackend(context, engine, stack.enter_context(contextlib.closing(EventLoopThread())))
-        http, opened = stack.enter_context(contextlib.closing(EventLoopThread())), contextlib.AsyncExitStack()
-
-        def backend_for(sent: str) -> ModelBackend:
-            if key and not hmac.compare_digest(sent.encode(errors="replace"), key.encode(errors="replace")):
-                raise ApiError("That is not this server's key.", code="invalid_api_key", status=401)
-            return backend
-
-        app: ASGIApp = make_app(backend_for, Path(checkpoint).name or "toolrl")
-        stack.callback(lambda: http.wait_for(opened.aclose()))
-        stack.callback(lambda: http.wait_for(backend.shut_down()))
-        yield http.wait_for(opened.enter_async_context(listening(app if key else LocalOnly(app), host, port)))
+        return Reply(turn, secrets.token_hex(), draft.cached_tokens, logprobs, confidence)

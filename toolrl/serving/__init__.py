@@ -1,0 +1,1 @@
+"""`toolrl serve --model`: a trained model on the endpoint that its agent trained through."""
