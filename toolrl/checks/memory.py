@@ -1,6 +1,7 @@
 """An estimate of a run's peak memory, from the model's configuration alone."""
 
 import contextlib
+import importlib.util
 from typing import TYPE_CHECKING
 
 import psutil
@@ -80,19 +81,22 @@ def check_memory(context: RolloutContext, hardware: "Hardware") -> tuple[dict[st
     episodes = max(recipe.eval.tasks, recipe.train.tasks_per_step * recipe.train.group_size)
     in_flight = min(episodes, recipe.generation.max_batch or default_max_batch(hardware.is_cuda))
     cache = min(in_flight * longest * shape.cached_bytes(size), free // LOCAL_CACHE_PART)
-    memory = estimate_memory(recipe, shape, hardware.is_cuda, size, longest, cache)
+    uses_vllm = hardware.is_cuda and recipe.generation.engine != "local" and importlib.util.find_spec("vllm")
+    # vLLM fits its cache to what is left, and `vllm_problem` says if that is too little.
+    memory = estimate_memory(recipe, shape, hardware.is_cuda, size, longest, 0 if uses_vllm else cache)
     for teacher in {env.spec.teacher for env in context.envs if env.spec.teacher}:
         copies = 1 if hardware.is_cuda else 2  # the fused layers hold their own
         count = Shape.of(teacher_source(context, teacher).config).parameters
         memory["teachers"] = memory.get("teachers", 0) + copies * size * count
     agents = sum(min(env.agent.spec.workers, in_flight) for env in context.envs if env.agent)
     memory |= {"workers": size} if not hardware.is_cuda and (size := _workers_bytes(agents)) else {}
-    findings = [_memory_finding(memory, free)]
-    if hardware.is_cuda and recipe.generation.engine in ("auto", "vllm"):
+    findings = [memory_finding(recipe, hardware.is_cuda, memory, free)]
+    if uses_vllm and recipe.generation.engine != "server":
         share = vllm_share(free - _resting(memory), hardware.memory, keeps_it=recipe.train.max_staleness > 0)
         share = recipe.generation.vllm.get("gpu_memory_utilization", share)
         if problem := vllm_problem(shape, memory, share, hardware.memory, context.max_context):
-            remedy = "Try `model.lora: true`, a lower `generation.max_context`, or vLLM servers on other GPUs."
+            lora = "`model.lora: true`, " * (not recipe.model.lora)
+            remedy = f"Try {lora}a lower `generation.max_context`, or vLLM servers on other GPUs."
             findings.append(Finding("memory", "warning", f"{problem} {remedy}"))
     return memory, findings
 
@@ -101,10 +105,12 @@ def _resting(memory: dict[str, float]) -> float:
     return sum(size for use, size in memory.items() if use not in ("backward pass", "sampling"))
 
 
-def _memory_finding(memory: dict[str, float], available: int) -> Finding:
+def memory_finding(recipe: Recipe, on_gpu: bool, memory: dict[str, float], available: int) -> Finding:
     parts = ", ".join(f"{use} {size / 1e9:.1f}" for use, size in memory.items())
     message = f"Peak memory: about {sum(memory.values()) / 1e9:.1f} GB of {available / 1e9:.1f} GB ({parts})."
     if sum(memory.values()) <= available:
         return Finding("memory", "info", message)
-    remedy = "Try `model.lora: true`, `train.gradient_checkpointing: true` or a lower `train.micro_batch_tokens`."
+    switches = "`model.lora: true`, " * (not recipe.model.lora)
+    switches += "`train.gradient_checkpointing: true`, " * (not recipe.train.recomputes(on_gpu))
+    remedy = f"Try {switches}a lower `train.micro_batch_tokens` or a smaller model."
     return Finding("memory", "warning", f"{message} It won't fit here. {remedy}")

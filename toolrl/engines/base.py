@@ -28,12 +28,13 @@ class GenerationRequest:
     hints: Hints = ()  # Outputs that this one may resemble. They can make it faster, and never change it.
     banned: int | None = None  # A token that may not be drawn.
     allowed: list[int] | None = None  # The only tokens that may be. For a request of one token.
+    missed: tuple[int, ...] = ()  # For vLLM alone: further tokens that may not.
     top_p: float = 1.0  # Only for serving: training always samples the whole distribution.
 
     @property
     def logit_bias(self) -> dict[int, float] | None:
-        """The ban, as vLLM takes it."""
-        return None if self.banned is None else {self.banned: -100.0}
+        """The bans, as vLLM takes it."""
+        return {token: -100.0 for token in (self.banned, *self.missed) if token is not None} or None
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +70,8 @@ class Engine(ABC):
     """The time spent running the model so far."""
     note: str | None = None
     """Why it is slower than it might be."""
+    warning: str | None = None
+    """Why it is not the engine that was chosen."""
     event_loop: EventLoopThread | None = None
     """The loop that its requests must come from, if it has one of its own."""
     can_inspect = False

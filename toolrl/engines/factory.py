@@ -12,7 +12,7 @@ from toolrl.distributed.fsdp import full_state_dict
 from toolrl.engines.base import Busy, Completion, Engine, GenerationRequest
 from toolrl.engines.hf_generate import HFGenerateEngine
 from toolrl.engines.local.engine import LocalEngine
-from toolrl.errors import InputError, install_hint
+from toolrl.errors import InputError, WorkError, install_hint
 from toolrl.modeling.fast_path import fast_path
 from toolrl.modeling.hardware import Hardware, why_no_cuda
 from toolrl.modeling.loading import load_model
@@ -36,21 +36,36 @@ def choose_engine(wanted: str, hardware: Hardware, training: bool = False) -> tu
     return name, note
 
 
+def _open_vllm(recipe: Recipe, source: ModelSource, context: int, hardware: Hardware, trained: Any) -> Engine:
+    from toolrl.engines.vllm.colocated import StepSize, VllmEngine
+
+    train = recipe.train
+    episodes = train.tasks_per_step * train.group_size * (1 + train.max_staleness)
+    step = StepSize(episodes * context, train.token_budget(hardware.is_cuda)) if trained else None
+    # An engine that samples while the trainer steps can't sleep.
+    settings = {"enable_sleep_mode": False} if train.max_staleness else {}
+    return VllmEngine(source, settings | recipe.generation.vllm, context, hardware, trained, step)
+
+
 def open_engine(
     name: str, recipe: Recipe, source: ModelSource, context: int, hardware: Hardware, trained: Any = None
 ) -> Engine:
     """`trained` is the trainer's model, which the local engine shares. Without one, the source is loaded."""
+    warning = None
     if name == "vllm":
-        from toolrl.engines.vllm.colocated import VllmEngine
-
-        # An engine that samples while the trainer steps can't sleep.
-        settings = {"enable_sleep_mode": False} if recipe.train.max_staleness else {}
-        return VllmEngine(source, settings | recipe.generation.vllm, context, hardware, trained)
+        try:
+            return _open_vllm(recipe, source, context, hardware, trained)
+        except WorkError as error:
+            if recipe.generation.engine == "vllm":
+                raise
+            warning = f"The local engine samples instead, which is slower. {str(error).splitlines()[0]}"
     if trained is None:
         # On a CPU, float32 weights stay so, to give just the figures that the evaluation after training gave.
         saved_in_full = hardware.device.type == "cpu" and getattr(source.config, "dtype", None) == torch.float32
         trained = load_model(source, hardware.device, torch.float32 if saved_in_full else hardware.dtype)
-    return (LocalEngine if fast_path(trained, context) else HFGenerateEngine)(trained, hardware.dtype)
+    engine = (LocalEngine if fast_path(trained, context) else HFGenerateEngine)(trained, hardware.dtype)
+    engine.warning = warning
+    return engine
 
 
 class _Wrapper(Engine):

@@ -80,8 +80,8 @@ def open_sampler(context: RolloutContext, observer: Observer, inspects: bool = F
     observer.note("Tool format", context.chat.note)
     observer.note("Engine", why)
     with contextlib.closing(open_engine(name, context.recipe, context.source, context.max_context, hardware)) as engine:
-        if engine.note:
-            observer.warn(engine.note)
+        for text in filter(None, (engine.warning, engine.note)):
+            observer.warn(text)
         yield EngineSampler(context, engine)
 
 

@@ -15,7 +15,9 @@ import torch
 from torch.nn.utils import parametrize
 
 from toolrl.errors import describe
+from toolrl.modeling.flex_tree import FlexTreeAttention
 from toolrl.modeling.fused import FusedDecoder, can_fuse, plain_linear
+from toolrl.modeling.hardware import Hardware
 from toolrl.modeling.prefix_tree import PrefixTree
 from toolrl.modeling.recurrent import patch_recurrent_layers
 from toolrl.modeling.tree_attention import ATTENTION_NAME, TreeAttention
@@ -24,7 +26,9 @@ from toolrl.modeling.tree_pass import Head, tree_hidden
 
 _LAYER_TYPES = {"full_attention", "attention", "sliding_attention", "conv", "linear_attention"}
 _TOLERANCE = 2e-3  # the largest relative error in any token's logits that float32's rounding explains
+_GRADIENT_TOLERANCE = 0.05  # enough for bfloat16
 _SHARED = 5
+_FLEX_DEVICES = ("cuda",)
 
 
 @dataclass(frozen=True)
@@ -70,13 +74,19 @@ def _probe_rows(vocabulary: int) -> list[list[int]]:
     return sorted([ids[:12], ids[:9] + ids[12:15], ids[:_SHARED] + ids[15:22]])
 
 
-def _tree_error(model: Any, rows: list[list[int]], expected: torch.Tensor, decoder: FusedDecoder | None) -> float:
+def _tree_error(
+    model: Any,
+    rows: list[list[int]],
+    expected: torch.Tensor,
+    decoder: FusedDecoder | None,
+    kind: type[TreeAttention] = TreeAttention,
+) -> float:
     """In two passes, as training and sampling run it: the shared prefix, and then the rest."""
     prefix = PrefixCache(shared=True)
     for known, cache, part in ((0, prefix, [rows[0][:_SHARED]]), (_SHARED, PrefixCache(prefix), rows)):
         tree = PrefixTree(known)
         paths = [tree.add(ids) for ids in part]
-        attention = TreeAttention(tree.branches, model.device, cache)
+        attention = kind(tree.branches, model.device, cache)
         hidden = cache.extend("hidden", tree_hidden(model, attention, tree.tokens, tree.positions, decoder)[0])
     if attention.windows - {None} != {_window(model.config.get_text_config())} - {None}:
         raise NotImplementedError("its layers don't tell the attention of their sliding window")
@@ -109,6 +119,47 @@ def _in_float32(model: Any) -> Iterator[None]:
     finally:
         for module, name in narrow:
             parametrize.remove_parametrizations(module, name, leave_parametrized=False)
+
+
+def _attention_gradient(
+    model: Any, rows: list[list[int]], kind: type[TreeAttention], dtype: torch.dtype
+) -> torch.Tensor:
+    """Of random queries, keys and values at the model's own sizes."""
+    config = model.config.get_text_config()
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    key_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    tree = PrefixTree()
+    for ids in rows:
+        tree.add(ids)
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(len(tree.tokens), heads, size) for heads in (config.num_attention_heads, key_heads, key_heads)]
+    inputs = [torch.randn(shape, generator=generator).to(model.device, dtype).requires_grad_() for shape in shapes]
+    query, key, value = inputs
+    with torch.enable_grad():
+        output = kind(tree.branches, model.device, PrefixCache()).attend(0, query, key, value, size**-0.5)
+        return torch.cat([each.float().flatten() for each in torch.autograd.grad(output.square().sum(), inputs)])
+
+
+@torch.no_grad()
+def flex_agrees(model: Any) -> bool:
+    """Whether training may use FlexAttention. It is compiled for this GPU here, so anything may go wrong."""
+    model = model.get_base_model() if hasattr(model, "peft_config") else model
+    if model.device.type not in _FLEX_DEVICES or not fast_path(model):
+        return False
+    rows = _probe_rows(model.get_input_embeddings().num_embeddings)
+    was_training = model.training
+    try:
+        dtype = Hardware.detect(device=model.device.type).dtype
+        tiles, flex = (_attention_gradient(model, rows, kind, dtype) for kind in (TreeAttention, FlexTreeAttention))
+        with _in_float32(model.eval()):
+            expected = model(input_ids=torch.tensor(rows, device=model.device), use_cache=False).logits
+            error = _tree_error(model, rows, expected, None, FlexTreeAttention)
+        return error <= _TOLERANCE and bool((flex - tiles).norm() <= _GRADIENT_TOLERANCE * tiles.norm())
+    except Exception:
+        logging.getLogger(__name__).warning("FlexAttention can't be used", exc_info=True)
+        return False
+    finally:
+        model.train(was_training)
 
 
 @torch.no_grad()

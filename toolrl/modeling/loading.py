@@ -14,7 +14,11 @@ def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype | s
     tune_memory()
     try:
         model = AutoModelForCausalLM.from_pretrained(
-            source.base, revision=source.revision, dtype=dtype, trust_remote_code=source.trust_remote_code
+            source.base,
+            revision=source.revision,
+            dtype=dtype,
+            trust_remote_code=source.trust_remote_code,
+            use_kernels=False,  # they would be downloaded, and swapped in after the fast path has been checked
         )
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # transformers 5.17 would take SDPA, which drops the cap
@@ -26,3 +30,10 @@ def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype | s
     except Exception as error:
         raise load_failure(source.adapter or source.base, error) from error
     return model.to(device)
+
+
+def skip_adapter_casts(model: Any) -> None:
+    """PEFT casts each input to its adapter's float32. Under autocast, the product then only casts it back."""
+    for module in model.modules():
+        if hasattr(module, "cast_input_dtype_enabled"):
+            module.cast_input_dtype_enabled = False

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 from trl.trainer.utils import add_fused_lm_head
 
+from toolrl.modeling.flex_tree import FlexTreeAttention
 from toolrl.modeling.fused_training import FusedModel
 from toolrl.modeling.prefix_tree import PrefixTree
 from toolrl.modeling.tree_attention import TreeAttention
@@ -60,6 +61,7 @@ class TokenScorer:
     entropy_has_gradient: bool
     recompute: bool  # Keep no logits for the backward pass.
     with_aux_loss: bool = False
+    uses_flex: bool = False
 
     def attach(self, model: Any) -> None:
         """Scoring has to go through `forward`, or wrappers such as PEFT's, DDP's and FSDP's would be bypassed."""
@@ -86,7 +88,7 @@ class TokenScorer:
         """Compute a prefix once, for several micro-batches to go on from."""
         tree, cache = _after(parent, shared=True)
         tree.add(ids)
-        return Prefix(len(ids), cache, model(input_ids=None, run=lambda own: _hidden(own, tree, cache, fused)[0]))
+        return Prefix(len(ids), cache, model(input_ids=None, run=lambda own: self._hidden(own, tree, cache, fused)[0]))
 
     @property
     def _router_options(self) -> dict[str, bool]:
@@ -101,12 +103,21 @@ class TokenScorer:
             path = tree.add(row.ids[:-1])  # nothing is predicted from the last token
             nodes += [path[position - 1] for position in row.trained]
         targets = [row.ids[position] for row in rows for position in row.trained]
-        hidden, routers = _hidden(model, tree, cache, fused, **self._router_options)
+        hidden, routers = self._hidden(model, tree, cache, fused, **self._router_options)
         scores = self._score_targets(hidden, Head(model, fused.head if fused else None), nodes, targets)
         if not routers:
             return scores
         chosen = model.config.get_text_config().num_experts_per_tok
         return *scores, load_balancing_loss_func(routers, routers[0].shape[-1], chosen)
+
+    def _hidden(
+        self, model: Any, tree: PrefixTree, cache: PrefixCache, fused: FusedModel | None, **options: Any
+    ) -> tuple[torch.Tensor, Any]:
+        """The last hidden state of every node, those of earlier passes included."""
+        attention = (FlexTreeAttention if self.uses_flex else TreeAttention)(tree.branches, model.device, cache)
+        decoder = fused.decoder if fused else None
+        hidden, routers = tree_hidden(model, attention, tree.tokens, tree.positions, decoder, **options)
+        return cache.extend("hidden", hidden), routers
 
     def _score_targets(
         self, hidden: torch.Tensor, head: Head, nodes: list[int], targets: list[int]
@@ -131,15 +142,6 @@ class TokenScorer:
 
 def _after(prefix: Prefix | None, shared: bool = False) -> tuple[PrefixTree, PrefixCache]:
     return PrefixTree(prefix.length if prefix else 0), PrefixCache(prefix.cache if prefix else None, shared)
-
-
-def _hidden(
-    model: Any, tree: PrefixTree, cache: PrefixCache, fused: FusedModel | None, **options: Any
-) -> tuple[torch.Tensor, Any]:
-    """The last hidden state of every node, those of earlier passes included."""
-    attention, decoder = TreeAttention(tree.branches, model.device, cache), fused.decoder if fused else None
-    hidden, routers = tree_hidden(model, attention, tree.tokens, tree.positions, decoder, **options)
-    return cache.extend("hidden", hidden), routers
 
 
 def _score_padded(model: Any, rows: Sequence[Row], **options: Any) -> TokenScores:

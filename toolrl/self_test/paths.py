@@ -47,6 +47,9 @@ def paths_here() -> Iterator[Route]:
                 label = f"{device}, {dtype}, {name}" + ", gradient checkpointing" * recomputes
                 yield Route(label, [f"model.dtype={dtype}", f"train.gradient_checkpointing={recomputes}", *changes])
     yield from (Route(f"{device}, a {family} model", [full], family) for family in list(_FAMILIES)[1:])
+    # Without momentum, Adam's update follows from one gradient, and so can be checked.
+    defaults = ["train.learning_rate=auto", "train.trl={adam_beta1: 0, adam_beta2: 0, max_grad_norm: 0}"]
+    yield Route(f"{device}, fused AdamW and the `auto` rate", [full, *defaults])
     yield Route(f"{device}, resumed", [full], resumes=True)
     if torch.backends.mps.is_available():
         yield Route("mps, float32, all weights", [full, "model.device=mps"], processes=1)

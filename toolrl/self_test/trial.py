@@ -1,6 +1,6 @@
 """Trains for two steps, and checks the second against transformers' own forward pass and a loss written out in full.
 
-The optimizer is plain SGD, so the change in the weights is the gradient. The reference runs on the CPU, in float32.
+The optimizer is mostly SGD, so the change in the weights is the gradient. The reference runs on the CPU, in float32.
 """
 
 import json
@@ -16,6 +16,7 @@ from toolrl.distributed.launch import run_processes
 from toolrl.distributed.process_group import own_rank
 from toolrl.episode import Episode
 from toolrl.launch import launch
+from toolrl.modeling.fast_path import flex_agrees
 from toolrl.modeling.hardware import Hardware
 from toolrl.modeling.loading import load_model
 from toolrl.modeling.source import ModelSource
@@ -38,6 +39,7 @@ train:
    guidance: false, audit: false, trl: {optim: sgd, max_grad_norm: 0}}
 eval: {tasks: 1}
 """
+_ADAM_EPSILON = 1e-8
 # Relative errors in the gradient, and absolute ones in the sampler's log-probabilities, that rounding explains.
 _TOLERANCE = {"float32": 5e-3, "bfloat16": 0.1, "float16": 0.1}
 
@@ -68,7 +70,7 @@ def _load(checkpoint: Path) -> Any:
     return load_model(ModelSource.find(str(checkpoint)), torch.device("cpu"), torch.float32, trainable=True).eval()
 
 
-def _gaps(before: Any, after: Any, episodes: list[Episode], rate: float) -> tuple[float, float]:
+def _gaps(before: Any, after: Any, episodes: list[Episode], rate: float, by_adam: bool) -> tuple[float, float]:
     turns, errors = [turn for episode in episodes for turn in episode.turns], []
     total = sum(len(turn.output_ids) for turn in turns)
     for turn in turns:
@@ -80,6 +82,8 @@ def _gaps(before: Any, after: Any, episodes: list[Episode], rate: float) -> tupl
     pairs = [(old, new) for old, new in zip(before.parameters(), after.parameters(), strict=True) if old.requires_grad]
     expected = torch.cat([old.grad.flatten() for old, _ in pairs])
     found = torch.cat([(old - new).detach().flatten() / rate for old, new in pairs])
+    if by_adam:  # it moves each weight by the rate, against its gradient's sign
+        found *= expected.abs() + _ADAM_EPSILON
     return float((found - expected).norm() / expected.norm()), float(torch.cat(errors).abs().mean())
 
 
@@ -92,8 +96,13 @@ def run_trial(path: Path, overrides: list[str], out: Path, resumes: bool = False
         return Outcome(True, None)
     hardware = Hardware.detect(recipe.model.dtype, recipe.model.device)
     dtype = hardware.vllm_dtype(bool(recipe.model.lora)) if recipe.generation.engine == "vllm" else hardware.dtype_name
-    gaps = _gaps(_load(run.checkpoint(1)), _load(run.checkpoint(2)), last.episodes, recipe.learning_rate)
+    by_adam = recipe.train.trl.get("optim") != "sgd"
+    gaps = _gaps(
+        _load(run.checkpoint(1)), _load(run.checkpoint(2)), last.episodes, last.metrics["learning_rate"], by_adam
+    )
     problems = [] if last.metrics["fast_path"] else ["the tree pass disagrees with transformers' own, and was not used"]
+    if hardware.is_cuda and not flex_agrees(_load(run.checkpoint(1)).to(hardware.device)):
+        problems.append("FlexAttention fails or disagrees, so training used tiles, which are slower")
     for what, gap in zip(("the gradient is", "the sampler's log-probabilities are"), gaps, strict=True):
         problems += [] if gap <= _TOLERANCE[dtype] else [f"{what} off by {gap:.2g}"]
     return Outcome(not problems, max(gaps) if sum(gaps) < torch.inf else None, "; ".join(problems) or None)

@@ -27,9 +27,10 @@ from toolrl.distributed.fsdp import full_tensor, load_optimizer, save_model, sav
 from toolrl.distributed.process_group import ProcessGroup
 from toolrl.episode import Episode
 from toolrl.errors import WorkError
-from toolrl.modeling.fast_path import fast_path
+from toolrl.modeling.fast_path import fast_path, flex_agrees
 from toolrl.modeling.fused_training import FusedModel
 from toolrl.modeling.hardware import Hardware, computing_in
+from toolrl.modeling.loading import skip_adapter_casts
 from toolrl.modeling.logprobs import Prefix, TokenScorer, TokenScores
 from toolrl.recipe.schema import Recipe
 from toolrl.runtime.seeds import seed_of
@@ -91,7 +92,11 @@ class Learner(GRPOTrainer):
         # The fused layers are a faster copy of the model's, for a CPU. DDP and FSDP would not see their gradients.
         self._fuses = path.fuses(model, hardware.dtype) and ranks.size == 1 and not recompute
         self._fuses &= config.disable_dropout
-        self.scorer = TokenScorer(config.temperature, bool(path), bool(self.entropy_coef), recompute)
+        if hardware.is_cuda and hardware.dtype == torch.bfloat16:
+            skip_adapter_casts(model)
+        self.scorer = TokenScorer(
+            config.temperature, bool(path), bool(self.entropy_coef), recompute, uses_flex=flex_agrees(model)
+        )
         self.scorer.with_aux_loss, self.aux_loss_enabled = self.aux_loss_enabled, False  # TRL adds it for each pass
         for each in filter(None, (model, reference)):
             self.scorer.attach(each)

@@ -218,6 +218,7 @@ class Run:
         context = self._context
         source = ModelSource.find(str(model.absolute()), None, context.source.trust_remote_code)
         self._model = None
+        gc.unfreeze()  # vLLM froze all that was alive when it started, these weights included
         gc.collect()
         self._model = _load_policy(context, source, self._hardware)
         fast_path(self._model, context.max_context)
@@ -257,7 +258,9 @@ class Run:
         else:
             sharers = 1 if is_async else ranks.size
             engine = ServerEngine(servers, context.source, self._folder.path, hardware.dtype, ranks, sharers)
-        if name == "local" and (self._sharded or is_async):
+        if engine.warning:
+            self._observer.warn(engine.warning)
+        if engine.can_inspect and (self._sharded or is_async):
             engine = WithOwnWeights(engine, self._model)
         return AsyncEngine(engine) if is_async else engine
 

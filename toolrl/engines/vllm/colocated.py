@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ import torch
 from toolrl.distributed.fsdp import adapter_rank
 from toolrl.engines.base import Completion, GenerationRequest, default_max_batch
 from toolrl.engines.batching import BatchingEngine
-from toolrl.engines.vllm.flags import QUIET_VLLM, max_lora_rank, sampler_options, vllm_share
+from toolrl.engines.vllm.allowed import generate_allowed
+from toolrl.engines.vllm.flags import QUIET_VLLM, max_lora_rank, place_vllm, sampler_options
 from toolrl.engines.vllm.weights import save_for_vllm, served_weights
 from toolrl.errors import WorkError, describe
 from toolrl.modeling.hardware import Hardware
+from toolrl.modeling.shape import Shape
 from toolrl.modeling.source import ModelSource
 
 _ENVIRONMENT = QUIET_VLLM | {
@@ -28,7 +31,18 @@ _ENVIRONMENT = QUIET_VLLM | {
 }
 
 
-def _gpu_options(hardware: Hardware, trained: Any, may_sleep: bool) -> dict[str, Any]:
+_WORKSPACE_BYTES = 3e9  # vLLM's own activations and CUDA graphs
+
+
+@dataclass(frozen=True)
+class StepSize:
+    """What one step asks of the GPU."""
+
+    sampled_tokens: int  # The most that its episodes can hold at once.
+    micro_batch_tokens: int
+
+
+def _gpu_options(hardware: Hardware, shape: Shape, step: StepSize, trained: Any, may_sleep: bool) -> dict[str, Any]:
     """The trainer's weights are on the GPU by now, but its optimizer's two moments are still to come."""
     from vllm.device_allocator.cumem import CuMemAllocator
 
@@ -37,16 +51,29 @@ def _gpu_options(hardware: Hardware, trained: Any, may_sleep: bool) -> dict[str,
     moments = 2 * sum(each.nbytes for each in trained.parameters() if each.requires_grad) if trained else 0
     # vLLM refuses sleep mode while an earlier engine of this process holds any of its pool.
     is_first = CuMemAllocator.instance is None or not CuMemAllocator.instance.get_current_usage()
-    sleeps = trained is not None and may_sleep and is_first
-    share = vllm_share(hardware.free_memory - moments, hardware.memory, keeps_it=trained is not None and not sleeps)
+    size = 2 if hardware.vllm_dtype(False) != "float32" else 4
+    needed = size * shape.parameters + step.sampled_tokens * shape.cached_bytes(size) + _WORKSPACE_BYTES
+    # The gradients, and every layer's activations, as if none were recomputed.
+    activations = (
+        step.micro_batch_tokens * 4 * (shape.layers * (8 * shape.width + 3 * shape.mlp_width) + shape.vocabulary)
+    )
+    backward = moments / 2 + activations if trained else 0
+    can_sleep = trained is not None and may_sleep and is_first
+    share, sleeps = place_vllm(hardware.free_memory - moments, hardware.memory, needed, backward, can_sleep)
     return {"gpu_memory_utilization": share, "enable_sleep_mode": sleeps}
 
 
 class VllmEngine(BatchingEngine):
-    """Colocated vLLM, which sleeps during the backward pass."""
+    """Colocated vLLM, which sleeps during the backward pass where both would not fit."""
 
     def __init__(
-        self, source: ModelSource, settings: dict[str, Any], context: int, hardware: Hardware, trained: Any = None
+        self,
+        source: ModelSource,
+        settings: dict[str, Any],
+        context: int,
+        hardware: Hardware,
+        trained: Any = None,
+        step: StepSize | None = None,
     ) -> None:
         super().__init__()
         for name, value in _ENVIRONMENT.items():
@@ -58,7 +85,10 @@ class VllmEngine(BatchingEngine):
         # A multimodal model's processor won't start without its tokenizer.
         options |= {"skip_tokenizer_init": not source.is_multimodal, "use_tqdm_on_load": False}
         if hardware.is_cuda:
-            options |= _gpu_options(hardware, trained, settings.get("enable_sleep_mode", True))
+            step = step or StepSize(context * default_max_batch(True), context)
+            options |= _gpu_options(
+                hardware, Shape.of(source.config), step, trained, settings.get("enable_sleep_mode", True)
+            )
         if rank is not None:
             options |= {"enable_lora": True, "max_lora_rank": max_lora_rank(rank)}
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # each process has its own, in the trainer's process group
@@ -81,6 +111,9 @@ class VllmEngine(BatchingEngine):
         self._requests: dict[str, GenerationRequest] = {}
         if trained is None and source.adapter:
             self._use_adapter(source.adapter)
+
+    async def generate(self, request: GenerationRequest) -> Completion:
+        return await generate_allowed(super().generate, request)
 
     def _admit(self, request: GenerationRequest) -> None:
         from vllm import SamplingParams

@@ -1,6 +1,7 @@
 """The `vllm serve` command for a server that training samples from."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,17 @@ def lora_flags(rank: int) -> list[str]:
 def vllm_share(free: float, total: float, keeps_it: bool) -> float:
     """Its `gpu_memory_utilization`. An engine that `keeps_it` during the backward pass leaves half for that."""
     return round(min(max((free - _MARGIN_BYTES) / total / (1 + keeps_it), 0.01), 0.9), 3)
+
+
+def place_vllm(free: float, total: float, needed: float, backward: float, may_sleep: bool) -> tuple[float, bool]:
+    """Its share of the GPU, and whether it sleeps during the backward pass. All sizes are in bytes.
+
+    `needed` is for its weights and a step's cache, and `backward` what the trainer's backward pass adds to its rest.
+    """
+    fits_beside = needed + backward + _MARGIN_BYTES <= free
+    sleeps = may_sleep and not fits_beside
+    most = vllm_share(free, total, keeps_it=bool(backward) and not (sleeps or fits_beside))
+    return min(most, math.ceil(1000 * needed / total) / 1000), sleeps
 
 
 def sampler_options(source: ModelSource, context: int, dtype: str, on_gpu: bool) -> dict[str, Any]:

@@ -17,6 +17,7 @@ import torch
 from toolrl.distributed.fsdp import adapter_rank
 from toolrl.distributed.process_group import ProcessGroup
 from toolrl.engines.base import Busy, Completion, Engine, GenerationRequest
+from toolrl.engines.vllm.allowed import generate_allowed
 from toolrl.engines.vllm.weights import save_for_vllm, served_name, served_weights
 from toolrl.errors import OutageError, WorkError, describe
 from toolrl.modeling.source import ModelSource
@@ -236,7 +237,7 @@ class ServerEngine(Engine):
 
     async def generate(self, request: GenerationRequest) -> Completion:
         with self._busy.working(self):
-            return await self._event_loop.run(self._generate(request))
+            return await self._event_loop.run(generate_allowed(self._generate, request))
 
     async def _generate(self, request: GenerationRequest) -> Completion:
         for _ in range(_ATTEMPTS_A_SERVER * len(self._clients)):
