@@ -12,8 +12,9 @@ from benchmarks.staleness import staleness
 from benchmarks.step import step
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
-for benchmark in (step, report, launches, agent, warm_start, dialogues, context, guidance, scale, staleness):
-    app.command()(benchmark)
-for benchmark in (loading, long_run, merging):
+for benchmark in (
+    *(step, report, launches, agent, warm_start, dialogues, context),
+    *(guidance, scale, staleness, loading, long_run, merging),
+):
     app.command()(benchmark)
 app(prog_name="scripts/bench")

@@ -58,7 +58,8 @@ def test_links_lead_somewhere(page):
 
 @each_page
 def test_commands_parse_and_their_shipped_recipes_load(page):
-    lines = [shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines()]
+    commands = [line.partition(" > ")[0] for block in blocks(page, "sh") for line in block.splitlines()]
+    lines = [shlex.split(command, comments=True) for command in commands]
     for program, name, *words in (line for line in lines if len(line) > 1):
         if program == "toolrl" and not name.startswith("--"):
             given = get_command(app).commands[name].make_context(name, words).params

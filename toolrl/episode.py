@@ -14,7 +14,8 @@ ToolSchema = dict[str, Any]
 THINK_TOOL = "think"
 ANSWER_TOOLS = ("final_answer", "final_result")
 """Those through which smolagents and Pydantic AI take the answer."""
-WRITTEN_BY, LABELLED_BY = "written_by", "labelled_by"
+WRITTEN_BY = "written_by"
+LABELLED_BY = "labelled_by"
 """The columns in which `toolrl tasks` names the model that wrote a task, or that supplied its calls."""
 BY_A_PERSON = "a person"
 ANY_TOOL = "*"
@@ -29,7 +30,8 @@ class Cell(str):
 
     def __new__(cls, stored: str, shown: str | None = None, problem: str | None = None) -> "Cell":
         cell = super().__new__(cls, stored)
-        cell.shown, cell.problem = shown if shown != stored else None, problem
+        cell.shown = shown if shown != stored else None
+        cell.problem = problem
         return cell
 
 
@@ -84,9 +86,11 @@ class ExpectedCall:
 
     @classmethod
     def of(cls, call: "ToolCall") -> "ExpectedCall":
+        """Accepts this call alone."""
         return cls(call.name, {name: [value] for name, value in call.arguments.items()})
 
     def as_call(self) -> "ToolCall":
+        """The call with the first accepted value of each argument."""
         given = {name: values[0] for name, values in self.accepted.items() if values}
         return ToolCall(
             self.name, {name: each for name, each in given.items() if each != "" or name not in self.optional}
@@ -115,10 +119,12 @@ class Task:
 
     @property
     def prompt(self) -> str:
+        """The user's last message."""
         return next((message["content"] for message in reversed(self.messages) if message["role"] == "user"), "")
 
     @property
     def accepted_answers(self) -> list[Any]:
+        """Every answer that is right. Empty if none is known."""
         answer = self.answer
         while isinstance(answer, dict) and len(answer) == 1:  # a wrapper, such as {target: [36]}
             (answer,) = answer.values()
@@ -232,10 +238,12 @@ class Turn:
 
     @property
     def tool_calls(self) -> list[ToolCall]:
+        """Its calls, without those that are only thoughts."""
         return [call for call in self.calls if not call.is_thought]
 
     @property
     def sampled_tokens(self) -> int:
+        """How many of its tokens may take a loss."""
         return sum(logprob is not None for logprob in self.logprobs)
 
     @property
@@ -255,6 +263,7 @@ class Turn:
         return replace(self, reasoning="", calls=self.tool_calls, observations=said)
 
     def to_message(self) -> Message:
+        """The turn as an assistant's message, for a template or a reward."""
         message: Message = {"role": "assistant", "content": self.content}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
@@ -266,6 +275,7 @@ class Turn:
         return message
 
     def to_json(self, tokens: bool = False) -> dict[str, Any]:
+        """The turn as it is saved and printed. `tokens` adds its ids."""
         record = {
             "text": self.text,
             "malformed": self.malformed,
@@ -283,10 +293,12 @@ class Turn:
 
 
 def call_id(position: int) -> str:
+    """The id of a turn's call. Ids are the same in every turn, as templates seldom show them."""
     return f"call{position:05d}"  # Mistral's templates insist on nine letters or digits
 
 
 def tool_message(position: int, name: str, content: str) -> Message:
+    """The result of a turn's call at that position."""
     return {"role": "tool", "tool_call_id": call_id(position), "name": name, "content": content}
 
 
@@ -300,6 +312,7 @@ class ReplyScore:
     """The facts that it states, and that nothing in the conversation holds."""
 
     def lose(self, kept_share: float, reason: str) -> None:
+        """Multiplies the score by a share, and records why."""
         if kept_share < 1:
             self.value *= kept_share
             self.reasons.append(reason)
@@ -341,8 +354,10 @@ class Episode:
     """Why its agent gave no result, where the model is to blame."""
 
     def leave_unscored(self, why: str, outage: bool = False) -> None:
+        """Keeps it out of its group's baseline and the loss. The first reason stays."""
         if self.unscored is None:
-            self.unscored, self.outage = why, outage
+            self.unscored = why
+            self.outage = outage
         self.correct = None if outage else self.correct
 
     @property
@@ -351,6 +366,7 @@ class Episode:
 
     @property
     def is_success(self) -> bool:
+        """Correct, scored, and within the rules."""
         return bool(self.correct) and not self.broken_rules and self.unscored is None
 
     @property
@@ -360,6 +376,7 @@ class Episode:
 
     @property
     def messages(self) -> list[Message]:
+        """The whole conversation, from the opening on."""
         return [*self.opening, *(said for turn in self.turns for said in (turn.to_message(), *turn.observations))]
 
     @property
@@ -393,6 +410,7 @@ class Episode:
         return self.outcome_reward + sum(turn.reward for turn in self.turns)
 
     def to_json(self, tokens: bool = False) -> dict[str, Any]:
+        """The episode as it is saved and printed. `tokens` adds each turn's ids."""
         return {
             "task": self.task.index,
             "env": self.env,
@@ -424,14 +442,17 @@ class Group:
     """It was flat, and another has taken its place. It counts in the metrics only."""
 
     def of(self, origin: Origin) -> list[Episode]:
+        """Its episodes of one origin."""
         return [episode for episode in self.episodes if episode.origin == origin]
 
     @property
     def is_mixed(self) -> bool:
+        """Whether the model alone was both right and wrong."""
         return {episode.correct for episode in self.of(Origin.POLICY)} >= {True, False}
 
     @property
     def is_imitated(self) -> bool:
+        """Whether one of its guided episodes has been given a weight."""
         return any(turn.advantage for episode in self.of(Origin.GUIDED) for turn in episode.turns)
 
     @property

@@ -45,7 +45,8 @@ def _check_folder(run: RunFolder, recipe: Recipe, resume: bool, observer: Observ
 def _check_context(context: RolloutContext, run: RunFolder, observer: Observer) -> list[Finding]:
     from toolrl.modeling.hardware import Hardware
 
-    recipe, findings = context.recipe, check_disk(context, run) + check_environments(context)
+    recipe = context.recipe
+    findings = check_disk(context, run) + check_environments(context)
     hardware = Hardware.detect(recipe.model.dtype, recipe.model.device)
     findings += check_memory(context, hardware)[1] if recipe.train.sharding == "ddp" else []  # it knows of no shards
     findings = [finding for finding in findings if finding.level != "info"]
@@ -96,7 +97,8 @@ def _python_files(value: Any) -> Iterator[str]:
 
 
 def describe_inputs(context: RolloutContext) -> dict[str, Any]:
-    tasks, data = {}, dict[str, str]()
+    tasks = {}
+    data: dict[str, str] = {}
     for env in context.envs:
         splits = {"training": env.train_tasks, "validation": env.validation_tasks, "held-out": env.eval_tasks}
         for kind, own in splits.items():
@@ -122,8 +124,10 @@ def _check_tools(run: RunFolder, context: RolloutContext, observer: Observer) ->
         return {f"{each['name']}({', '.join(own)})" for each, own in zip(functions, arguments, strict=True)}
 
     for env in (each for each in context.envs if each.name in saved):
-        then, now = saved[env.name]["tools"], env.interface()["tools"]
-        gone, new = signatures(then) - signatures(now), signatures(now) - signatures(then)
+        then = saved[env.name]["tools"]
+        now = env.interface()["tools"]
+        gone = signatures(then) - signatures(now)
+        new = signatures(now) - signatures(then)
         if (gone or new) and (knows_arguments or not env.spec.tasks.expects_calls):
             changes = [f"\n  {how}: {', '.join(sorted(own)[:5])}" for how, own in (("gone", gone), ("new", new)) if own]
             raise InputError(f"The tools differ from those of {run.path}:{''.join(changes)}\n{_anew(run)}")

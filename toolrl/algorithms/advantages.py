@@ -38,9 +38,11 @@ Estimator = Callable[[list[Scored], float, bool], Advantages]
 
 
 def z_scores(values: Sequence[float], scale: bool = True) -> list[float]:
+    """Each value less their mean, and with `scale` over their standard deviation."""
     if len(values) < 2 or math.isclose(min(values), max(values), rel_tol=1e-12, abs_tol=1e-12):
         return [0.0] * len(values)
-    mean, spread = statistics.fmean(values), statistics.stdev(values) + _EPSILON if scale else 1.0
+    mean = statistics.fmean(values)
+    spread = statistics.stdev(values) + _EPSILON if scale else 1.0
     return [(value - mean) / spread for value in values]
 
 
@@ -53,10 +55,12 @@ def _returns(rewards: Sequence[float], alpha: float) -> list[float]:
 
 
 def grpo_outcome(group: list[Scored], alpha: float, scale: bool) -> Advantages:
+    """Every turn gets the z-score of its episode's outcome."""
     return _on_every_turn(group, z_scores([episode.outcome for episode in group], scale))
 
 
 def grpo_merged(group: list[Scored], alpha: float, scale: bool) -> Advantages:
+    """Every turn gets the z-score of its episode's total reward."""
     return _on_every_turn(group, z_scores([episode.total for episode in group], scale))
 
 
@@ -72,7 +76,8 @@ def turn_return(group: list[Scored], alpha: float, scale: bool) -> Advantages:
     One scale for all turns keeps a small weight small, and the largest keeps every advantage below the square root of
     the group's size. An episode that has ended stays in b(k) with its outcome.
     """
-    totals, longest = [episode.total for episode in group], max(len(episode.turns) for episode in group)
+    totals = [episode.total for episode in group]
+    longest = max(len(episode.turns) for episode in group)
     if not any(z_scores(totals)):
         return _on_every_turn(group, [0.0] * len(group))
     returns = []  # (episodes, turns)
@@ -115,6 +120,7 @@ ESTIMATORS = {each.__name__: each for each in (turn_return, mt_grpo, grpo_outcom
 
 
 def load_estimator(name: str) -> Estimator:
+    """A built-in estimator by its name, or the user's by `file.py:name`."""
     try:
         return ESTIMATORS.get(name) or load_ref(name)
     except Exception as error:
@@ -155,7 +161,8 @@ def rank_by_constraints(tiers: list[Advantages]) -> list[Advantages]:
 
     The whole is centred on 0, and nothing below the top tier is left above it.
     """
-    stacked, floor = [], 0.0
+    stacked = []
+    floor = 0.0
     for tier in tiers:
         values = list(itertools.chain(*tier)) or [0.0]
         stacked.append([[value - min(values) + floor for value in turns] for turns in tier])

@@ -8,10 +8,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-TARGET_KL, MAX_KL = 0.02, 0.08
+TARGET_KL = 0.02
+MAX_KL = 0.08
 _WIDEST = 10  # times those, for a model that has nothing to lose
 _TRIES = 4
-_MOST_SHRINKING, _MOST_GROWTH = 0.7, 2.0  # from one step to the next, as one batch's KL is noisy
+# From one step to the next, as one batch's KL is noisy.
+_MOST_SHRINKING = 0.7
+_MOST_GROWTH = 2.0
 _WARM_UP = 4
 _OF_THE_PEAK = 0.5  # the warm start's mean, as its rate falls linearly
 
@@ -37,7 +40,9 @@ class TrustRegion:
         `resize(share)` makes the update that share of what it first was, and measures it again. `competence` is the
         share of episodes that call a tool or are correct. A model that does neither has far to go, and may go faster.
         """
-        share, tries, width = 1.0, 0, _WIDEST ** (1 - competence)
+        share = 1.0
+        tries = 0
+        width = _WIDEST ** (1 - competence)
         target = TARGET_KL * width
         while not kl <= MAX_KL * width and share:  # a NaN is too far as well
             tries += 1

@@ -11,7 +11,8 @@ from toolrl.episode import ChatRequest, Message, ToolSchema, Turn
 History = Literal["template", "keep", "drop"]
 
 SHORTENED = "[result removed]"
-_SENTINEL, _OWN_TEXT = "zQ7toolrlQ7z", "zQ7turnQ7z"
+_SENTINEL = "zQ7toolrlQ7z"
+_OWN_TEXT = "zQ7turnQ7z"
 
 
 def _only_thinks(turn: Turn) -> bool:
@@ -61,7 +62,8 @@ class Transcript:
 
     def followed_by(self, turn: Turn, added: list[Message]) -> "Transcript":
         """A copy with one more turn, as several of an agent's requests may go on from one."""
-        other, turn = copy.copy(self), replace(turn, observations=added)
+        other = copy.copy(self)
+        turn = replace(turn, observations=added)
         if turn.cut_off and not turn.reasoning:
             turn = replace(turn, cut_off=False, output_ids=[*turn.output_ids, self._chat.end_of_turn])
         # One that ended at a stop sequence has tokens that the agent never saw, so it is rendered anew.

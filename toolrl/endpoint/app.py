@@ -111,7 +111,8 @@ class _Answer(HttpResponse):
             self._on_answer(Answered("model", self._api.request, turn.to_message(), turn.cut_off, reply.confidence))
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
-        api, events = self._api, self._exchange.events
+        api = self._api
+        events = self._exchange.events
         event = await events.get()
         while isinstance(event, str) and not api.is_streamed:
             event = await events.get()
@@ -144,7 +145,8 @@ class _Answer(HttpResponse):
 
 async def _body(request: Request) -> tuple[bytes, dict[str, Any]]:
     """What is past the limit is read and thrown away, or the client would see a broken pipe and no reason."""
-    body, size = bytearray(), 0
+    body = bytearray()
+    size = 0
     async for chunk in request.stream():
         size += len(chunk)
         body += chunk if size <= LARGEST_REQUEST else b""
@@ -205,7 +207,8 @@ def make_app(
         return _json(found if request.path_params else {"object": "list", "data": [found]})
 
     async def elsewhere(request: Request) -> HttpResponse:
-        backend, asked = backend_of(request), f"{request.method} {request.url.path[:100]}"
+        backend = backend_of(request)
+        asked = f"{request.method} {request.url.path[:100]}"
         message = f"There is no {asked} here. toolrl serves /v1/chat/completions, /v1/responses and /v1/models."
         backend.refused(error := ApiError(message, code="unknown_url", status=404))
         raise error

@@ -64,7 +64,8 @@ def _joined(events: list[Event]) -> tuple[Message, str | None]:
 
 
 def _usage(reply: Reply) -> dict[str, Any]:
-    prompt, completion = len(reply.turn.prompt_ids), len(reply.turn.logprobs)
+    prompt = len(reply.turn.prompt_ids)
+    completion = len(reply.turn.logprobs)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
@@ -87,7 +88,8 @@ class ChatCompletion:
             raise ApiError("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
         request = sent.request(sent.messages, sent.response_format, sent.max_completion_tokens or sent.max_tokens, stop)
         self.request = replace(request, top_logprobs=sent.top_logprobs if sent.logprobs else None)
-        self.is_streamed, self._said = sent.stream, ""
+        self.is_streamed = sent.stream
+        self._said = ""
         self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": sent.model}
 
     def whole(self, reply: Reply) -> dict[str, Any]:

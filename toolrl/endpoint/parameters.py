@@ -89,7 +89,8 @@ def _tool(tool: dict[str, Any]) -> ToolSchema:
     if tool.get("type", "function") != "function":
         raise unsupported("tools", f"A tool must be a `function`, not a `{str(tool['type'])[:40]}`.")
     function = _inner(tool, "function")
-    name, description = function.get("name"), function.get("description") or ""
+    name = function.get("name")
+    description = function.get("description") or ""
     parameters = function.get("parameters") or {"type": "object", "properties": {}}
     if not (name and isinstance(name, str) and isinstance(description, str) and isinstance(parameters, dict)):
         raise ApiError("A tool needs a `name`, and `parameters` that are a JSON Schema.", "tools")

@@ -93,15 +93,20 @@ class Response:
         wants_logprobs = "message.output_text.logprobs" in sent.include or sent.top_logprobs
         top_logprobs = sent.top_logprobs if wants_logprobs else None
         self.request = replace(request, truncates=sent.truncation == "auto", top_logprobs=top_logprobs)
-        self.is_streamed, self._stored, self._said = sent.stream, stored, ""
-        self._name, self._created, self._numbers = uuid.uuid4().hex, int(time.time()), itertools.count()
+        self.is_streamed = sent.stream
+        self._stored = stored
+        self._said = ""
+        self._name = uuid.uuid4().hex
+        self._created = int(time.time())
+        self._numbers = itertools.count()
 
     def _message(self, text: str, status: str = "completed", logprobs: Any = None) -> Item:
         head = {"type": "message", "id": f"msg_{self._name}", "role": "assistant"}
         return head | {"status": status, "content": [_text_part(text, logprobs)]}
 
     def _output(self, reply: Reply) -> list[Item]:
-        turn, items = reply.turn, list[Item]()
+        turn = reply.turn
+        items: list[Item] = []
         if turn.content or not turn.calls:
             items.append(self._message(turn.content, "incomplete" if turn.cut_off else "completed", reply.logprobs))
         if turn.reasoning:  # a stream keeps the place that it has given to the text
@@ -138,7 +143,8 @@ class Response:
                 del self._stored[oldest]
 
     def whole(self, reply: Reply) -> dict[str, Any]:
-        turn, output = reply.turn, self._output(reply)
+        turn = reply.turn
+        output = self._output(reply)
         self._store(f"resp_{self._name}", output)
         usage = {
             "input_tokens": len(turn.prompt_ids),

@@ -115,12 +115,14 @@ class Busy:
     """Adds to an engine's `busy_seconds` the time in which any request is in flight."""
 
     def __init__(self) -> None:
-        self.count, self._since = 0, 0.0
+        self.count = 0
+        self._since = 0.0
 
     def _change(self, engine: Engine, by: int) -> None:
         now = time.perf_counter()
         engine.busy_seconds += now - self._since if self.count else 0.0
-        self.count, self._since = self.count + by, now
+        self.count = self.count + by
+        self._since = now
 
     @contextmanager
     def working(self, engine: Engine) -> Iterator[None]:

@@ -48,7 +48,8 @@ class BatchingEngine(Engine):
         """Drop an episode's cache, and its request if it has one."""
 
     def _start_version(self, version: int) -> None:
-        self.version, self._patient = version, True
+        self.version = version
+        self._patient = True
 
     @contextlib.contextmanager
     def episode(self, number: int) -> Iterator[None]:
@@ -97,7 +98,8 @@ class BatchingEngine(Engine):
     async def _wait_for_tools(self) -> None:
         """The wait is counted in ticks, so that a pause of the whole process or a worker's start can't use it up."""
         await asyncio.sleep(0)
-        self._someone_back, ticks = asyncio.Event(), 0
+        self._someone_back = asyncio.Event()
+        ticks = 0
         while self._patient and self._away:
             self._someone_back.clear()
             try:
@@ -120,7 +122,8 @@ def uniforms_for(request: GenerationRequest) -> list[float]:
 
 def draw(logits: torch.Tensor, rule: GenerationRequest, uniforms: list[list[float]]) -> list[list[tuple[int, float]]]:
     """For each row of logits, a token and its log-probability for each of that row's uniform numbers."""
-    logits, temperature = logits.float(), rule.temperature
+    logits = logits.float()
+    temperature = rule.temperature
     if rule.banned is not None:
         logits = logits.index_fill(1, torch.tensor(rule.banned, device=logits.device), -torch.inf)
     if rule.allowed is not None:

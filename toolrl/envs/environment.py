@@ -176,7 +176,8 @@ def open_environments(
     specs: list[EnvSpec], validation_tasks: int = 0, patience: Patience | None = None, trains_on_all: bool = False
 ) -> Iterator[list[Environment]]:
     """On leaving, every worker is killed and every connection closed."""
-    event_loop, resources = EventLoopThread(), Resources(patience)
+    event_loop = EventLoopThread()
+    resources = Resources(patience)
     try:
         envs = [event_loop.wait_for(_open(spec, resources, event_loop)) for spec in specs]
         for env in envs:

@@ -28,7 +28,9 @@ class Session:
         self, env: Environment, task: Task, with_user: bool = True, with_limits: bool = True, scored: bool = True
     ) -> None:
         self.episode = Episode(task, env.name, tools=None if task.expected_calls is None else env.schemas(task))
-        self.env, self._scored, self._world_lost = env, scored, False
+        self.env = env
+        self._scored = scored
+        self._world_lost = False
         self._user = env.user if with_user else None
         self._speaker: Speaker | None = None
         self._executors = dict(env.executors)
@@ -36,9 +38,12 @@ class Session:
         self._stack = AsyncExitStack()
         self._replay = Replay(task, env.schemas(task)) if task.logged else None
         self._dialogue: list[Message] = []
-        self._with_limits, self._turns_left, self._deadline = with_limits, 0, 0.0
+        self._with_limits = with_limits
+        self._turns_left = 0
+        self._deadline = 0.0
 
     async def start(self) -> StopReason | None:
+        """Starts the world and the user, and writes the opening. A stop reason means that one of them failed."""
         env = self.env
         if env.world is not None and env.spec.world is not None:
             try:
@@ -59,7 +64,8 @@ class Session:
         return None
 
     def _reset_limits(self) -> None:
-        self._turns_left, self._deadline = self.env.spec.max_turns, time.monotonic() + self.env.spec.max_seconds
+        self._turns_left = self.env.spec.max_turns
+        self._deadline = time.monotonic() + self.env.spec.max_seconds
 
     async def _call_world(self, name: str, arguments: dict[str, Any], task: Task) -> str:
         assert self._instance is not None
@@ -171,6 +177,7 @@ class Session:
         return StopReason.ANSWERED
 
     async def finish(self, reason: StopReason, rewards: bool = True) -> None:
+        """Collects the final state, frees the workers, and scores the episode."""
         episode = self.episode
         episode.stop_reason = reason
         try:
@@ -198,6 +205,7 @@ class Session:
             episode.state = episode.user_state | (episode.state or {})
 
     async def close(self) -> None:
+        """Frees the episode's world and user. It may be called twice."""
         await self._stack.aclose()
 
     def _fail(self, what: str, error: Exception) -> StopReason:

@@ -48,7 +48,8 @@ class Comparison:
 
 
 def compare_results(result: Evaluation, against: Evaluation) -> Comparison:
-    ours, theirs = result.provenance, against.provenance
+    ours = result.provenance
+    theirs = against.provenance
     if not (ours and theirs):
         raise InputError("One of the results doesn't record what it was measured on. Evaluate that model again.")
     if differing := [key for key in _MUST_MATCH if ours.get(key) != theirs.get(key)]:
@@ -94,7 +95,8 @@ class Bound:
         match = re.fullmatch(r"\s*([\w@^]+)(?:\.(mean|low|high))?\s*=\s*(-?\d*\.?\d+)(%?)\s*", text)
         if not match:
             raise InputError(f"{flag}: expected a metric and a number, as in accuracy=0.9 or accuracy.low=0.8")
-        name, value = match[1], float(match[3]) / (100 if match[4] else 1)
+        name = match[1]
+        value = float(match[3]) / (100 if match[4] else 1)
         known = [*METRICS, *ABLATIONS.values(), "difference"]
         if name not in known and not re.fullmatch(r"pass[@^]\d+", name):
             raise InputError(f"{flag}: there is no metric `{name}`. {suggest(name, known)}")

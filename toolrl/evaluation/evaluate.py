@@ -133,7 +133,8 @@ def _measure(
 
 
 def _model_made(result: Evaluation) -> str | None:
-    tasks, said = {episode.key: episode.task.columns for episode in result.episodes}.values(), []
+    tasks = {episode.key: episode.task.columns for episode in result.episodes}.values()
+    said = []
     for column, kind in ((WRITTEN_BY, "model-written"), (LABELLED_BY, "model-labelled")):
         if by := [str(own[column])[:80] for own in tasks if own.get(column) not in (None, "", BY_A_PERSON)]:
             said.append(f"{len(by):,} of these {len(tasks):,} tasks are {kind}, by {', '.join(sorted({*by})[:3])}.")

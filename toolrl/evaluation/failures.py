@@ -76,11 +76,13 @@ def _against_expected(episode: Episode) -> Cause | None:
         return Cause("needless_call", calls[0].name) if calls else None
     if not calls:
         return Cause("no_call", None if expected[0].name == ANY_TOOL else expected[0].name)
-    expected, causes = list(expected), []
+    expected = list(expected)
+    causes = []
     while calls and expected:  # the closest pair first, as order doesn't matter
         pairs = [(n, m) for n in range(len(calls)) for m in range(len(expected))]
         n, m = max(pairs, key=lambda pair: match_calls([calls[pair[0]]], [expected[pair[1]]], tools))
-        call, wanted = calls.pop(n), expected.pop(m)
+        call = calls.pop(n)
+        wanted = expected.pop(m)
         is_its_tool = call.name == wanted.name
         causes.append(_argument_cause(call, wanted, episode) if is_its_tool else Cause("wrong_tool", wanted.name))
     causes += [Cause("missing_call", each.name) for each in expected]
@@ -99,7 +101,8 @@ def _from_the_error(call: ToolCall) -> Cause:
 
 
 def cause_of(episode: Episode) -> Cause:
-    expected, calls = episode.task.expected_calls, episode.tool_calls
+    expected = episode.task.expected_calls
+    calls = episode.tool_calls
     if episode.correct:
         return Cause("invented_fact")
     if any(turn.cut_off for turn in episode.turns) and not calls:
@@ -134,14 +137,17 @@ def _example(episode: Episode) -> dict[str, str]:
     def written(calls: list[ToolCall]) -> str:
         return " ".join(f"{call.name}({json.dumps(call.arguments, ensure_ascii=False, default=str)})" for call in calls)
 
-    task, said = episode.task, episode.turns[-1].text if episode.turns and not episode.turns[-1].calls else ""
+    task = episode.task
+    said = episode.turns[-1].text if episode.turns and not episode.turns[-1].calls else ""
     if task.expected_calls is None:
-        wanted, got = "" if task.answer is None else str(task.answer), f"{written(episode.tool_calls)} {said}".strip()
+        wanted = "" if task.answer is None else str(task.answer)
+        got = f"{written(episode.tool_calls)} {said}".strip()
     else:
         wanted = written([each.as_call() for each in task.expected_calls]) or "no call"
         got = written(episode.tool_calls) or said
     if episode.correct:
-        wanted, got = str(task.answer or ""), episode.answer or ""
+        wanted = str(task.answer or "")
+        got = episode.answer or ""
     example = {"prompt": task.prompt, "expected": wanted, "got": got}
     example |= {"reply": "; ".join(episode.reply.reasons)} if episode.reply and has_invented(episode) else {}
     example = {name: text[:_LONGEST_SHOWN] for name, text in example.items()}

@@ -37,7 +37,8 @@ def files_digest(paths: list[Path]) -> str:
 
 def tasks_digest(tasks: list[Task]) -> str:
     """Where a task came from is left out, so that a file can move."""
-    found, written = hashlib.sha256(), dict[int, str]()
+    found = hashlib.sha256()
+    written: dict[int, str] = {}
 
     def once(value: Any) -> str:
         """The tasks of one conversation share their messages, columns and tools."""
@@ -46,7 +47,8 @@ def tasks_digest(tasks: list[Task]) -> str:
     for task in tasks:
         if task.conversation is None:
             written.clear()
-        messages, calls = ", ".join(map(once, task.messages)), _as_json([*map(asdict, task.expected_calls or ())])
+        messages = ", ".join(map(once, task.messages))
+        calls = _as_json([*map(asdict, task.expected_calls or ())])
         parts = task.index, f"[{messages}]", _as_json(task.answer), once(task.columns), once(task.tools), calls
         found.update(_hashed(f"[{', '.join(map(str, parts))}]").encode())
     return found.hexdigest()[:16]

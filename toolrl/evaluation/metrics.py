@@ -45,7 +45,8 @@ def mean_interval(values: Sequence[float], floor: float = -math.inf) -> Estimate
 def difference_interval(differences: Sequence[float]) -> Estimate:
     """For paired shares. As Bonett and Price do, it adds one flip each way, so that it holds when few tasks flip."""
     padded = [*differences, 1.0, -1.0]
-    centre, half = statistics.fmean(padded), _Z * statistics.pstdev(padded) / math.sqrt(len(padded))
+    centre = statistics.fmean(padded)
+    half = _Z * statistics.pstdev(padded) / math.sqrt(len(padded))
     mean = statistics.fmean(differences)
     return Estimate(mean, max(-1.0, min(mean, centre - half)), min(1.0, max(mean, centre + half)))
 
@@ -129,7 +130,8 @@ def _passes(episodes: list[Episode]) -> dict[str, Estimate]:
     """The chance that any of k samples is right (pass@k), and that all are (pass^k). Neither estimate is biased."""
     counts = [(len(each), sum(each)) for each in verdicts(episodes).values()]
     most = max((samples for samples, _ in counts), default=0)
-    any_right, all_right = {}, {}
+    any_right = {}
+    all_right = {}
     for k in sorted({most, *(2**power for power in range(most.bit_length()))}) if most > 1 else ():
         enough = [(samples, right, math.comb(samples, k)) for samples, right in counts if samples >= k]
         any_right[f"pass@{k}"] = share_interval([1 - math.comb(n - right, k) / draws for n, right, draws in enough])

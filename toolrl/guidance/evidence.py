@@ -15,10 +15,13 @@ from toolrl.guidance.schemas import Schema
 from toolrl.guidance.spans import PIECE, Context, Form, Span, shape
 
 _SHARED = ""  # the slot whose span weights count for all
-_RATE, _SHARED_RATE, _CUE_RATE = 0.2, 0.05, 5.0
+_RATE = 0.2
+_SHARED_RATE = 0.05
+_CUE_RATE = 5.0
 _NOTABLE_CHANCE = 0.02
 _MOST_ENTRIES = 2000  # of each of a slot's tables
-_SPANS_OFFERED, _CONSTANTS_OFFERED = 40, 20
+_SPANS_OFFERED = 40
+_CONSTANTS_OFFERED = 20
 _LONGEST_CONSTANT = 200
 # Before any evidence: short spans of whole words.
 _FIRST_WEIGHTS = {f"pieces {n}": -0.4 * n for n in range(1, 13)} | {
@@ -141,7 +144,8 @@ class Evidence:
 
     def _span_chances(self, slot: Slot, context: Context) -> list[tuple[float, Span]]:
         """The likeliest first."""
-        own, shared = slot.weights.get, self._slots[_SHARED].weights.get
+        own = slot.weights.get
+        shared = self._slots[_SHARED].weights.get
         scores = [sum([own(each, 0.0) + shared(each, 0.0) for each in span.features]) for span in context.spans]
         top = max(scores, default=0.0)
         odds = [math.exp(score - top) for score in scores]

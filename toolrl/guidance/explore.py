@@ -29,6 +29,7 @@ _PASSES_OVER_EXAMPLES = 3
 
 
 def evidence_of_examples(env: Environment) -> Evidence:
+    """What the sound examples show about the tools' arguments, before any success."""
     evidence = Evidence()
     for example in [each for each in env.examples if not example_problem(each)] * _PASSES_OVER_EXAMPLES:
         evidence.learn(example, env.schemas(example.task))

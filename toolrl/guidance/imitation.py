@@ -40,6 +40,7 @@ def _best_guided(group: Group) -> list[Episode]:
 
 
 def is_worth_imitating(guided: Episode, group: Group) -> bool:
+    """Whether any of its turns do better than the model's own episodes."""
     return _turns_to_imitate(guided, group) > 0
 
 

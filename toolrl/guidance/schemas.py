@@ -92,7 +92,8 @@ class Schema:
             return [each for each in listed if not isinstance(each, dict | list)]
         if self.kind == "boolean":
             return [False, True]
-        lowest, highest = self._get("minimum", (int, float), -math.inf), self._get("maximum", (int, float), math.inf)
+        lowest = self._get("minimum", (int, float), -math.inf)
+        highest = self._get("maximum", (int, float), math.inf)
         is_few = self.kind == "integer" and highest - lowest < _MOST_CHOICES
         return list(range(math.ceil(lowest), math.floor(highest) + 1)) if is_few else []
 

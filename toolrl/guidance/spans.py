@@ -113,7 +113,9 @@ class Context:
         affixes = [(before, after) for before in range(_LONGEST_AFFIX + 1) for after in range(_LONGEST_AFFIX + 1)]
         for before, after in sorted(affixes, key=sum):
             end = max(before, len(value) - after)
-            prefix, middle, suffix = value[:before], value[before:end], value[end:]
+            prefix = value[:before]
+            middle = value[before:end]
+            suffix = value[end:]
             if any(map(str.isalnum, prefix + suffix)) or not (spans := self._by_text.get(middle.lower())):
                 continue
             for case, write in _CASES.items():
@@ -124,7 +126,8 @@ class Context:
 
 
 def _span(pieces: list[regex.Match[str]], start: int, end: int, age: int) -> Span:
-    first, last = pieces[start], pieces[end - 1]
+    first = pieces[start]
+    last = pieces[end - 1]
     text = first.string[first.start() : last.end()]
     before = pieces[start - 1] if start else None
     after = pieces[end] if end < len(pieces) else None

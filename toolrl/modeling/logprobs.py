@@ -49,6 +49,7 @@ class Prefix:
     hidden: torch.Tensor
 
     def backward(self) -> None:
+        """Takes the summed gradient of all its users back through the prefix."""
         self.cache.backward(self.hidden)
 
 
@@ -98,7 +99,8 @@ class TokenScorer:
         self, rows: Sequence[Row], fused: FusedModel | None, prefix: Prefix | None, model: Any
     ) -> tuple[torch.Tensor, ...]:
         # One node for each distinct prefix, which attends only to its own ancestors.
-        (tree, cache), nodes = _after(prefix), []
+        (tree, cache) = _after(prefix)
+        nodes = []
         for row in rows:
             path = tree.add(row.ids[:-1])  # nothing is predicted from the last token
             nodes += [path[position - 1] for position in row.trained]
@@ -146,7 +148,8 @@ def _after(prefix: Prefix | None, shared: bool = False) -> tuple[PrefixTree, Pre
 
 def _score_padded(model: Any, rows: Sequence[Row], **options: Any) -> TokenScores:
     """transformers' own pass, with TRL's chunked head."""
-    device, width = next(model.parameters()).device, max(len(row.ids) for row in rows)
+    device = next(model.parameters()).device
+    width = max(len(row.ids) for row in rows)
     ids = torch.tensor([row.ids + [0] * (width - len(row.ids)) for row in rows], device=device)
     present = torch.arange(width, device=device) < torch.tensor([[len(row.ids)] for row in rows], device=device)
     scored = torch.zeros_like(present)
@@ -166,7 +169,9 @@ class _ChosenLogprobs(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         chosen = logits[rows, tokens].float() / temperature
         height = max(1, _FITS_CPU_CACHE // logits.shape[1]) if logits.device.type == "cpu" else len(logits)
-        tops, normalisers, entropies = [], [], []
+        tops = []
+        normalisers = []
+        entropies = []
         probabilities = logits.detach()
         for block in probabilities.split(height):
             scaled = block.to(torch.float32, copy=True).div_(temperature)
@@ -177,7 +182,8 @@ class _ChosenLogprobs(torch.autograd.Function):
             tops.append(top)
             normalisers.append(top + total.log())
             entropies.append(total.log() - weights.mul_(scaled).sum(-1, keepdim=True))
-        logprobs, entropy = chosen - torch.cat(normalisers)[rows, 0], torch.cat(entropies)[rows, 0]
+        logprobs = chosen - torch.cat(normalisers)[rows, 0]
+        entropy = torch.cat(entropies)[rows, 0]
         ctx.save_for_backward(probabilities, rows, tokens, logprobs.clone())
         ctx.temperature = temperature
         is_top1 = chosen >= torch.cat(tops)[rows, 0]

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 
 def shared_length(left: list[int], right: list[int]) -> int:
-    low, high = 0, min(len(left), len(right))
+    low = 0
+    high = min(len(left), len(right))
     while low < high:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if left[low:middle] == right[low:middle] else (low, middle - 1)
@@ -28,15 +29,19 @@ class PrefixTree:
         self.tokens: list[int] = []  # Of the new nodes.
         self.positions: list[int] = []  # Each one's place in its rows.
         self.branches: list[Branch] = []
-        self._known, self._last_ids, self._last_path = known, list[int](), list(range(known))
+        self._known = known
+        self._last_ids: list[int] = []
+        self._last_path = list(range(known))
 
     def add(self, ids: list[int]) -> list[int]:
         """Returns the node of each token."""
-        shared, first = max(self._known, shared_length(ids, self._last_ids)), len(self.tokens)
+        shared = max(self._known, shared_length(ids, self._last_ids))
+        first = len(self.tokens)
         path = [*self._last_path[:shared], *range(self._known + first, self._known + first + len(ids) - shared)]
         if shared < len(ids):
             self.branches.append(Branch(path, first, len(ids) - shared))
         self.tokens += ids[shared:]
         self.positions += range(shared, len(ids))
-        self._last_ids, self._last_path = ids, path
+        self._last_ids = ids
+        self._last_path = path
         return path

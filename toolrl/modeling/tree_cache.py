@@ -27,7 +27,8 @@ class PrefixCache:
     """
 
     def __init__(self, parent: "PrefixCache | None" = None, shared: bool = False) -> None:
-        self._parent, self._shared = parent, shared
+        self._parent = parent
+        self._shared = shared
         self._kept: dict[Hashable, tuple[Tensor, Tensor]] = {}  # each tensor, and its detached copy
 
     def _keep(self, name: Hashable, tensor: Tensor) -> Tensor:

@@ -26,7 +26,8 @@ class Head:
 
     def __init__(self, model: Any, linear: Callable[[Tensor], Tensor] | None = None) -> None:
         config = model.config.get_text_config()
-        self._linear, self.vocabulary = linear or model.get_output_embeddings(), config.vocab_size
+        self._linear = linear or model.get_output_embeddings()
+        self.vocabulary = config.vocab_size
         self._cap = getattr(config, "final_logit_softcapping", None)
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
 

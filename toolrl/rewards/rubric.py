@@ -36,6 +36,8 @@ class Rubric:
     async def open(
         cls, turn: list[RewardSpec], outcome: list[RewardSpec], check: RewardSpec, resources: Resources
     ) -> "Rubric":
+        """Starts each reward's grader. A check that is also a reward is computed once."""
+
         async def opened(specs: list[RewardSpec]) -> list[_Reward]:
             return [_Reward(spec, await spec.open(resources)) for spec in specs if not spec.compares_group]
 

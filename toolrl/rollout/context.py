@@ -49,7 +49,8 @@ class RolloutContext:
         """For measuring a model as it is. One that never learned short prompts gets the whole schemas, if they fit."""
         if self.trained_tool_prompt == self.recipe.tool_prompt:
             return self
-        spec, tokenizer = self.recipe.model, copy.deepcopy(self.source.tokenizer)
+        spec = self.recipe.model
+        tokenizer = copy.deepcopy(self.source.tokenizer)
         tokenizer.chat_template = self.chat.saved_template
         chat = ChatFormat(
             tokenizer, self.source.stop_ids, spec.tool_format, spec.template_options, self.trained_tool_prompt
@@ -99,10 +100,12 @@ class RolloutContext:
 
     def with_tokens(self, env: Environment, episode: Episode) -> Episode:
         """A written episode with the tokens that it would have had if the model had sampled it. No tool runs again."""
-        transcript, turns = self.transcript(env, episode.task, episode.opening), list[Turn]()
+        transcript = self.transcript(env, episode.task, episode.opening)
+        turns: list[Turn] = []
         of_requests = self.request_transcripts([])
         for turn, ids in zip(episode.turns, self.turn_ids(env, episode), strict=True):
-            text, logprobs = self.chat.decode(ids[:-1]), [0.0] * len(ids)
+            text = self.chat.decode(ids[:-1])
+            logprobs = [0.0] * len(ids)
             prompt = of_requests.prompt(turn.request, turns) if turn.request else transcript.ids
             turns.append(replace(turn, text=text, prompt_ids=prompt, output_ids=ids, logprobs=[*logprobs]))
             if turn.observations and not turn.request:
@@ -128,7 +131,8 @@ def open_context(
     with open_environments(recipe.environments, recipe.validation_tasks, patience, trains_on_all) as envs:
         for env in envs:
             env.examples = play_examples(env, side_effects=guides)
-        spec, name = recipe.model, model or recipe.model.name
+        spec = recipe.model
+        name = model or recipe.model.name
         source = ModelSource.find(name, spec.revision if name == spec.name else None, spec.trust_remote_code)
         trained_tool_prompt = saved_tool_prompt(source.tokenizer)
         chat = ChatFormat(

@@ -20,13 +20,17 @@ class EngineSampler(Sampler):
     """A model behind an engine, which takes and gives token ids."""
 
     def __init__(self, context: RolloutContext, engine: Engine) -> None:
-        self.context, self.engine = context, engine
-        self.recipe, self.max_batch, self.event_loop = context.recipe, engine.max_batch, engine.event_loop
+        self.context = context
+        self.engine = engine
+        self.recipe = context.recipe
+        self.max_batch = engine.max_batch
+        self.event_loop = engine.event_loop
         self.example_ids = {env.name: [context.turn_ids(env, each) for each in env.examples] for env in context.envs}
         """By environment, example and turn. The local engine guesses its next tokens from them."""
 
     @contextlib.contextmanager
     def policy(self, number: int, request: RolloutRequest) -> Iterator[Policy]:
+        """One episode's policy. The engine keeps its cache for as long as this is held."""
         with self.engine.episode(number):
             yield (AgentPolicy if request.env.agent else EnginePolicy)(self, number, request)
 
@@ -35,14 +39,19 @@ class EnginePolicy(Policy):
     """Samples each turn as token ids. The next prompt grows by those very ids, which are never encoded again."""
 
     def __init__(self, sampler: EngineSampler, number: int, request: RolloutRequest) -> None:
-        self._context, self._engine, self._number, self._request = sampler.context, sampler.engine, number, request
-        self._example_ids, self._settings = sampler.example_ids[request.env.name], sampler.recipe.generation
+        self._context = sampler.context
+        self._engine = sampler.engine
+        self._number = number
+        self._request = request
+        self._example_ids = sampler.example_ids[request.env.name]
+        self._settings = sampler.recipe.generation
         self._start = request.start or Start()
         self._transcripts: list[Transcript] = []
         """The episode without worked examples, and then with them if it is guided. The last is sampled from."""
         self._turns_seen = 0
 
     async def next_turn(self, episode: Episode) -> Turn | StopReason:
+        """Samples the next turn after the transcript so far, and reads it as text and calls."""
         self._catch_up(episode)
         prompt = self._transcripts[-1].ids
         if len(prompt) >= self._context.max_context:
@@ -55,6 +64,7 @@ class EnginePolicy(Policy):
         return turn
 
     def explain(self, stop: StopReason, episode: Episode) -> StopReason:
+        """Tells a full context from a turn that reached its own cap."""
         if stop != StopReason.MAX_TOKENS or not episode.turns:
             return stop
         length = len(episode.turns[-1].prompt_ids) + len(episode.turns[-1].output_ids)
@@ -62,7 +72,8 @@ class EnginePolicy(Policy):
 
     def _catch_up(self, episode: Episode) -> None:
         """Extend each transcript's `ids` by the new turns' sampled ids, and by their tool results' tokens."""
-        context, env = self._context, self._request.env
+        context = self._context
+        env = self._request.env
         if not self._transcripts:
             self._transcripts = [context.transcript(env, episode.task, episode.opening)]
             guided = context.guided_transcript(env, episode) if self._start.examples else None
@@ -79,14 +90,17 @@ class EnginePolicy(Policy):
         ids = start.forced[position][:cap] if position < len(start.forced) else []
         if position >= len(start.forced):
             return await self._engine.generate(request)
-        logprobs, version = [0.0] * len(ids), 0
+        logprobs = [0.0] * len(ids)
+        version = 0
         is_banning = start.banned is not None and position == len(start.forced) - 1
         for banned in (start.banned, None) if is_banning else (None,):
             if (room := request.max_tokens - len(ids)) <= 0 or request.stop_ids & set(ids[-1:]):
                 break
             rest = replace(request, prompt_ids=request.prompt_ids + ids, seed=seed_of(request.seed, banned))
             more = await self._engine.generate(replace(rest, max_tokens=room if banned is None else 1, banned=banned))
-            ids, logprobs, version = ids + more.ids, logprobs + more.logprobs, more.policy_version
+            ids = ids + more.ids
+            logprobs = logprobs + more.logprobs
+            version = more.policy_version
         return Completion(ids, logprobs, ids[-1] in request.stop_ids, version)
 
     def _mark_for_imitation(self, turn: Turn, forced: int) -> None:
@@ -99,7 +113,9 @@ class EnginePolicy(Policy):
         turn.forced_tokens = len(ids) - thinking
 
     async def _sample(self, prompt: list[int], position: int, asked: ChatRequest | None = None) -> Turn:
-        chat, env, start = self._context.chat, self._request.env, self._start
+        chat = self._context.chat
+        env = self._request.env
+        start = self._start
         room = self._context.max_context - len(prompt)
         tools = asked.tools if asked else env.schemas(self._request.task)
         cap = min(self._settings.max_new_tokens, room, (asked and asked.max_tokens) or room)
@@ -108,16 +124,21 @@ class EnginePolicy(Policy):
         hints = tuple(tuple(turns[position]) for turns in self._example_ids if position < len(turns))
         request = GenerationRequest(self._number, prompt, budget, chat.stop_ids, self._request.temperature, seed, hints)
         completion = await self._open_turn(request, position, cap)
-        ids, logprobs = completion.ids, list[float | None](completion.logprobs)
+        ids = completion.ids
+        logprobs = list[float | None](completion.logprobs)
         if not completion.finished and budget < cap:  # the thinking is closed by force, and those tokens carry no loss
             forced = closing_ids(chat, ids, tools, env.has_scratchpad)[: room - len(ids)]
-            ids, logprobs = ids + forced, logprobs + [None] * len(forced)
+            ids = ids + forced
+            logprobs = logprobs + [None] * len(forced)
             if ids[-1] not in chat.stop_ids and len(ids) < cap:
                 rest = replace(request, prompt_ids=prompt + ids, max_tokens=cap - len(ids), seed=seed_of(seed))
                 completion = await self._engine.generate(rest)
-                ids, logprobs = ids + completion.ids, [*logprobs, *completion.logprobs]
+                ids = ids + completion.ids
+                logprobs = [*logprobs, *completion.logprobs]
         turn = chat.read(ids, ids[-1] in chat.stop_ids, tools)
-        turn.prompt_ids, turn.output_ids, turn.logprobs = prompt, ids, logprobs
+        turn.prompt_ids = prompt
+        turn.output_ids = ids
+        turn.logprobs = logprobs
         held_to = asked
         if start.grammar and position == len(start.forced):
             names = tuple(tool["function"]["name"] for tool in start.grammar)
@@ -139,6 +160,7 @@ class AgentPolicy(EnginePolicy):
     """Without worked examples, and then with them if it is guided."""
 
     async def next_turn(self, episode: Episode) -> Turn | StopReason:
+        """Samples the reply to the agent's pending request."""
         assert episode.pending is not None
         try:
             self._by_request = self._by_request or self._begin(episode.pending)
@@ -155,7 +177,8 @@ class AgentPolicy(EnginePolicy):
         return turn
 
     def _begin(self, first: ChatRequest) -> list[RequestTranscripts]:
-        context, plain = self._context, self._context.request_transcripts([])
+        context = self._context
+        plain = self._context.request_transcripts([])
         if self._start.examples:
             guided = context.request_transcripts(self._request.env.examples)
             if len(guided.prompt(first, [])) + self._settings.max_new_tokens <= context.max_context:

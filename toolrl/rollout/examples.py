@@ -14,7 +14,8 @@ from toolrl.rollout.runner import run_episode
 from toolrl.tasks.function_calls import read_tools
 from toolrl.tasks.records import Record
 
-_LOGGED_EXAMPLES, _LOGS_WEIGHED = 3, 300
+_LOGGED_EXAMPLES = 3
+_LOGS_WEIGHED = 300
 
 
 def _task(example: Example, number: int, env: Environment) -> Task:

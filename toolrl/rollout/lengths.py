@@ -17,7 +17,8 @@ from toolrl.errors import InputError
 
 # No text averages more characters a token. Encoding one that long would take gigabytes.
 _LONGEST_TOKEN = 100
-_TOKENS_AROUND, _TOOL_INSTRUCTIONS = 24, 600  # that a template may add to a message or a call, and for any tools
+_TOKENS_AROUND = 24  # that a template may add to a message or a call
+_TOOL_INSTRUCTIONS = 600  # that it may add for any tools
 _INDENTED = 4  # how many times as long a template may print a schema
 _REMEDY = "Shorten or remove it, or raise `generation.max_context`."
 
@@ -66,7 +67,9 @@ class _Lengths:
     """Bounds on a prompt's length, from the cheapest to the exact."""
 
     def __init__(self, context: Prompts, env: Environment) -> None:
-        self._context, self._env, self._limit = context, env, context.max_context
+        self._context = context
+        self._env = env
+        self._limit = context.max_context
         self._alive = [*env.train_tasks, *env.unseen_tasks]  # so that no id below is used again
         self._conversations: dict[int, _Conversation] = defaultdict(_Conversation)
         for task in (each for each in self._alive if each.logged):
@@ -101,13 +104,16 @@ class _Lengths:
         return conversation.fitting
 
     def check(self, task: Task) -> None:
-        limit, messages, encode = self._limit, task.messages, self._context.chat.encode
+        limit = self._limit
+        messages = task.messages
+        encode = self._context.chat.encode
         known = self._conversations[id(messages[0])] if task.logged else _Conversation()
         if (size := _size(messages, known.bytes, len)) > _LONGEST_TOKEN * limit:
             raise self._too_long(task, f"this task is {sum(len(each['content']) for each in messages):,} characters")
         if id(task.tools) not in self._tools:
             self._tools[id(task.tools)] = json.dumps(task.tools, default=str) if task.tools else ""
-        tools, shapes = self._tools[id(task.tools)], _shapes(messages, known.rendered)
+        tools = self._tools[id(task.tools)]
+        shapes = _shapes(messages, known.rendered)
         if not shapes <= self._shapes:
             self._exact(task)  # it raises if the template refuses them
             self._shapes |= shapes

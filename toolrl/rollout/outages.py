@@ -16,7 +16,8 @@ from toolrl.errors import OutageError
 from toolrl.runtime.faults import Patience
 
 T = TypeVar("T")
-_FIRST_WAIT, _LONGEST_WAIT = 0.1, 10.0
+_FIRST_WAIT = 0.1
+_LONGEST_WAIT = 10.0
 _WORTH_A_WARNING = 1.0  # seconds
 _LEAST_CALLS = 2  # that must all fail before a tool is doubted whatever its errors
 _MOST_REPLAYS = 2  # of episodes that are still lost while everything else works

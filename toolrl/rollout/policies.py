@@ -89,7 +89,8 @@ def _as_the_agent_wants(turn: Turn, request: ChatRequest) -> Turn:
     function = next((t["function"] for t in request.tools if t["function"]["name"] in ANSWER_TOOLS), None)
     if function is None or not request.required or turn.calls or turn.malformed or turn.cut_off:
         return turn
-    fields, value = function["parameters"].get("properties", {}), turn.content
+    fields = function["parameters"].get("properties", {})
+    value = turn.content
     if [field.get("type") for field in fields.values()] != ["string"]:
         with contextlib.suppress(ValueError):
             value = json.loads(value)

@@ -54,21 +54,18 @@ class Draft:
         return 0 if self.has_stopped else self.generation.max_tokens - len(self.ids)
 
     async def extend(self, count: int, allowed: list[int] | None = None) -> None:
-        seed, prompt = (
-            seed_of(self.generation.seed, len(self.ids), bool(allowed)),
-            self.generation.prompt_ids + self.ids,
-        )
+        seed = seed_of(self.generation.seed, len(self.ids), bool(allowed))
+        prompt = self.generation.prompt_ids + self.ids
         rest = replace(self.generation, prompt_ids=prompt, max_tokens=min(count, self.room), seed=seed, allowed=allowed)
         completion = await self.engine.generate(replace(rest, hints=()) if self.ids else rest)
         self.cached_tokens = self.cached_tokens if self.ids else completion.cached_tokens
-        self.ids, self.logprobs = (
-            self.ids + completion.ids,
-            [*self.logprobs, *([None] if allowed else completion.logprobs)],
-        )
+        self.ids = self.ids + completion.ids
+        self.logprobs = [*self.logprobs, *([None] if allowed else completion.logprobs)]
 
     def _cut(self, length: int, forced: int | None = None) -> None:
         added = [] if forced is None else [forced]
-        self.ids, self.logprobs = self.ids[:length] + added, [*self.logprobs[:length], *[None] * len(added)]
+        self.ids = self.ids[:length] + added
+        self.logprobs = [*self.logprobs[:length], *[None] * len(added)]
 
     def _read(self) -> Turn:
         return self.chat.read(self.ids, self.has_stopped, self.request.tools)
@@ -92,7 +89,8 @@ class Draft:
         return min((stop for stop in self.request.stop if stop in text), key=text.find, default=None)
 
     async def finish(self) -> Turn:
-        request, turn = self.request, self._read()
+        request = self.request
+        turn = self._read()
         may_call = request.tools and (turn.calls or turn.malformed)
         is_broken = may_call and not request.required and _breaks_its_terms(turn, request)
         if is_broken:
@@ -123,11 +121,15 @@ class Draft:
             turn = self._read()
         if not request.tools and (turn.calls or turn.malformed):  # with nothing to call, it is only text
             turn = Turn(turn.text, turn.text.rpartition(CLOSE_THINK)[2].strip(), turn.reasoning, cut_off=turn.cut_off)
-        turn.prompt_ids, turn.output_ids, turn.logprobs = self.generation.prompt_ids, self.ids, self.logprobs
+        turn.prompt_ids = self.generation.prompt_ids
+        turn.output_ids = self.ids
+        turn.logprobs = self.logprobs
         return turn
 
     async def _enforce(self, grammar: Grammar, position: int) -> None:
-        matcher, stops, run = grammar.matcher, self.chat.stop_ids, _SHORTEST_RUN
+        matcher = grammar.matcher
+        stops = self.chat.stop_ids
+        run = _SHORTEST_RUN
         while position < self.generation.max_tokens and not matcher.is_error():
             if matcher.is_stopped() and not grammar.is_whole:
                 return await self.extend(self.room) if self.room > 0 else None

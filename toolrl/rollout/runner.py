@@ -42,7 +42,9 @@ class RolloutRunner:
     """Runs many episodes at once, so that their turns are sampled in batches and a slow tool holds up only its own."""
 
     def __init__(self, sampler: Sampler, envs: list[Environment], ranks: ProcessGroup = _ALONE) -> None:
-        self.sampler, self.envs, self.ranks = sampler, envs, ranks
+        self.sampler = sampler
+        self.envs = envs
+        self.ranks = ranks
         self.recipe = sampler.recipe
         self._max_batch = self.recipe.generation.max_batch or sampler.max_batch
         self._numbers = itertools.count()
@@ -52,7 +54,8 @@ class RolloutRunner:
 
     def run(self, requests: list[RolloutRequest], on_episode: OnEpisode = lambda episode: None) -> list[Episode]:
         """The scored episodes, in order. Each rank runs a slice and gets them all, so every rank decides alike."""
-        rank, size = self.ranks.rank, self.ranks.size
+        rank = self.ranks.rank
+        size = self.ranks.size
         own = requests[len(requests) * rank // size : len(requests) * (rank + 1) // size]
         wait_for = self.sampler.event_loop.wait_for if self.sampler.event_loop else run_to_end
         parts = self.ranks.all_gather(lambda: wait_for(self.run_async(own, on_episode)))

@@ -45,7 +45,9 @@ def _line(row: Record, envs: list[Environment]) -> ScriptLine:
     name = str(row.values.get("env", envs[0].name))
     if name not in by_name:
         raise row.error(f"there is no environment `{name}`. {suggest(name, by_name)}")
-    env, index, replies = by_name[name], row.get("task"), row.get("replies")
+    env = by_name[name]
+    index = row.get("task")
+    replies = row.get("replies")
     if type(index) is not int or not 0 <= index < len(env.tasks):
         raise row.error(f"`task` must be a row of the tasks, from 0 to {len(env.tasks) - 1}, not {index!r}.")
     if not isinstance(replies, list) or not replies or not all(isinstance(reply, str) for reply in replies):
@@ -110,7 +112,9 @@ class Conversation:
     def __init__(self, sampler: Sampler, env: Environment, task: Task, result_of: Callable[[ToolCall], str]) -> None:
         """`result_of` asks the person for what a tool that can't be run would return."""
         self._result_of = result_of
-        self._sampler, self._env, self._task = sampler, env, task
+        self._sampler = sampler
+        self._env = env
+        self._task = task
         self._session: _ChatSession | None = None
 
     def say(self, text: str, on_turn: Callable[[Turn], None]) -> StopReason:
@@ -127,8 +131,10 @@ class Conversation:
             self._session = _ChatSession(self._env, task, with_user=False)
         else:
             self._session.episode.turns[-1].observations.append(message)
-        episode, self._session.on_turn = self._session.episode, on_turn
-        seed, temperature = seed_of(text, len(episode.turns)), self._sampler.recipe.eval.temperature
+        episode = self._session.episode
+        self._session.on_turn = on_turn
+        seed = seed_of(text, len(episode.turns))
+        temperature = self._sampler.recipe.eval.temperature
         with self._sampler.policy(0, RolloutRequest(self._env, episode.task, seed, temperature)) as policy:
             while run_to_end(run_episode(policy, self._session)).stop_reason == StopReason.CALLED:
                 self._ask_for_results(episode.turns[-1])

@@ -43,7 +43,9 @@ def with_names(value: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
 
 def for_the_wire(messages: list[Message]) -> list[Message]:
     """Each turn numbers its calls from 0, and some servers want ids that never repeat."""
-    sent, numbers, ids = [], itertools.count(), {}
+    sent = []
+    numbers = itertools.count()
+    ids = {}
 
     def renamed(call: dict[str, Any]) -> dict[str, Any]:
         ids[call.get("id")] = call_id(next(numbers))
@@ -64,14 +66,16 @@ def for_the_wire(messages: list[Message]) -> list[Message]:
 
 def read_turn(reply: dict[str, Any]) -> Turn:
     choice = reply["choices"][0]
-    message, cut_off = choice["message"], choice.get("finish_reason") == "length"
+    message = choice["message"]
+    cut_off = choice.get("finish_reason") == "length"
     text = message.get("content") or ""
     inline = JSON_IN_TAGS.parse(text, [])
     turn = Turn(text, text.strip(), message.get("reasoning_content") or message.get("reasoning") or "", cut_off=cut_off)
     if _UNREAD_CALL.search(text.rpartition("</think>")[2]):  # the server's parser gave up, so a client would see text
         turn.problem = inline.problem or "the server did not read the call"
     else:
-        turn.content, turn.reasoning = inline.content, turn.reasoning or inline.reasoning
+        turn.content = inline.content
+        turn.reasoning = turn.reasoning or inline.reasoning
     for function in [call["function"] for call in message.get("tool_calls") or ()]:
         arguments = function.get("arguments") or {}
         turn.text += f"\n{function['name']}({arguments})"
@@ -81,7 +85,8 @@ def read_turn(reply: dict[str, Any]) -> Turn:
             )
         except (ValueError, RecursionError) as error:
             turn.problem = str(error) if isinstance(error, BrokenCall) else "the arguments are not valid JSON"
-    turn.text, turn.calls = turn.text.strip(), [] if cut_off else turn.calls
+    turn.text = turn.text.strip()
+    turn.calls = [] if cut_off else turn.calls
     turn.logprobs = [math.nan] * min(int((reply.get("usage") or {}).get("completion_tokens") or 0), 2**20)
     return turn
 
@@ -109,7 +114,8 @@ class ServedSampler(Sampler):
 
     def __init__(self, recipe: Recipe, env: Environment, endpoint: Endpoint, max_tokens: int | None = None) -> None:
         """Its connection lasts as long as `env` does."""
-        self.recipe, self.max_batch = recipe, endpoint.concurrency
+        self.recipe = recipe
+        self.max_batch = endpoint.concurrency
         self.max_tokens = max_tokens or recipe.generation.max_new_tokens
         self.may_reason = False  # Whether its cap is raised when reasoning uses it up. A baseline's is not.
         self.client = OpenAIClient(endpoint, env.resources)
@@ -135,7 +141,8 @@ class ServedPolicy(Policy):
         return message | {"tool_calls": calls} if calls else message
 
     async def next_turn(self, episode: Episode) -> Turn | StopReason:
-        env, asked = self._request.env, episode.pending
+        env = self._request.env
+        asked = episode.pending
         messages, tools = (asked.messages, asked.tools) if asked else (episode.messages, env.schemas(episode.task))
         names = wire_names(tools)
         body = {

@@ -65,7 +65,9 @@ class ModelBackend:
         self._gate = gate
         self.why_no_logprobs = None if engine.can_inspect else "Serve it with `--set generation.engine=local`."
         self.stored: dict[str, Any] = {}
-        self._context, self._engine, self._engine_loop = context, engine, engine_loop
+        self._context = context
+        self._engine = engine
+        self._engine_loop = engine_loop
         self._histories = Histories[tuple[Transcript, Turn]](CONVERSATIONS_KEPT)
         self._places = asyncio.Semaphore(context.recipe.generation.max_batch or engine.max_batch)
         self._numbers = itertools.count()
@@ -172,7 +174,8 @@ class ModelBackend:
         return self._context.transcript_with(request.opening, request.tools)
 
     def _generation(self, request: ChatRequest, prompt: list[int]) -> GenerationRequest:
-        limit, sampling = self._context.max_context, request.sampling
+        limit = self._context.max_context
+        sampling = request.sampling
         if len(prompt) >= limit:
             message = f"The model's maximum context length is {limit} tokens, and the messages take {len(prompt)}."
             raise ApiError(message, "messages", "context_length_exceeded")
@@ -191,7 +194,8 @@ class ModelBackend:
     async def _reply(self, request: ChatRequest, say: Callable[[str], object]) -> Reply:
         chat = self._context.chat
         request, transcript = self._fitting(request)
-        draft, said = Draft(chat, self._engine, self._generation(request, transcript.ids), request, [], []), ""
+        draft = Draft(chat, self._engine, self._generation(request, transcript.ids), request, [], [])
+        said = ""
         is_constrained = bool(request.required or (request.schema and not request.tools))
         speaks_early = self._gate is None and request.top_logprobs is None
         if speaks_early:
@@ -212,7 +216,8 @@ class ModelBackend:
                 confidence = self._confidence(self._gate, draft, turn) if self._gate else None
                 logprobs = None if request.top_logprobs is None else self._logprobs(draft, turn, request.top_logprobs)
         if not turn.content.startswith(said):  # a stray `</think>` can't make a thought of what has been sent
-            turn.content, turn.reasoning = said if turn.calls else turn.text.strip(), ""
+            turn.content = said if turn.calls else turn.text.strip()
+            turn.reasoning = ""
         turn.thinking_tokens = thinking_tokens(chat, turn, request.tools, has_scratchpad=False)
         self._histories.remember(request, turn, (transcript, turn))
         return Reply(turn, secrets.token_hex(), draft.cached_tokens, logprobs, confidence)

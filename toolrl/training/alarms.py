@@ -15,12 +15,14 @@ from toolrl.findings import Finding
 from toolrl.rollout.context import RolloutContext
 from toolrl.runs.best import Choice, Line, highest, score, standard_error
 
-_SHORT, _LONG = 5, 10
+_SHORT = 5
+_LONG = 10
 _CLEAR = 4.0
 """Standard errors by which two spans of steps must differ."""
 _CLEAR_SHARE = 3.0
 """Likewise for a share of episodes, whose error is known."""
-_LEAST_PAIRS, _MOSTLY = 30, 0.8
+_LEAST_PAIRS = 30
+_MOSTLY = 0.8
 _SHOWN = 3
 
 
@@ -97,12 +99,15 @@ def _reward_without_accuracy(history: History) -> Finding | None:
             name: _rise(history.series(name)[span], history.series(name)[-_LONG:])
             for name in ("reward", "accuracy", *(key for key in history.steps[-1] if key.startswith("reward/")))
         }
-        (paid, clearly), (gained, surely) = rises.pop("reward"), rises.pop("accuracy")
+        (paid, clearly) = rises.pop("reward")
+        (gained, surely) = rises.pop("accuracy")
         held_out = _held_out_gain(history, history.steps[span][0]["step"] - 1)
         if gained < (0.02 if surely else 0.05):
-            stalled, which = held_out is None or held_out[0] < 0.05, "accuracy"
+            stalled = held_out is None or held_out[0] < 0.05
+            which = "accuracy"
         else:
-            stalled, which = held_out is not None and sum(held_out) < gained / 2, "validation accuracy"
+            stalled = held_out is not None and sum(held_out) < gained / 2
+            which = "validation accuracy"
         if clearly and stalled and history.lately("accuracy", _LONG) < 0.9 + (which != "accuracy"):
             rising = [name.removeprefix("reward/") for name, (_, clear) in rises.items() if clear]
             message = (
@@ -134,7 +139,8 @@ def _clear_change(history: History, name: str, rising: bool) -> tuple[float, flo
     """The furthest that a share was, in a few earlier steps, from where it is now, if that can't be chance."""
     values = history.series(name)
     recent = 1 if history.step == history.context.recipe.train.most_steps else 2
-    earlier, now = values[:-recent], statistics.fmean(values[-recent:])
+    earlier = values[:-recent]
+    now = statistics.fmean(values[-recent:])
     train = history.context.recipe.train
     draws = train.tasks_per_step * math.sqrt(train.group_size)  # a task's episodes are alike, but not the same
 
@@ -217,7 +223,8 @@ def _calls_run_away(history: History) -> Finding | None:
     if len(history.steps) < _SHORT + _LONG:
         return None
     at_first = max(statistics.fmean(history.series("calls")[:_SHORT]), 1.0)
-    calls, out_of_turns = history.lately("calls"), history.lately("out_of_turns_rate", _LONG)
+    calls = history.lately("calls")
+    out_of_turns = history.lately("out_of_turns_rate", _LONG)
     more_right = history.lately("accuracy") > statistics.fmean(history.series("accuracy")[:_SHORT]) + 0.1
     if more_right or not (calls >= 3 * at_first or (out_of_turns >= _MOSTLY and calls >= 1.5 * at_first)):
         return None
@@ -230,7 +237,8 @@ def _calls_run_away(history: History) -> Finding | None:
 
 def _entropy_collapse(history: History) -> Finding | None:
     """A model that is always right has every reason to be sure."""
-    first, now = history.series("sampled_entropy")[0], history.lately("sampled_entropy")
+    first = history.series("sampled_entropy")[0]
+    now = history.lately("sampled_entropy")
     stuck = history.lately("accuracy") < 0.5 and history.lately("flat_share") >= _MOSTLY
     if len(history.steps) <= _SHORT or not stuck or now > min(0.05, first / 4):
         return None

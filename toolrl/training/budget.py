@@ -10,7 +10,8 @@ from typing import Any
 from toolrl.distributed.process_group import ProcessGroup
 
 _STEPS_AVERAGED = 50
-_VALIDATIONS, _WORK_FOR_A_VALIDATION = 8, 6
+_VALIDATIONS = 8
+_WORK_FOR_A_VALIDATION = 6
 _SLIVER = 0.04  # of the budget
 
 
@@ -19,7 +20,8 @@ class Budget:
 
     def __init__(self, minutes: float, lines: list[dict[str, Any]], ranks: ProcessGroup) -> None:
         """`lines` are the run's metrics so far, which say how much is spent."""
-        self.seconds, self._ranks = 60 * minutes, ranks
+        self.seconds = 60 * minutes
+        self._ranks = ranks
         self._before = max((line.get("seconds_spent", 0.0) for line in lines), default=0.0)
         self._since: float | None = None
         validations = [line for line in lines if "seconds/validation" in line]
@@ -30,7 +32,8 @@ class Budget:
         self._since = time.monotonic()
 
     def stop(self) -> None:
-        self._before, self._since = self.spent(), None
+        self._before = self.spent()
+        self._since = None
 
     def spent(self) -> float:
         return self._ranks.broadcast(lambda: self._before + (time.monotonic() - self._since if self._since else 0.0))
@@ -40,7 +43,8 @@ class Budget:
         return {"seconds_spent": spent, "seconds_left": max(0.0, self.seconds - spent)}
 
     def validation_is_due(self) -> bool:
-        gap, spent = max(self.seconds / _VALIDATIONS, _WORK_FOR_A_VALIDATION * self.validation_seconds), self.spent()
+        gap = max(self.seconds / _VALIDATIONS, _WORK_FOR_A_VALIDATION * self.validation_seconds)
+        spent = self.spent()
         return spent - self.validated_at >= gap and self.seconds - spent >= gap / 2
 
 
@@ -66,7 +70,9 @@ class Phase:
         if self.budget is None:
             yield from range(self.done + 1, self.most + 1)
             return
-        times, left, last = list[float](), self.seconds_left(), self.most
+        times: list[float] = []
+        left = self.seconds_left()
+        last = self.most
         while self.done < last:
             self.done += 1
             # The median leaves out the steps that also saved or validated.

@@ -36,11 +36,16 @@ class Checkpoints:
         observer: Observer,
     ) -> None:
         """`state` gives what is needed to go on, beside the learner's own."""
-        self._run, self._learner, self._state, self._monitor = run, learner, state, monitor
-        self._observer, self._ranks = observer, learner.ranks
+        self._run = run
+        self._learner = learner
+        self._state = state
+        self._monitor = monitor
+        self._observer = observer
+        self._ranks = learner.ranks
         self._settings: Train = learner.recipe.train
         self._interrupted_at: float | None = None
-        self._saved, self._due_at = 0, time.monotonic() + 60 * self._settings.save_minutes
+        self._saved = 0
+        self._due_at = time.monotonic() + 60 * self._settings.save_minutes
         self._finished: tuple[int, dict[str, Any]] = -1, {}  # A step, and the state after it.
 
     @contextlib.contextmanager
@@ -87,7 +92,8 @@ class Checkpoints:
         self._save(step, interim)
         self._ranks.broadcast(lambda: self._tidy(step))
         wait = max(60 * self._settings.save_minutes, _WORK_FOR_A_SAVE * (time.monotonic() - started - 1))
-        self._saved, self._due_at = step, time.monotonic() + wait
+        self._saved = step
+        self._due_at = time.monotonic() + wait
 
     def _save(self, step: int, interim: bool) -> None:
         state = self._finished[1] if self._finished[0] == step else self._state()  # not a failed step's

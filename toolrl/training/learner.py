@@ -60,33 +60,56 @@ class _Passes:
     gaps: list[float] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Pace:
+    """How the size of an update is chosen and watched, in one phase of a run."""
+
+    learning_rate_key: str = "train.learning_rate"  # The setting to blame for a NaN.
+    measures_kl: bool = True
+    trust_region: TrustRegion | None = None  # With `learning_rate: auto`.
+    peak_imitation_rate: float = 0.0  # Likewise: the highest that a warm start would take.
+
+
+_AS_GIVEN = Pace()
+
+
 class Learner(GRPOTrainer):
     """Holds the model and its optimizer, and makes one update from each batch. TRL's own loop is never run."""
 
     entropy_coef: float
     lr_scheduler: Any
     aux_loss_enabled: bool
-    learning_rate_key = "train.learning_rate"  # The setting to blame for a NaN.
-    measures_kl = True
-    trust_region: TrustRegion | None = None  # With `learning_rate: auto`.
-    peak_imitation_rate = 0.0  # Likewise: the highest that a warm start would take.
 
     def __init__(
-        self, model: Any, tokenizer: Any, config: GRPOConfig, recipe: Recipe, hardware: Hardware, ranks: ProcessGroup
+        self,
+        model: Any,
+        tokenizer: Any,
+        config: GRPOConfig,
+        recipe: Recipe,
+        hardware: Hardware,
+        ranks: ProcessGroup,
+        pace: Pace = _AS_GIVEN,
     ) -> None:
         # TRL would load the KL's reference by name, without the revision or an adapter that was merged in.
-        beta, path = config.beta, fast_path(model)
+        beta = config.beta
+        path = fast_path(model)
         reference = copy.deepcopy(model).requires_grad_(False) if beta and not hasattr(model, "peft_config") else None
         config.beta = beta if reference is None else 0.0
         unused = {"reward_funcs": lambda **batch: [], "train_dataset": Dataset.from_dict({"prompt": [""]})}
         super().__init__(model, args=config, processing_class=tokenizer, **unused)
-        self.ref_model, self.beta, config.beta = reference and reference.eval(), beta, beta
+        self.ref_model = reference and reference.eval()
+        self.beta = beta
+        config.beta = beta
         self.remove_callback(PrinterCallback)
         self.use_vllm = True  # only now, so that TRL applies its importance sampling without starting a vLLM
         self.current_gradient_accumulation_steps = 1
-        self.recipe, self.ranks, self._hardware = recipe, ranks, hardware
-        self.version, self.last_step = 0, config.max_steps
-        """`version` counts the updates that the weights have had."""
+        self._pace = pace
+        self.trust_region = pace.trust_region
+        self.recipe = recipe
+        self.ranks = ranks
+        self._hardware = hardware
+        self.version = 0  # How many updates the weights have had.
+        self.last_step = config.max_steps
         self.is_regularized = bool(beta or self.entropy_coef)
         recompute = recipe.train.recomputes(hardware.is_cuda)
         # The fused layers are a faster copy of the model's, for a CPU. DDP and FSDP would not see their gradients.
@@ -97,7 +120,8 @@ class Learner(GRPOTrainer):
         self.scorer = TokenScorer(
             config.temperature, bool(path), bool(self.entropy_coef), recompute, uses_flex=flex_agrees(model)
         )
-        self.scorer.with_aux_loss, self.aux_loss_enabled = self.aux_loss_enabled, False  # TRL adds it for each pass
+        self.scorer.with_aux_loss = self.aux_loss_enabled
+        self.aux_loss_enabled = False  # TRL adds it for each pass
         for each in filter(None, (model, reference)):
             self.scorer.attach(each)
         self._gradients: dict[torch.Tensor, torch.Tensor] = {}
@@ -115,13 +139,14 @@ class Learner(GRPOTrainer):
         norm = self.accelerator.clip_grad_norm_(self.model.parameters(), self.args.max_grad_norm or math.inf)
         metrics["grad_norm"] = self._finite(float(full_tensor(norm)), "gradient")
         scale, is_limited = self._rate_scale(batch)
-        update, share = Update(self.optimizer, scale, resizable=is_limited), 1.0
+        update = Update(self.optimizer, scale, resizable=is_limited)
+        share = 1.0
         self.model.zero_grad()
         end = time.perf_counter()
-        kl = self._update_kl() if self.measures_kl and batch.samples else 0.0
+        kl = self._update_kl() if self._pace.measures_kl and batch.samples else 0.0
         if self.trust_region and is_limited and batch.samples:
             share, kl = self.trust_region.enforce(kl, self._resizer(update), batch.competence)
-        metrics |= {"update_kl": kl} if self.measures_kl else {}
+        metrics |= {"update_kl": kl} if self._pace.measures_kl else {}
         metrics |= {"learning_rate": self.lr_scheduler.get_last_lr()[0] * scale * share, "taken_back": 1 - share}
         self.lr_scheduler.step()
         self.version += bool(batch.samples)
@@ -133,7 +158,7 @@ class Learner(GRPOTrainer):
         """The factor on the learning rate, and whether the trust region limits this update."""
         if self.trust_region is None:
             return 1.0, False
-        of_imitation = imitation_rate(self.peak_imitation_rate, batch.imitation, self.state.global_step)
+        of_imitation = imitation_rate(self._pace.peak_imitation_rate, batch.imitation, self.state.global_step)
         scale = max(self.trust_region.scale, of_imitation / self.args.learning_rate)
         return scale, scale == self.trust_region.scale
 
@@ -166,7 +191,8 @@ class Learner(GRPOTrainer):
     def backward(self, batch: TrainingBatch) -> dict[str, float]:
         """Add up the batch's gradient, one micro-batch at a time. Returns its metrics."""
         plans = split_across_ranks(batch.samples, self.ranks.size, self._budget, self.scorer.uses_tree)
-        plan, trained = pad_evenly([*plans], self.ranks.rank), sum(len(row.trained) for row in batch.samples)
+        plan = pad_evenly([*plans], self.ranks.rank)
+        trained = sum(len(row.trained) for row in batch.samples)
         last = plan.micro_batches[-1] if plan.micro_batches else None
         passes = _Passes(batch.total_tokens, trained, self._fused() if batch.samples else None, last)
         self._scored = []
@@ -203,7 +229,8 @@ class Learner(GRPOTrainer):
             loss = loss + self.router_aux_loss_coef * share * scores.aux_loss
         self.accelerator.backward(loss)
         gap = (inputs.logprobs.detach() - inputs.sampler_logprobs).abs()[inputs.mask]
-        passes.loss, passes.top1 = passes.loss + loss.item(), passes.top1 + int(scores.is_top1.sum())
+        passes.loss = passes.loss + loss.item()
+        passes.top1 = passes.top1 + int(scores.is_top1.sum())
         passes.gaps += gap[~gap.isnan()].tolist()
         by_row = scores.logprobs.detach().split([len(row.trained) for row in rows])
         self._scored += [(row, logprobs) for row, logprobs in zip(rows, by_row, strict=True) if row.trained]
@@ -250,7 +277,8 @@ class Learner(GRPOTrainer):
 
         `trl_config.py` has set TRL to the formula in docs/concepts.md. `prefix` is the reference model's.
         """
-        mask, share = inputs.mask.long(), self.ranks.size / total_tokens
+        mask = inputs.mask.long()
+        share = self.ranks.size / total_tokens
         # π_old is the policy that sampled a token. For a fresh one that is this policy, so its ratio is 1.
         stale = (inputs.versions < self.version) & ~inputs.sampler_logprobs.isnan()
         for_trl = {  # TRL sees the trained tokens alone, as completions with no prompt
@@ -284,7 +312,8 @@ class Learner(GRPOTrainer):
 
     def _step_metrics(self, plans: list[Plan], padded: Plan, passes: _Passes) -> dict[str, float]:
         """From this rank's figures, and TRL's for each micro-batch, which are of all ranks already."""
-        gaps, by_pass = passes.gaps, [sum(len(row.trained) for row in rows) for rows in padded.all_micro_batches()]
+        gaps = passes.gaps
+        by_pass = [sum(len(row.trained) for row in rows) for rows in padded.all_micro_batches()]
         own = passes.loss, len(gaps), math.fsum(gaps), max(gaps, default=0.0), passes.top1, by_pass
         losses, counts, sums, largest, rights, by_rank = zip(*self.ranks.all_gather(lambda: own), strict=True)
         trained = list(map(sum, zip(*by_rank, strict=True)))
@@ -314,7 +343,7 @@ class Learner(GRPOTrainer):
 
     def _finite(self, value: float, what: str) -> float:
         if not math.isfinite(value):
-            remedy = f"Lower `{self.learning_rate_key}`, and use --resume."
+            remedy = f"Lower `{self._pace.learning_rate_key}`, and use --resume."
             raise WorkError(f"The {what} is {value}, so nothing was saved from it. {remedy}")
         return value
 
@@ -338,7 +367,8 @@ class Learner(GRPOTrainer):
                 schedule._last_lr = [rate * change for rate in schedule._last_lr]
                 for group in self.optimizer.param_groups:
                     group["lr"] *= change
-        self.state.global_step, self.state.max_steps = done, self.last_step
+        self.state.global_step = done
+        self.state.max_steps = self.last_step
         self.callback_handler.on_train_begin(self.args, self.state, self.control)
         try:
             yield
@@ -347,18 +377,19 @@ class Learner(GRPOTrainer):
 
     def fit_schedule(self, last_step: int) -> None:
         """Stretch the learning rate's schedule to end there. Under a budget, the end is only known as it nears."""
-        self.last_step, self.lr_scheduler = last_step, None
+        self.last_step = last_step
+        self.lr_scheduler = None
         for group in self.optimizer.param_groups:
             group["initial_lr"] = self.args.learning_rate
-        schedule, done = self.create_scheduler(last_step), self.state.global_step
-        schedule.last_epoch, schedule._last_lr = (
-            done,
-            [self.args.learning_rate * at(done) for at in schedule.lr_lambdas],
-        )
+        schedule = self.create_scheduler(last_step)
+        done = self.state.global_step
+        schedule.last_epoch = done
+        schedule._last_lr = [self.args.learning_rate * at(done) for at in schedule.lr_lambdas]
         for group, rate in zip(self.optimizer.param_groups, schedule._last_lr, strict=True):
             group["lr"] = rate
 
     def log_to_trackers(self, metrics: dict[str, Any]) -> None:
+        """Sends a step's metrics to whatever `report_to` names."""
         self.callback_handler.on_log(self.args, self.state, self.control, metrics)
 
     def load_weights(self, checkpoint: Path) -> None:

@@ -9,7 +9,8 @@ from toolrl.training.batch import TrainingSample
 
 MicroBatch = list[TrainingSample]
 # A pass of its own is not worth a prefix whose repeats would add less than this, in tokens and as a share.
-_FEW_TOKENS, _SMALL_SHARE = 48, 0.02
+_FEW_TOKENS = 48
+_SMALL_SHARE = 0.02
 
 
 @dataclass
@@ -50,7 +51,9 @@ def computed_tokens(rows: list[TrainingSample], shared: bool) -> int:
 
 def _place(rows: list[TrainingSample], plan: Plan, budget: int) -> None:
     """Add a subtree to the plan: whole if it fits a micro-batch, and else branch by branch, below its common prefix."""
-    size, first, last = computed_tokens(rows, True) - len(plan.prefix), inputs_of(rows[0]), inputs_of(rows[-1])
+    size = computed_tokens(rows, True) - len(plan.prefix)
+    first = inputs_of(rows[0])
+    last = inputs_of(rows[-1])
     if size <= budget or first == last:  # a row needs its own length, whatever the budget
         if plan.micro_batches and computed_tokens(plan.micro_batches[-1] + rows, True) - len(plan.prefix) <= budget:
             plan.micro_batches[-1] += rows
@@ -94,7 +97,8 @@ def pad_evenly(plans: list[Plan | None], rank: int, above: list[int] | None = No
     All ranks must make the same sequence of passes, for DDP and FSDP, and with as many rows, as TRL gathers by row.
     """
     known = [plan or Plan([*(above or ()), 0]) for plan in plans]
-    prefix, padded = known[rank].prefix, []
+    prefix = known[rank].prefix
+    padded = []
     children = itertools.zip_longest(*(plan.children for plan in known))
     for each in itertools.zip_longest(*(plan.micro_batches for plan in known), fillvalue=[]):
         padded.append([*each[rank], *[TrainingSample([*prefix, 0, 0])] * (max(map(len, each)) - len(each[rank]))])

@@ -20,7 +20,8 @@ from toolrl.training.sampler_check import SamplerCheck
 from toolrl.training.validation import Validator
 
 # Alarms read only the first steps and the latest, so memory need not grow with the run.
-_FIRST_KEPT, _LATEST_KEPT = 10, 200
+_FIRST_KEPT = 10
+_LATEST_KEPT = 200
 Sync = Callable[[], None]
 
 
@@ -30,7 +31,9 @@ class Monitor:
     stopped_by: Finding | None = None  # An alarm that `train.stop_on` names.
 
     def __init__(self, run: RunFolder, observer: Observer, budget: Budget | None) -> None:
-        self._run, self._observer, self._budget = run, observer, budget
+        self._run = run
+        self._observer = observer
+        self._budget = budget
         self.last_step = 0  # As far as is known.
 
     @property
@@ -65,6 +68,7 @@ class RLMonitor(Monitor):
         run: RunFolder,
         observer: Observer,
         budget: Budget | None,
+        sampler_check: SamplerCheck | None,
     ) -> None:
         """`sync` gives the sampler the learner's newest weights."""
         super().__init__(run, observer, budget)
@@ -75,9 +79,10 @@ class RLMonitor(Monitor):
         self._steps, findings = ranks.broadcast(lambda: (run.metrics("train"), run.findings()))
         self._raised = {finding["code"] for finding in findings if finding["step"]}
         self._warned_of_unscored = self._warned_of_crash = False
-        self.sampler_check: SamplerCheck | None = None
+        self._sampler_check = sampler_check
 
     def log_step(self, step: int, groups: list[Group], metrics: dict[str, Any]) -> dict[str, Any]:
+        """Saves the step's episodes and metrics. Returns the metrics, with those of the episodes added."""
         episodes = [episode for group in groups for episode in group.episodes]
         self._run.save_episodes(f"step-{step}", episodes)
         metrics = step_metrics(groups, by_env=len(self._context.envs) > 1) | metrics
@@ -88,8 +93,9 @@ class RLMonitor(Monitor):
         return metrics
 
     def check(self, step: int, groups: list[Group]) -> dict[str, float]:
-        if self.sampler_check:
-            self.sampler_check.after_update(self._steps[-1]["update_kl"])
+        """Validates if that is due, and raises any new alarm. Returns the validation's metrics."""
+        if self._sampler_check:
+            self._sampler_check.after_update(self._steps[-1]["update_kl"])
         metrics = self.validate_if_due(step)
         for finding in new_alarms(History(self._context, self._steps, self._validator.lines, groups), self._raised):
             self._raised.add(finding.code)
@@ -112,6 +118,7 @@ class RLMonitor(Monitor):
         return self._validator.best
 
     def validate_if_due(self, step: int) -> dict[str, float]:
+        """Returns the validation's metrics, or none."""
         if not self._validator.is_due(step, self.last_step):
             return {}
         self._sync()

@@ -69,7 +69,9 @@ class SyncRollouts(Rollouts):
         self._seconds: dict[str, float] = {}
 
     def load_weights(self, model: Any, version: int) -> None:
-        self._started, self._busy_before, self._version = time.perf_counter(), self._engine.busy_seconds, version
+        self._started = time.perf_counter()
+        self._busy_before = self._engine.busy_seconds
+        self._version = version
         self._engine.load_weights(model, version)
         self._seconds["sync"] = time.perf_counter() - self._started
 
@@ -77,7 +79,9 @@ class SyncRollouts(Rollouts):
         self._engine.sleep()
 
     def next_groups(self, step: int) -> list[Group]:
-        started, busy = time.perf_counter(), self._engine.busy_seconds
+        """Samples and scores a group for each of the step's tasks."""
+        started = time.perf_counter()
+        busy = self._engine.busy_seconds
         wanted = self._settings.tasks_per_step
         groups = self.sample_groups(wanted, step)
         if self._settings.resample_flat:
@@ -141,7 +145,8 @@ class SyncRollouts(Rollouts):
             raise OutageError(f"No episode can be scored, so training has stopped: {episodes[0].unscored}")
 
     def metrics(self) -> dict[str, float]:
-        step, sampling = time.perf_counter() - self._started, self._engine.busy_seconds - self._busy_before
+        step = time.perf_counter() - self._started
+        sampling = self._engine.busy_seconds - self._busy_before
         totals = {"trainer_idle": sum(self._seconds.values()), "sampler_idle": max(0.0, step - sampling), "step": step}
         seconds = {f"seconds/{name}": value for name, value in (self._seconds | totals).items()}
         return self._engine.metrics() | seconds
@@ -159,10 +164,13 @@ class AsyncRollouts(SyncRollouts):
     def __init__(self, runner: RolloutRunner, engine: Engine, state: dict[str, Any]) -> None:
         super().__init__(runner, engine, state)
         self._finished: SimpleQueue[Future[Group]] = SimpleQueue()
-        self._in_flight, self._numbers = 0, itertools.count()
-        self._dropped, self._ages = 0, list[int]()
+        self._in_flight = 0
+        self._numbers = itertools.count()
+        self._dropped = 0
+        self._ages: list[int] = []
 
     def next_groups(self, step: int) -> list[Group]:
+        """The first groups to finish that are not too stale."""
         self._dropped = 0
         groups = super().next_groups(step)
         self._ages = [self._staleness(group) for group in groups if not group.replaced]
@@ -172,7 +180,8 @@ class AsyncRollouts(SyncRollouts):
         return self._runner.ranks.broadcast(lambda: self._receive(count, step))
 
     def _receive(self, count: int, step: int) -> list[Group]:
-        settings, groups = self._settings, list[Group]()
+        settings = self._settings
+        groups: list[Group] = []
         ahead = min(settings.max_staleness, settings.most_steps - step) * settings.tasks_per_step
         assert self._engine.event_loop is not None
         while len(groups) < count:
@@ -222,7 +231,9 @@ class ReferenceRollouts(Rollouts):
         self._quotas = {name: max(1, round(len(episodes) * weights[name] / total)) for name in self._by_env}
         self.steps_per_epoch = math.ceil(sum(self._quotas.values()) / self._batch_size)
         self._order: tuple[int, list[Episode]] = -1, []
-        self._tokens, self._step, self._started = state.get("tokens", 0), 0, 0.0
+        self._tokens = state.get("tokens", 0)
+        self._step = 0
+        self._started = 0.0
 
     def _epoch(self, number: int) -> list[Episode]:
         """An environment goes on where its last epoch ended, so all of its episodes come before any comes again."""
@@ -235,7 +246,9 @@ class ReferenceRollouts(Rollouts):
         return random.Random(seed_of(self._seed, number)).sample(episodes, len(episodes))
 
     def next_groups(self, step: int) -> list[Group]:
-        self._step, self._started = step, time.perf_counter()
+        """This update's share of the epoch."""
+        self._step = step
+        self._started = time.perf_counter()
         epoch, position = divmod(step - 1, self.steps_per_epoch)
         if self._order[0] != epoch:
             self._order = epoch, self._epoch(epoch)

@@ -45,7 +45,7 @@ from toolrl.runs.resume import last_warm_checkpoint, last_whole_checkpoint, read
 from toolrl.tasks.records import LeftOut
 from toolrl.training.budget import Budget, Phase
 from toolrl.training.checkpoints import Checkpoints, WarmStartCheckpoints
-from toolrl.training.learner import Learner
+from toolrl.training.learner import Learner, Pace
 from toolrl.training.loop import train_loop
 from toolrl.training.monitor import Monitor, RLMonitor
 from toolrl.training.rollouts import AsyncRollouts, ReferenceRollouts, SyncRollouts
@@ -67,8 +67,11 @@ class Run:
     """
 
     def __init__(self, context: RolloutContext, folder: RunFolder, observer: Observer, ranks: ProcessGroup) -> None:
-        self._context, self._recipe, self._folder = context, context.recipe, folder
-        self._observer, self._ranks = observer, ranks
+        self._context = context
+        self._recipe = context.recipe
+        self._folder = folder
+        self._observer = observer
+        self._ranks = ranks
         self._hardware = Hardware.detect(context.recipe.model.dtype, context.recipe.model.device, ranks.size > 1)
         self._sharded = (_accelerate_asks_for_fsdp() or context.recipe.train.sharding == "fsdp2") and ranks.size > 1
         self._model: Any = None
@@ -81,7 +84,11 @@ class Run:
         self._budget: Budget | None = None  # With `train.minutes`.
 
     def complete(self, inputs: dict[str, Any], findings: list[Finding], before: Evaluation | None) -> TrainResult:
-        recipe, context, folder, ranks = self._recipe, self._context, self._folder, self._ranks
+        """Runs each phase that is still to do. `before` is the untrained model's evaluation, if that is known."""
+        recipe = self._recipe
+        context = self._context
+        folder = self._folder
+        ranks = self._ranks
         started = time.monotonic()
         engine, why = choose_engine(recipe.generation.engine, self._hardware, training=True)
         self._observer.note("Engine", why)
@@ -145,7 +152,9 @@ class Run:
 
     def _play_references(self, done: int) -> None:
         """Under a budget, only as many as leave most of it for learning."""
-        recipe, observer, budget = self._recipe, self._observer, self._budget
+        recipe = self._recipe
+        observer = self._observer
+        budget = self._budget
         imitates = recipe.warm_start and not self._ranks.broadcast(self._folder.warm_start.exists)
         rl = Phase(done, recipe.train.most_steps, budget)
         if not (imitates or (recipe.train.guidance and done < rl.most and rl.has_time())):
@@ -168,22 +177,26 @@ class Run:
         self, config: GRPOConfig, done: int, checkpoint: Path | None, checks_sampler: bool
     ) -> tuple[int, int]:
         """RL. Returns the last version of the weights, and the last step."""
-        recipe, folder, engine, observer = self._recipe, self._folder, self._engine, self._observer
+        recipe = self._recipe
+        folder = self._folder
+        engine = self._engine
+        observer = self._observer
         state = read_progress(checkpoint) if checkpoint else {}
-        peak_imitation_rate = self._imitation_rate()  # before a checkpoint changes the weights that it goes by
-        learner = self._learner(config, checkpoint)
+        is_auto = recipe.train.learning_rate == "auto"
+        pace = Pace(
+            trust_region=TrustRegion(state.get("step_scale", 1.0)) if is_auto else None,
+            peak_imitation_rate=self._imitation_rate(),  # before a checkpoint changes the weights that it goes by
+        )
+        learner = self._learner(config, checkpoint, pace)
         learner.version = state.get("updates", int(recipe.warm_start is not None))
-        if recipe.train.learning_rate == "auto":
-            learner.trust_region = TrustRegion(state.get("step_scale", 1.0))
-            learner.peak_imitation_rate = peak_imitation_rate
         kind = AsyncRollouts if recipe.train.max_staleness else SyncRollouts
         rollouts = kind(self._runner, engine, state)
 
         def sync() -> None:
             engine.load_weights(learner.model, learner.version)
 
-        monitor = RLMonitor(self._context, self._ranks, self._validator, sync, folder, observer, self._budget)
-        monitor.sampler_check = SamplerCheck(self._runner, sync) if checks_sampler else None
+        check = SamplerCheck(self._runner, sync) if checks_sampler else None
+        monitor = RLMonitor(self._context, self._ranks, self._validator, sync, folder, observer, self._budget, check)
         steps = self._phase(done, recipe.train.most_steps, 1.0, learner, monitor)
         goes_on = done < steps.most and (steps.has_time() or not (done or recipe.warm_start))
         if done:
@@ -224,16 +237,18 @@ class Run:
         fast_path(self._model, context.max_context)
 
     def _imitate(self, settings: WarmStart, done: int, checkpoint: Path | None) -> None:
-        recipe, folder, observer = self._recipe, self._folder, self._observer
+        recipe = self._recipe
+        folder = self._folder
+        observer = self._observer
         episodes, batch_size = self._ranks.broadcast(lambda: sft_episodes(self._context, settings, folder, observer))
         state = read_progress(checkpoint) if checkpoint else {}
         weights = {env.name: env.weight for env in recipe.environments}
         rollouts = ReferenceRollouts(episodes, weights, batch_size * self._ranks.size, recipe.train.seed, state)
-        (share, epochs), monitor = recipe.warm_start_limits, Monitor(folder, observer, self._budget)
+        (share, epochs) = recipe.warm_start_limits
+        monitor = Monitor(folder, observer, self._budget)
         updates = epochs * rollouts.steps_per_epoch if epochs else NO_LIMIT
         config = warm_start_config(recipe, settings, self._hardware, folder.path, updates, self._imitation_rate())
-        learner = self._learner(config, checkpoint)
-        learner.learning_rate_key, learner.measures_kl = "warm_start.learning_rate", False
+        learner = self._learner(config, checkpoint, Pace("warm_start.learning_rate", measures_kl=False))
         if done:
             observer.note("Resuming", f"the warm start from update {done}")
         observer.begin("Warm start", 0 if self._budget else updates, done)
@@ -248,8 +263,12 @@ class Run:
         return auto_warm_start_rate(self._model, bool(self._recipe.model.lora), self._context.chat.is_native)
 
     def _open_engine(self, name: str) -> Engine:
-        recipe, context, hardware, ranks = self._recipe, self._context, self._hardware, self._ranks
-        is_async, servers = recipe.train.max_staleness > 0, recipe.generation.server
+        recipe = self._recipe
+        context = self._context
+        hardware = self._hardware
+        ranks = self._ranks
+        is_async = recipe.train.max_staleness > 0
+        servers = recipe.generation.server
         engine: Engine
         if name != "server":
             engine = open_engine(name, recipe, context.source, context.max_context, hardware, self._model)
@@ -264,9 +283,11 @@ class Run:
             engine = WithOwnWeights(engine, self._model)
         return AsyncEngine(engine) if is_async else engine
 
-    def _learner(self, config: GRPOConfig, checkpoint: Path | None) -> Learner:
+    def _learner(self, config: GRPOConfig, checkpoint: Path | None, pace: Pace) -> Learner:
         self._engine.sleep()  # the local engine may have altered the model that they share
-        learner = Learner(self._model, self._context.chat.tokenizer, config, self._recipe, self._hardware, self._ranks)
+        learner = Learner(
+            self._model, self._context.chat.tokenizer, config, self._recipe, self._hardware, self._ranks, pace
+        )
         if checkpoint:
             learner.load_weights(checkpoint)
         return learner
@@ -298,7 +319,8 @@ class Run:
         last_step: int | None = None,
     ) -> Evaluation:
         """On the held-out tasks. `last_step` is how far the run got, for the evaluation that closes it."""
-        folder, ranks = self._folder, self._ranks
+        folder = self._folder
+        ranks = self._ranks
         lines = ranks.broadcast(lambda: folder.metrics("eval"))
         earlier = [line for line in lines if (line["step"], line["phase"]) == (step, phase)]
         if earlier and last_step in (None, last_step_of(earlier[-1])):
@@ -319,7 +341,8 @@ class Run:
 
     def _publish(self, last: Choice) -> Choice:
         """Writes `last/` and `final/`, and returns the model that the run stands for."""
-        folder, best = self._folder, self._validator.best
+        folder = self._folder
+        best = self._validator.best
         folder.publish(last, folder.last)
         if best and best.is_untrained:
             with folder.untrained_as_best() as target:

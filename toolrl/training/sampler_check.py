@@ -13,7 +13,8 @@ class SamplerCheck:
     """Samples one seeded episode before training, and again after the first update that clearly moves the policy."""
 
     def __init__(self, runner: RolloutRunner, sync: Callable[[], None]) -> None:
-        self._runner, self._sync = runner, sync
+        self._runner = runner
+        self._sync = sync
         self._before: list[float | None] | None = self._sample()
 
     def _sample(self) -> list[float | None]:
@@ -24,7 +25,8 @@ class SamplerCheck:
 
     def after_update(self, update_kl: float) -> None:
         if self._before and update_kl > _CLEAR_KL:
-            before, self._before = self._before, None
+            before = self._before
+            self._before = None
             if self._sample() == before:
                 raise WorkError(
                     "The model has changed, but vLLM samples exactly as before, so it is not getting the new "

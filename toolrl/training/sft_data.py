@@ -160,7 +160,8 @@ def sft_episodes(
 
     A teacher's rows are saved, so a resumed run doesn't pay for them twice.
     """
-    left_out, saved = LeftOut(), run.path / _TEACHER_ROWS
+    left_out = LeftOut()
+    saved = run.path / _TEACHER_ROWS
     written = [episode for env in context.envs for episode in env.references.values()]
     written = _unseen_elsewhere(context, written + logged_episodes(context, settings, left_out), left_out)
     if context.recipe.imitates_examples:

@@ -26,7 +26,9 @@ def teacher_source(context: RolloutContext, teacher: TeacherModel) -> ModelSourc
 
 
 def check_teacher(context: RolloutContext, teacher: TeacherModel) -> list[Finding]:
-    source, spec, student = teacher_source(context, teacher), context.recipe.model, context.chat
+    source = teacher_source(context, teacher)
+    spec = context.recipe.model
+    student = context.chat
     own = ChatFormat(source.tokenizer, source.stop_ids, "auto", spec.template_options, context.recipe.tool_prompt)
     found = []
     if own.stop_ids != student.stop_ids:

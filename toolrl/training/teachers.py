@@ -27,7 +27,8 @@ class Teacher:
     """A frozen model that scores rows over their prefix tree."""
 
     def __init__(self, context: RolloutContext, source: ModelSource, hardware: Hardware, ranks: ProcessGroup) -> None:
-        self._hardware, self._ranks = hardware, ranks
+        self._hardware = hardware
+        self._ranks = ranks
         self._budget = context.recipe.train.token_budget(hardware.is_cuda)
         self._model = model = load_model(source, hardware.device, hardware.dtype).requires_grad_(False).eval()
         path = fast_path(model, context.max_context)

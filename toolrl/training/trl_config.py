@@ -13,7 +13,9 @@ from toolrl.modeling.hardware import Hardware
 from toolrl.recipe.schema import Recipe, WarmStart
 
 _TRACKERS = {"tensorboard", "wandb", "trackio"}
-_RATE, _LORA_RATE = 1.5e-3, 1e-2  # the warm start's, as shares of a typical weight
+# The warm start's rates, as shares of a typical weight.
+_RATE = 1.5e-3
+_LORA_RATE = 1e-2
 _HIGHEST_LORA_RATE = 5e-4
 _WARM_UP = 12
 _IF_IT_CALLS = 1 / 3  # A model that was trained to call tools has less to learn, and more to lose.

@@ -12,7 +12,8 @@ class Update:
     """Makes the optimizer's step, at `scale` times its learning rate."""
 
     def __init__(self, optimizer: Any, scale: float, resizable: bool) -> None:
-        self._inner, self._share = getattr(optimizer, "optimizer", optimizer), 1.0
+        self._inner = getattr(optimizer, "optimizer", optimizer)
+        self._share = 1.0
         rates = [group["lr"] for group in optimizer.param_groups]
         self._moved = [
             (weight, group, rate * scale)
@@ -36,7 +37,9 @@ class Update:
             if self._before:
                 weight.lerp_(self._before[weight], 1 - share / self._share)
                 continue
-            state, (first, second), decay = self._inner.state[weight], group["betas"], rate * group["weight_decay"]
+            state = self._inner.state[weight]
+            (first, second) = group["betas"]
+            decay = rate * group["weight_decay"]
             count = float(state["step"])
             spread = (state["exp_avg_sq"] / (1 - second**count)).sqrt_().add_(group["eps"])
             step = (state["exp_avg"] / spread).mul_(-rate / (1 - first**count))

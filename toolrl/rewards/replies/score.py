@@ -52,7 +52,8 @@ def _against_the_log(reply: str, logged: str, said: list[Fact], has_facts: bool,
     if (length := len(word_breaks(reply))) > most:
         score.lose(most / length, "it is far longer than the log's")
     if not has_facts:
-        ours, theirs = stems(reply), stems(logged)
+        ours = stems(reply)
+        theirs = stems(logged)
         shared = len(ours & theirs) / max(1, len(ours), len(theirs))
         score.lose(min(1.0, _OTHER_WORDS + shared * 1.2), "its words are not the log's")
     return score
