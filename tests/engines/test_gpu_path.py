@@ -54,7 +54,7 @@ def test_flex_attention_gives_the_plain_passes_gradient(flex_on_the_cpu, family,
     sum(tiny.plain_logprobs(model, ids)[10:].sum() for ids in rows).backward()
     expected = [weight.grad.clone() for weight in model.parameters()]
     model.zero_grad()
-    assert flex_agrees(model)
+    assert flex_agrees(model, torch.float32)
     scorer = TokenScorer(1.0, True, False, False, uses_flex=True)
     scorer.attach(model)
     prefix = scorer.share(model, start[:5], None, None)
@@ -69,7 +69,7 @@ def test_flex_attention_gives_the_plain_passes_gradient(flex_on_the_cpu, family,
 def test_a_kernel_that_is_wrong_or_fails_leaves_the_tiles(flex_on_the_cpu, monkeypatch, kernel):
     monkeypatch.setattr(flex_tree, "kernel", lambda device: kernel)
     model = tiny.model("llama")
-    assert fast_path(model) and not flex_agrees(model)
+    assert fast_path(model) and not flex_agrees(model, torch.float32)
 
 
 @pytest.mark.slow

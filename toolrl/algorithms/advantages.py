@@ -78,7 +78,7 @@ def turn_return(group: list[Scored], alpha: float, scale: bool) -> Advantages:
     """
     totals = [episode.total for episode in group]
     longest = max(len(episode.turns) for episode in group)
-    if not any(z_scores(totals)):
+    if not any(z_scores(totals)):  # equal totals: no episode did better, whichever turn was paid
         return _on_every_turn(group, [0.0] * len(group))
     returns = []  # (episodes, turns)
     for episode in group:

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import copy
+import gc
 import importlib.util
+import os
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from toolrl.distributed.fsdp import full_state_dict
 from toolrl.engines.base import Busy, Completion, Engine, GenerationRequest
 from toolrl.engines.hf_generate import HFGenerateEngine
 from toolrl.engines.local.engine import LocalEngine
-from toolrl.errors import InputError, WorkError, install_hint
+from toolrl.errors import InputError, WorkError, describe, install_hint
 from toolrl.modeling.fast_path import fast_path
 from toolrl.modeling.hardware import Hardware, why_no_cuda
 from toolrl.modeling.loading import load_model
@@ -41,7 +43,10 @@ def _open_vllm(recipe: Recipe, source: ModelSource, context: int, hardware: Hard
 
     train = recipe.train
     episodes = train.tasks_per_step * train.group_size * (1 + train.max_staleness)
-    step = StepSize(episodes * context, train.token_budget(hardware.is_cuda)) if trained else None
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    copies = 2 / ranks if train.sharding == "fsdp2" else 2 + (ranks > 1)
+    copies += bool(train.trl.get("beta")) and not recipe.model.lora
+    step = StepSize(episodes * context, train.token_budget(hardware.is_cuda), copies) if trained else None
     # An engine that samples while the trainer steps can't sleep.
     settings = {"enable_sleep_mode": False} if train.max_staleness else {}
     return VllmEngine(source, settings | recipe.generation.vllm, context, hardware, trained, step)
@@ -55,10 +60,13 @@ def open_engine(
     if name == "vllm":
         try:
             return _open_vllm(recipe, source, context, hardware, trained)
-        except WorkError as error:
-            if recipe.generation.engine == "vllm":
+        except (WorkError, ImportError, OSError) as error:
+            # One of several processes can't fall back alone, as the others wait for it in vLLM's start-up.
+            if recipe.generation.engine == "vllm" or int(os.environ.get("WORLD_SIZE", 1)) > 1:
                 raise
-            warning = f"The local engine samples instead, which is slower. {str(error).splitlines()[0]}"
+            warning = f"The local engine samples instead, which is slower. {describe(error).splitlines()[0]}"
+        gc.unfreeze()  # so that what vLLM had built is freed before the local engine sizes its cache
+        gc.collect()
     if trained is None:
         # On a CPU, float32 weights stay so, to give just the figures that the evaluation after training gave.
         saved_in_full = hardware.device.type == "cpu" and getattr(source.config, "dtype", None) == torch.float32

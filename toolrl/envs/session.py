@@ -89,7 +89,7 @@ class Session:
         if turn.cut_off:
             return StopReason.MAX_TOKENS
         if not turn.calls and not turn.malformed:
-            return await self._pass_to_user(turn)
+            return await self._end_or_ask_user(turn)
         if self.episode.task.expected_calls is not None and not self._replay and (turn.tool_calls or turn.malformed):
             for call in turn.tool_calls:
                 self._check_only(call)
@@ -159,7 +159,7 @@ class Session:
             call.error = f"the arguments could not be checked: {describe(error)[:200]}"
         call.result = None if call.error else "Done."
 
-    async def _pass_to_user(self, turn: Turn) -> StopReason | None:
+    async def _end_or_ask_user(self, turn: Turn) -> StopReason | None:
         """A worked dialogue's turn comes with the user's answer, which then takes the place of the speaker's."""
         if self._speaker is not None:
             self._dialogue.append({"role": "assistant", "content": turn.content})

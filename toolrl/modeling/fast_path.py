@@ -17,7 +17,7 @@ from torch.nn.utils import parametrize
 from toolrl.errors import describe
 from toolrl.modeling.flex_tree import FlexTreeAttention
 from toolrl.modeling.fused import FusedDecoder, can_fuse, plain_linear
-from toolrl.modeling.hardware import Hardware
+from toolrl.modeling.hardware import Hardware, computing_in
 from toolrl.modeling.prefix_tree import PrefixTree
 from toolrl.modeling.recurrent import patch_recurrent_layers
 from toolrl.modeling.tree_attention import ATTENTION_NAME, TreeAttention
@@ -121,27 +121,35 @@ def _in_float32(model: Any) -> Iterator[None]:
             parametrize.remove_parametrizations(module, name, leave_parametrized=False)
 
 
-def _attention_gradient(
-    model: Any, rows: list[list[int]], kind: type[TreeAttention], dtype: torch.dtype
-) -> torch.Tensor:
-    """Of random queries, keys and values at the model's own sizes."""
-    config = model.config.get_text_config()
+def _attention_gradient(config: Any, kind: type[TreeAttention], hardware: Hardware) -> torch.Tensor:
+    """Of random queries, keys and values, as training computes it: in several blocks, below a shared prefix."""
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     key_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    tree = PrefixTree()
-    for ids in rows:
-        tree.add(ids)
+    settings = size**-0.5, _window(config), getattr(config, "attn_logit_softcapping", None)
     generator = torch.Generator().manual_seed(0)
-    shapes = [(len(tree.tokens), heads, size) for heads in (config.num_attention_heads, key_heads, key_heads)]
-    inputs = [torch.randn(shape, generator=generator).to(model.device, dtype).requires_grad_() for shape in shapes]
-    query, key, value = inputs
-    with torch.enable_grad():
-        output = kind(tree.branches, model.device, PrefixCache()).attend(0, query, key, value, size**-0.5)
-        return torch.cat([each.float().flatten() for each in torch.autograd.grad(output.square().sum(), inputs)])
+    start = [0] * 70
+    prefix = PrefixCache(shared=True)
+    passes = [
+        (0, prefix, [start]),
+        (len(start), PrefixCache(prefix), [start + [1] * 150, start + [1] * 40 + [2] * 110]),
+    ]
+    gradients = []
+    for known, cache, rows in passes:
+        tree = PrefixTree(known)
+        for ids in rows:
+            tree.add(ids)
+        shapes = [(len(tree.tokens), heads, size) for heads in (config.num_attention_heads, key_heads, key_heads)]
+        inputs = [torch.randn(shape, generator=generator).to(hardware.device, hardware.dtype) for shape in shapes]
+        query, key, value = (each.requires_grad_() for each in inputs)
+        with torch.enable_grad():
+            with computing_in(hardware.dtype, hardware.device):
+                output = kind(tree.branches, hardware.device, cache).attend(0, query, key, value, *settings)
+            gradients += torch.autograd.grad(output.float().square().sum(), inputs)
+    return torch.cat([each.float().flatten() for each in gradients])
 
 
 @torch.no_grad()
-def flex_agrees(model: Any) -> bool:
+def flex_agrees(model: Any, dtype: torch.dtype) -> bool:
     """Whether training may use FlexAttention. It is compiled for this GPU here, so anything may go wrong."""
     model = model.get_base_model() if hasattr(model, "peft_config") else model
     if model.device.type not in _FLEX_DEVICES or not fast_path(model):
@@ -149,8 +157,9 @@ def flex_agrees(model: Any) -> bool:
     rows = _probe_rows(model.get_input_embeddings().num_embeddings)
     was_training = model.training
     try:
-        dtype = Hardware.detect(device=model.device.type).dtype
-        tiles, flex = (_attention_gradient(model, rows, kind, dtype) for kind in (TreeAttention, FlexTreeAttention))
+        config = model.config.get_text_config()
+        hardware = Hardware(model.device, dtype)
+        tiles, flex = (_attention_gradient(config, kind, hardware) for kind in (TreeAttention, FlexTreeAttention))
         with _in_float32(model.eval()):
             expected = model(input_ids=torch.tensor(rows, device=model.device), use_cache=False).logits
             error = _tree_error(model, rows, expected, None, FlexTreeAttention)

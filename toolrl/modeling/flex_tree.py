@@ -17,11 +17,24 @@ from toolrl.modeling.prefix_tree import Branch
 from toolrl.modeling.tree_attention import TreeAttention
 from toolrl.modeling.tree_cache import TreeCache
 
+_MOST_VARIANTS = 64  # It compiles one for each dtype, grad mode, window and kind of length.
+
 
 @functools.cache
 def kernel(device: str) -> Callable[..., Any]:
-    """On a GPU it is compiled once for all lengths. Uncompiled it is slow, and serves to check the mask on a CPU."""
-    return torch.compile(flex_attention, dynamic=True) if device == "cuda" else flex_attention
+    """Uncompiled it keeps every score, and serves only to check the mask on a CPU."""
+    if device != "cuda":
+        return flex_attention
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
+    # Under 128 queries it would pick its decoding kernel, which fails for grouped heads.
+    chosen = functools.partial(flex_attention, kernel_options={"BACKEND": "TRITON"})
+    return torch.compile(chosen, dynamic=True, fullgraph=True)
+
+
+@functools.cache
+def _mask_maker(device: str) -> Callable[..., BlockMask]:
+    """Uncompiled, it takes ten bytes for each pair of nodes."""
+    return torch.compile(create_block_mask, dynamic=True) if device == "cuda" else create_block_mask
 
 
 class FlexTreeAttention(TreeAttention):
@@ -56,7 +69,7 @@ class FlexTreeAttention(TreeAttention):
 
         if window not in self._masks:
             queries = self._nodes - self._known
-            self._masks[window] = create_block_mask(sees, None, None, queries, self._nodes, self.device)
+            self._masks[window] = _mask_maker(self.device.type)(sees, None, None, queries, self._nodes, self.device)
         return self._masks[window]
 
     def attend(

@@ -87,7 +87,7 @@ class TokenScorer:
 
     def share(self, model: Any, ids: list[int], fused: FusedModel | None, parent: Prefix | None) -> Prefix:
         """Compute a prefix once, for several micro-batches to go on from."""
-        tree, cache = _after(parent, shared=True)
+        tree, cache = _empty_tree_below(parent, shared=True)
         tree.add(ids)
         return Prefix(len(ids), cache, model(input_ids=None, run=lambda own: self._hidden(own, tree, cache, fused)[0]))
 
@@ -99,7 +99,7 @@ class TokenScorer:
         self, rows: Sequence[Row], fused: FusedModel | None, prefix: Prefix | None, model: Any
     ) -> tuple[torch.Tensor, ...]:
         # One node for each distinct prefix, which attends only to its own ancestors.
-        (tree, cache) = _after(prefix)
+        (tree, cache) = _empty_tree_below(prefix)
         nodes = []
         for row in rows:
             path = tree.add(row.ids[:-1])  # nothing is predicted from the last token
@@ -125,7 +125,7 @@ class TokenScorer:
         self, hidden: torch.Tensor, head: Head, nodes: list[int], targets: list[int]
     ) -> tuple[torch.Tensor, ...]:
         """`hidden` is (nodes, width), and node `nodes[n]` predicts `targets[n]`. The head runs once on each."""
-        distinct, row_of = torch.tensor(nodes, device=hidden.device).unique(return_inverse=True)
+        distinct, logit_index = torch.tensor(nodes, device=hidden.device).unique(return_inverse=True)
         tokens = torch.tensor(targets, device=hidden.device)
 
         def score(states: torch.Tensor, rows: torch.Tensor, wanted: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -137,12 +137,12 @@ class TokenScorer:
         logprobs, entropies = (hidden.new_zeros(len(tokens), dtype=torch.float32) for _ in range(2))
         is_top1 = torch.zeros_like(tokens, dtype=torch.bool)
         for number, states in enumerate(hidden[distinct].split(height)):
-            here = (row_of // height == number).nonzero()[:, 0]
-            logprobs[here], entropies[here], is_top1[here] = score(states, row_of[here] % height, tokens[here])
+            here = (logit_index // height == number).nonzero()[:, 0]
+            logprobs[here], entropies[here], is_top1[here] = score(states, logit_index[here] % height, tokens[here])
         return logprobs, entropies, is_top1
 
 
-def _after(prefix: Prefix | None, shared: bool = False) -> tuple[PrefixTree, PrefixCache]:
+def _empty_tree_below(prefix: Prefix | None, shared: bool = False) -> tuple[PrefixTree, PrefixCache]:
     return PrefixTree(prefix.length if prefix else 0), PrefixCache(prefix.cache if prefix else None, shared)
 
 

@@ -69,10 +69,10 @@ class Rubric:
             values[reward.spec.label] = [value]
             episode.rewards[reward.spec.label] = _weighted(value, reward.spec)
         for reward in (each for each in self.turn if rewards or each.spec.role != "score"):
-            earlier = values[reward.spec.label] = []
+            by_turn = values[reward.spec.label] = []
             for turn in episode.turns:
-                earlier.append(0.0 if reward.spec.once and any(earlier) else await self._value(reward, episode, turn))
-                turn.rewards[reward.spec.label] = _weighted(earlier[-1], reward.spec)
+                by_turn.append(0.0 if reward.spec.once and any(by_turn) else await self._value(reward, episode, turn))
+                turn.rewards[reward.spec.label] = _weighted(by_turn[-1], reward.spec)
         if episode.unscored is None:
             episode.rules = {spec.label: _is_kept(spec, values[spec.label]) for spec in self._rules}
             self._close_gates(episode)

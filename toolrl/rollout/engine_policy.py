@@ -84,15 +84,13 @@ class EnginePolicy(Policy):
                 transcript.add(turn)
         self._turns_seen = len(episode.turns)
 
-    async def _open_turn(self, request: GenerationRequest, position: int, cap: int) -> Completion:
-        """The turn up to the request's budget, from any forced tokens on. Those count as certain."""
+    async def _generate_after_forced(self, request: GenerationRequest, turn_index: int, cap: int) -> Completion:
+        """A guided turn, from its forced tokens on. Those count as certain."""
         start = self._start
-        ids = start.forced[position][:cap] if position < len(start.forced) else []
-        if position >= len(start.forced):
-            return await self._engine.generate(request)
+        ids = start.forced[turn_index][:cap]
         logprobs = [0.0] * len(ids)
         version = 0
-        is_banning = start.banned is not None and position == len(start.forced) - 1
+        is_banning = start.banned is not None and turn_index == len(start.forced) - 1
         for banned in (start.banned, None) if is_banning else (None,):
             if (room := request.max_tokens - len(ids)) <= 0 or request.stop_ids & set(ids[-1:]):
                 break
@@ -112,18 +110,21 @@ class EnginePolicy(Policy):
         turn.logprobs = [None if n < thinking else logprob or 0.0 for n, logprob in enumerate(turn.logprobs)]
         turn.forced_tokens = len(ids) - thinking
 
-    async def _sample(self, prompt: list[int], position: int, asked: ChatRequest | None = None) -> Turn:
+    async def _sample(self, prompt: list[int], turn_index: int, agent_request: ChatRequest | None = None) -> Turn:
         chat = self._context.chat
         env = self._request.env
         start = self._start
         room = self._context.max_context - len(prompt)
-        tools = asked.tools if asked else env.schemas(self._request.task)
-        cap = min(self._settings.max_new_tokens, room, (asked and asked.max_tokens) or room)
+        tools = agent_request.tools if agent_request else env.schemas(self._request.task)
+        cap = min(self._settings.max_new_tokens, room, (agent_request and agent_request.max_tokens) or room)
         budget = min(self._settings.max_thinking_tokens or cap, cap)
-        seed = seed_of(self._request.seed, position)
-        hints = tuple(tuple(turns[position]) for turns in self._example_ids if position < len(turns))
+        seed = seed_of(self._request.seed, turn_index)
+        hints = tuple(tuple(turns[turn_index]) for turns in self._example_ids if turn_index < len(turns))
         request = GenerationRequest(self._number, prompt, budget, chat.stop_ids, self._request.temperature, seed, hints)
-        completion = await self._open_turn(request, position, cap)
+        if turn_index < len(start.forced):
+            completion = await self._generate_after_forced(request, turn_index, cap)
+        else:
+            completion = await self._engine.generate(request)
         ids = completion.ids
         logprobs = list[float | None](completion.logprobs)
         if not completion.finished and budget < cap:  # the thinking is closed by force, and those tokens carry no loss
@@ -139,15 +140,17 @@ class EnginePolicy(Policy):
         turn.prompt_ids = prompt
         turn.output_ids = ids
         turn.logprobs = logprobs
-        held_to = asked
-        if start.grammar and position == len(start.forced):
+        constraints = agent_request
+        if start.grammar and turn_index == len(start.forced):
             names = tuple(tool["function"]["name"] for tool in start.grammar)
-            required = (asked and asked.required) or names
-            held_to = replace(asked or ChatRequest([], []), tools=list(start.grammar), required=required)
-        if held_to:
-            turn = await Draft(chat, self._engine, replace(request, max_tokens=cap), held_to, ids, logprobs).finish()
+            required = (agent_request and agent_request.required) or names
+            constraints = replace(agent_request or ChatRequest([], []), tools=list(start.grammar), required=required)
+        if constraints:
+            turn = await Draft(
+                chat, self._engine, replace(request, max_tokens=cap), constraints, ids, logprobs
+            ).finish()
         if self._request.start:
-            self._mark_for_imitation(turn, len(start.forced[position]) if position < len(start.forced) else 0)
+            self._mark_for_imitation(turn, len(start.forced[turn_index]) if turn_index < len(start.forced) else 0)
         turn.policy_version = completion.policy_version
         turn.thinking_tokens = thinking_tokens(chat, turn, tools, env.has_scratchpad)
         return turn

@@ -25,15 +25,15 @@ async def run_episode(policy: Policy, session: Session, rewards: bool = True) ->
     Without `rewards`, only the check and the rules are.
     """
     # Tools run on a thread of their own, where they keep their deadlines while the model is busy on this one.
-    in_env = session.env.event_loop.run
+    on_env_thread = session.env.event_loop.run
     try:
-        stop = await in_env(session.start())
+        stop = await on_env_thread(session.start())
         while stop is None:
             turn = await policy.next_turn(session.episode)
-            stop = turn if isinstance(turn, StopReason) else await in_env(session.respond(turn))
-        await in_env(session.finish(policy.explain(stop, session.episode), rewards))
+            stop = turn if isinstance(turn, StopReason) else await on_env_thread(session.respond(turn))
+        await on_env_thread(session.finish(policy.explain(stop, session.episode), rewards))
     except BaseException:
-        await in_env(session.close())
+        await on_env_thread(session.close())
         raise
     return session.episode
 

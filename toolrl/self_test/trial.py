@@ -101,7 +101,7 @@ def run_trial(path: Path, overrides: list[str], out: Path, resumes: bool = False
         _load(run.checkpoint(1)), _load(run.checkpoint(2)), last.episodes, last.metrics["learning_rate"], by_adam
     )
     problems = [] if last.metrics["fast_path"] else ["the tree pass disagrees with transformers' own, and was not used"]
-    if hardware.is_cuda and not flex_agrees(_load(run.checkpoint(1)).to(hardware.device)):
+    if hardware.is_cuda and not flex_agrees(_load(run.checkpoint(1)).to(hardware.device), hardware.dtype):
         problems.append("FlexAttention fails or disagrees, so training used tiles, which are slower")
     for what, gap in zip(("the gradient is", "the sampler's log-probabilities are"), gaps, strict=True):
         problems += [] if gap <= _TOLERANCE[dtype] else [f"{what} off by {gap:.2g}"]

@@ -118,7 +118,11 @@ class Learner(GRPOTrainer):
         if hardware.is_cuda and hardware.dtype == torch.bfloat16:
             skip_adapter_casts(model)
         self.scorer = TokenScorer(
-            config.temperature, bool(path), bool(self.entropy_coef), recompute, uses_flex=flex_agrees(model)
+            config.temperature,
+            bool(path),
+            bool(self.entropy_coef),
+            recompute,
+            uses_flex=flex_agrees(model, hardware.dtype),
         )
         self.scorer.with_aux_loss = self.aux_loss_enabled
         self.aux_loss_enabled = False  # TRL adds it for each pass

@@ -35,7 +35,9 @@ def train_loop(
             mark_imitated(groups, learner.log_likelihoods)  # gives a weight to at most one guided episode of a task
             examples = explorer.examples_to_imitate(groups)  # the recipe's own, a few times each, early in the run
 
-            batch = to_training_batch(groups + examples, keep_zeros=learner.is_regularized)  # each token's loss
+            batch = to_training_batch(
+                groups + examples, keep_zeros=learner.is_regularized
+            )  # rows, with a weight a token
             metrics = learner.step(batch)  # the forward and backward pass, and the optimizer
 
             metrics |= rollouts.metrics() | explorer.metrics() | teachers.metrics()

@@ -1,6 +1,7 @@
 """Where a step's groups come from: sampled now, sampled ahead while the learner was busy, or read from references."""
 
 import asyncio
+import functools
 import itertools
 import math
 import random
@@ -116,10 +117,11 @@ class SyncRollouts(Rollouts):
             episodes = self._runner.run(requests)
             groups = [Group(episodes[start : start + size]) for start in range(0, len(episodes), size)]
             # Once for all ranks, as a judge need not say the same twice.
-            if scored := self._runner.ranks.broadcast(lambda: wait_for(self._score(groups, waiting))):  # noqa: B023
+            finish = functools.partial(self._add_group_rewards_or_wait, groups, waiting)
+            if scored := self._runner.ranks.broadcast(lambda: wait_for(finish())):  # noqa: B023
                 return scored
 
-    async def _score(self, groups: list[Group], waiting: Waiting) -> list[Group] | None:
+    async def _add_group_rewards_or_wait(self, groups: list[Group], waiting: Waiting) -> list[Group] | None:
         """None, after a pause, if the judge of the groups is away and they must be sampled again."""
         sound = [episode for group in groups for episode in group.episodes if episode.unscored is None]
         await add_group_rewards(self._runner.envs, groups)
@@ -201,7 +203,7 @@ class AsyncRollouts(SyncRollouts):
         waiting = Waiting(self._patience)
         while True:
             group = Group(await self._runner.run_async(requests))
-            if await requests[0].env.event_loop.run(self._score([group], waiting)):
+            if await requests[0].env.event_loop.run(self._add_group_rewards_or_wait([group], waiting)):
                 return group
 
     def _staleness(self, group: Group) -> int:

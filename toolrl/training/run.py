@@ -57,6 +57,7 @@ from toolrl.training.validation import Validator
 from toolrl.training.verdict import verdict
 
 _FOR_REFERENCES = 0.3  # of what is left of a budget
+_ALL_OF_THE_BUDGET = 1.0
 _UNTRAINED = Choice(0, is_untrained=True)
 
 
@@ -90,7 +91,7 @@ class Run:
         folder = self._folder
         ranks = self._ranks
         started = time.monotonic()
-        engine, why = choose_engine(recipe.generation.engine, self._hardware, training=True)
+        engine_name, why = choose_engine(recipe.generation.engine, self._hardware, training=True)
         self._observer.note("Engine", why)
         if ranks.size > 1:
             self._observer.note("Processes", f"{ranks.size}, with {'FSDP2' if self._sharded else 'DDP'}")
@@ -101,7 +102,7 @@ class Run:
         if not (path := fast_path(self._model, context.max_context)):
             self._observer.warn(path.note)
         self._teachers = Teachers(context, self._hardware, ranks)  # before vLLM, which takes the memory that is left
-        self._engine = self._open_engine(engine)
+        self._engine = self._open_engine(engine_name)
         self._runner = RolloutRunner(EngineSampler(context, self._engine), context.envs, ranks)
         self._untrained_runner = RolloutRunner(
             EngineSampler(self._untrained_context, self._engine), context.envs, ranks
@@ -125,12 +126,14 @@ class Run:
             if recipe.warm_start:
                 warmed = self._evaluate("warm_start", 0, 1, folder.warm_start)
             with self._on_the_clock():
-                version, last = self._train_by_rl(config, done, checkpoint, checks_sampler=engine != "local")
+                version, last = self._train_by_rl(config, done, checkpoint, checks_sampler=engine_name != "local")
             final = ranks.broadcast(lambda: self._publish(Choice(last)))
-            if final.step not in (0, last):
+            if final.step not in (0, last):  # an earlier step was the best
                 self._load(folder.final)
-            known = before if final.is_untrained else None if final.step else warmed
-            after = self._evaluate("after", final.step, version + (final.step != last), folder.final, known, last)
+                version += 1
+            of_step_zero = before if final.is_untrained else warmed
+            known = None if final.step else of_step_zero
+            after = self._evaluate("after", final.step, version, folder.final, known, last)
         best_step = final.step if self._validator.lines else None
         return TrainResult(
             folder.path, before, after, time.monotonic() - started, best_step, warmed, final.is_untrained
@@ -197,14 +200,14 @@ class Run:
 
         check = SamplerCheck(self._runner, sync) if checks_sampler else None
         monitor = RLMonitor(self._context, self._ranks, self._validator, sync, folder, observer, self._budget, check)
-        steps = self._phase(done, recipe.train.most_steps, 1.0, learner, monitor)
-        goes_on = done < steps.most and (steps.has_time() or not (done or recipe.warm_start))
+        steps = self._phase(done, recipe.train.most_steps, _ALL_OF_THE_BUDGET, learner, monitor)
+        has_steps_left = done < steps.most and (steps.has_time() or not (done or recipe.warm_start))
         if done:
             observer.note("Resuming", f"from step {done}")
-            monitor.last_step = monitor.last_step if goes_on else done
+            monitor.last_step = monitor.last_step if has_steps_left else done
             monitor.validate_if_due(done)  # an outage may have cut it short
         self._ranks.broadcast(lambda: folder.keep_best(monitor.best))
-        if goes_on:
+        if has_steps_left:
             observer.begin("Training", recipe.train.steps or 0, done)
             explorer = Explorer(self._context, self._runner, recipe.train.guidance, state, observer.note)
             checkpoints = Checkpoints(folder, learner, lambda: rollouts.state() | explorer.state(), monitor, observer)

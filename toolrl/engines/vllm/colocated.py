@@ -31,7 +31,7 @@ _ENVIRONMENT = QUIET_VLLM | {
 }
 
 
-_WORKSPACE_BYTES = 3e9  # vLLM's own activations and CUDA graphs
+_WORKSPACE_BYTES = 8e9  # vLLM's own activations and CUDA graphs
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,18 @@ class StepSize:
 
     sampled_tokens: int  # The most that its episodes can hold at once.
     micro_batch_tokens: int
+    later_copies: float = 2.0
+    """Of the trained weights, still to be allocated: Adam's two moments, and any reference model or DDP buckets."""
 
 
 def _gpu_options(hardware: Hardware, shape: Shape, step: StepSize, trained: Any, may_sleep: bool) -> dict[str, Any]:
-    """The trainer's weights are on the GPU by now, but its optimizer's two moments are still to come."""
+    """The trainer's weights are on the GPU by now, but their `later_copies` are still to come."""
     from vllm.device_allocator.cumem import CuMemAllocator
 
     gc.collect()
     torch.cuda.empty_cache()
-    moments = 2 * sum(each.nbytes for each in trained.parameters() if each.requires_grad) if trained else 0
+    trained_bytes = sum(each.nbytes for each in trained.parameters() if each.requires_grad) if trained else 0
+    free = hardware.free_memory - step.later_copies * trained_bytes
     # vLLM refuses sleep mode while an earlier engine of this process holds any of its pool.
     is_first = CuMemAllocator.instance is None or not CuMemAllocator.instance.get_current_usage()
     size = 2 if hardware.vllm_dtype(False) != "float32" else 4
@@ -57,9 +60,9 @@ def _gpu_options(hardware: Hardware, shape: Shape, step: StepSize, trained: Any,
     activations = (
         step.micro_batch_tokens * 4 * (shape.layers * (8 * shape.width + 3 * shape.mlp_width) + shape.vocabulary)
     )
-    backward = moments / 2 + activations if trained else 0
+    backward = trained_bytes + activations if trained else 0
     can_sleep = trained is not None and may_sleep and is_first
-    share, sleeps = place_vllm(hardware.free_memory - moments, hardware.memory, needed, backward, can_sleep)
+    share, sleeps = place_vllm(free, hardware.memory, needed, backward, can_sleep)
     return {"gpu_memory_utilization": share, "enable_sleep_mode": sleeps}
 
 
