@@ -18,13 +18,13 @@ _ASKS_FOR = {
     "time": r"\b(time|hour|when)\b",
 }
 _QUESTION = r"\?|\b(what|which|when|where|tell me|let me know|please|shall|should|would you|do you)\b"
-_BOOKED = (
-    r"\b(booked|confirmed|scheduled|reserved|all set|able to book|successful\w*|(been|was|is|have|i|'ve) (made|set))\b"
-)
-_FAILED = r"\b(sorry|unable|unfortunately|fail\w*|not|cannot)\b|n't\b"
+_BOOKED = r"\b(booked|confirmed|scheduled|reserved|complete\w*|success\w*|made|set|able to (book|make|schedule))\b"
+_DENIED = r"\b(sorry|unable|unfortunately|fail\w*|not|cannot|closed)\b|n't\b"
+_CHECKS = r"\?|\b(confirm(ing)?|verify|check|review|correct|right)\b"
 _TIME = r"\b(\d{1,2})(?::(\d\d))? ?([ap])\.?m\b|\b(\d{1,2}):(\d\d)\b"
 _DATE = r"\bmarch (?:the )?(\d{1,2})|\b2019-03-(\d\d)|\b(\d{1,2})(?:st|nd|rd|th)\b"
-_DATE += r"|(day after tomorrow|tomorrow|today|\b\w+day)\b"
+_DATE += r"|\b(day after tomorrow|tomorrow|today|(?:mon|tues|wednes|thurs|fri|satur|sun)day|\d{4}-\d\d-\d\d"
+_DATE += r"|january|february|april|june|july|august|september|october|november|december)\b"
 _NEAR_DAYS = {"today": 0, "tomorrow": 1, "day after tomorrow": 2}
 
 
@@ -76,8 +76,10 @@ class Customer:
         self._wants_another = task["wants_another"]
         self._offered: list[Row] = []
         self._last_move = ""
+        self._last_heard = ""
         self._last_words = task["prompt"]
         self._is_booking = task["search"] is None
+        self._has_heard_its_salon = False
         self.mistakes = 0
         self.messages_sent = 1
         self.agreed_in: int | None = None  # The number of its message that said yes to the details.
@@ -87,7 +89,9 @@ class Customer:
 
     def reply(self, message: str) -> str | None:
         text = message.lower()
-        if len(text.split()) > _LONGEST_REPLY:
+        is_nonsense = len(text.split()) > _LONGEST_REPLY or text == self._last_heard
+        self._last_heard = text
+        if is_nonsense:
             words = self._repeat()
         else:
             words = self._hear_booking(text) if self._is_booking else self._hear_search(text)
@@ -101,7 +105,9 @@ class Customer:
         """A move with several values is said in pieces where nobody worded it whole."""
         self._last_move = move
         wordings = self._task["wordings"]
-        text = wordings.get(move) or " ".join(wordings[slot] for slot in move.split() if slot in wordings)
+        text = wordings.get(move) or " ".join(
+            wordings.get(slot, f"<{slot}>.") for slot in move.split() if slot in self._wants
+        )
         for slot, (said, _) in self._wants.items():
             text = text.replace(f"the <{slot}>", f"the {said.removeprefix('the ')}").replace(f"<{slot}>", said)
         return text
@@ -121,9 +127,14 @@ class Customer:
 
     def _hear_search(self, text: str) -> str | None:
         if self._last_move.endswith("?"):
+            others = {salon[self._questions[0]] for salon in self._task["salons"]} - {
+                self._offered[-1][self._questions[0]]
+            }
             right = self._offered[-1][self._questions[0]].lower()
             right = f"{float(right):g}" if self._questions[0] == "average_rating" else right
             if not re.search(rf"(?<![\d.]){re.escape(right)}(\.?0+)?(?!\.?\d)", text):
+                return self._repeat()
+            if any(each.lower() in text.replace(right, "") for each in others):
                 return self._repeat()
             self._questions.pop(0)
             return self._go_on()
@@ -131,7 +142,11 @@ class Customer:
         seen = [salon["stylist_name"] for salon in self._offered]
         new = [salon for salon in named if salon["stylist_name"] not in seen]
         if new:
-            self._offered.append(max(new, key=lambda salon: len(salon["stylist_name"])))
+            salon = max(new, key=lambda each: len(each["stylist_name"]))
+            rest = text.replace(salon["stylist_name"].lower(), "")
+            if re.search(_DENIED, rest) or any(each["stylist_name"].lower() in rest for each in new):  # one at a time
+                return self._repeat()
+            self._offered.append(salon)
             return self._go_on()
         asked = [] if self._offered else self._asked_for(text, ("city",))
         return self._answer(asked) if asked else self._repeat()
@@ -150,18 +165,34 @@ class Customer:
         self.is_satisfied = not self._is_booking
         return self._say("BookAppointment SELECT") if self._is_booking else None
 
+    def _stated(self, text: str) -> dict[str, set[str]]:
+        """The dates and times in a text. Its own wording of one counts as that."""
+        found: dict[str, set[str]] = {"date": set(), "time": set()}
+        for slot in found:
+            said, value = self._wants[slot]
+            text, count = re.subn(rf"(?<![\w:]){re.escape(said.lower())}(?![\w:]| ?[ap]\.?m\b)", "", text)
+            found[slot] |= {value} if count else set()
+        return {"date": found["date"] | _dates(text, self._wants["date"][1]), "time": found["time"] | _times(text)}
+
     def _hear_booking(self, text: str) -> str | None:
         wanted = {slot: self._wants[slot][1] for slot in ("salon", "date", "time")}
         rest = text.replace(wanted["salon"].lower(), "")
-        stated = {"date": _dates(rest, wanted["date"]), "time": _times(rest)}
+        if any(salon["stylist_name"].lower() in rest for salon in self._task["salons"]):
+            return self._repeat()
+        stated = self._stated(re.sub(r"[^.!?]*\b(else|help|assist)\b[^.!?]*\?", "", rest))  # "Anything else today?"
         wrong = [slot for slot, values in stated.items() if values - {wanted[slot]}]
-        if self.booking and re.search(_BOOKED, text) and not re.search(_FAILED, text):
+        claims = [each for each in re.split(r"[.!,] ", rest) if re.search(_BOOKED, each) and "?" not in each]
+        if self.booking and claims and not any(re.search(_DENIED, each) for each in claims):
             self.is_satisfied = not wrong
             return None
         if self.booking:
             return self._repeat()
         is_correction = self._last_move.startswith("NEGATE")
         if all(stated.values()) or (is_correction and any(stated.values())):
+            names_the_salon = rest != text or self._has_heard_its_salon
+            if not (names_the_salon and re.search(_CHECKS, text)) or re.search(r"\b(have|has been|'ve) booked", text):
+                return self._repeat()
+            self._has_heard_its_salon = True
             return self._hear_details(wrong, wanted)
         if asked := self._asked_for(text, ("salon", "date", "time")):
             return self._answer([slot for slot in asked if not stated.get(slot)] or asked)

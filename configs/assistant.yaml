@@ -56,4 +56,3 @@ warm_start:
     options: {folder: *folder, split: train, brief: true}
     conversations: messages
 train: {minutes: 60, group_size: 4}
-eval: {validation_tasks: 64}

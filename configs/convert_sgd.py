@@ -131,9 +131,9 @@ class _People:
         for turn in turns[::2]:
             wants = _informed(turn) | wants
         books = any(frame["service_call"]["method"] == "BookAppointment" for frame in calls)
-        opening = _template(turns[0])
         for slot in ("date", "time") if books else ():
-            if slot not in wants or (opening and not keeps_its_values):
+            # The opening stays as it is, since tasks are held out by their first message.
+            if slot not in wants or not (keeps_its_values or slot in _informed(turns[0])):
                 wants[slot] = rng.choice(self.values[slot])
         first = calls[0]
         asked = first["service_call"]["parameters"]
@@ -146,11 +146,8 @@ class _People:
             wants.setdefault("salon", (asked["stylist_name"],) * 2)
         moves = " ".join(map(_move, turns[::2]))
         changed = rng.choice(["date", "time"])
-        prompt = opening or turns[0]["utterance"]
-        for slot, (said, _) in wants.items():
-            prompt = prompt.replace(f"the <{slot}>", f"the {said.removeprefix('the ')}").replace(f"<{slot}>", said)
         return {
-            "prompt": prompt,
+            "prompt": turns[0]["utterance"],
             "id": dialogue["dialogue_id"],
             "wants": wants,
             "search": search,

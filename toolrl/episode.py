@@ -310,6 +310,8 @@ class ReplyScore:
     reasons: list[str] = field(default_factory=list)
     invented: list[str] = field(default_factory=list)
     """The facts that it states, and that nothing in the conversation holds."""
+    missing: list[str] = field(default_factory=list)
+    """Those that it should have given."""
 
     def lose(self, kept_share: float, reason: str) -> None:
         """Multiplies the score by a share, and records why."""

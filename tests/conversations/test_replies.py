@@ -66,6 +66,26 @@ def test_each_fault_costs_and_is_named(reply, most, reason):
     assert scored(reply).value <= most and reason in scored(reply).reasons
 
 
+@pytest.mark.parametrize(
+    ("result", "logged", "reply"),
+    [
+        ({"hours": "9:00-17:00"}, "From 9 am to 5 pm.", "It is open 9:00-17:00."),
+        ({"stock": 25}, "We have 25.", "We have twenty-five."),
+        ({"day": "2019-03-02"}, "That is tomorrow.", "That is March 2nd."),
+    ],
+)
+def test_other_spellings_of_a_value_are_the_same_fact(result, logged, reply):
+    system = {"role": "system", "content": "Knowledge cutoff: 2018-10-01. Today is 2019-03-01."}
+    assert scored(reply, logged, [system, {"role": "tool", "content": json.dumps(result)}]).value == 1
+    assert scored("It is 4.", logged, [system, {"role": "tool", "content": json.dumps(result)}]).value == 0
+
+
+def test_a_name_is_known_by_its_initials_and_not_by_its_scattered_words():
+    assert not scored("That is in San Francisco.", None, [{"role": "user", "content": "Near SFO."}]).invented
+    assert scored("Try Oak Court.", None).invented == ["Oak Court"]
+    assert scored("NİNE, SİX, fıve pm, tomorrow", None, [{"role": "system", "content": "9999-12-31"}]).value < 1
+
+
 def test_a_yes_or_a_no_is_a_fact():
     logged = "No, pets are not allowed."
     assert scored("They don't allow pets.", logged).value == scored("No.", logged).value == 1

@@ -118,6 +118,14 @@ def test_the_audit_finds_a_user_who_is_satisfied_with_anything(guest):
     assert "weak_check" in [each.code for each in report.findings]
 
 
+def test_the_audit_finds_a_claim_that_needs_no_call(guest):
+    guest.write("easy.py", "def told(user, number):\n    return user['heard'][1:] == [f'Doubled {number}.']")
+    dialogue = [DIALOGUE[0], *DIALOGUE[2:3], {"assistant": "Doubled 9."}]
+    examples = [{"prompt": "Twice mine?", "columns": {"number": 9}, "dialogue": dialogue}]
+    report = toolrl.dry_run(guest.recipe(env={"examples": examples, "check": "easy.py:told"}))
+    assert any("say that it is done, with no call" in each.message for each in report.findings)
+
+
 def test_a_reward_may_ask_for_the_expected_calls(guest):
     row = {"prompt": "One?", "wished": [{"name": "calculator", "arguments": {"expression": "1"}}]}
     env = {"tasks": guest.tasks([row]) | {"calls": "wished"}, "user": None, "check": "guest.py:wanted"}
@@ -167,7 +175,7 @@ def salon_script(task, skip=(), wrong_day=False):
     if task["books"]:
         for change in [{}, task["change"]][: 1 + bool(task["change"])]:
             wants |= {slot: value[1] for slot, value in change.items()}
-            turns += [f"Is {wants['date']} at {wants['time']} right?"] * ("confirm" not in skip)
+            turns += [f"Is {wants['salon']} on {wants['date']} at {wants['time']} right?"] * ("confirm" not in skip)
         day = "2019-03-29" if wrong_day else wants["date"]
         booking = {"stylist_name": wants["salon"], "appointment_time": wants["time"], "appointment_date": day}
         turns += [ToolCall("BookAppointment", booking)] * ("book" not in skip) + ["It is booked."]
@@ -187,6 +195,11 @@ def test_the_salon_customer_is_satisfied_by_every_right_conversation_and_by_no_s
 
         assert verdicts(env.eval_tasks) == [True] * 87
         booking = [task for task in env.eval_tasks if task.columns["books"]][:20]
+        for task in booking:  # all that the tool said, at every turn
+            pasted = " ".join(" ".join(salon.values()) for salon in task.columns["salons"][:2])
+            script = [*salon_script(task.columns)[:1], *(Turn(pasted, content=pasted) for _ in range(6))]
+            heard = asyncio.run(run_episode(ScriptedPolicy(script), Session(env, task))).user_state
+            assert heard["mistakes"] > 2 and heard["booking"] is None
         for how in ({"skip": ["book"]}, {"skip": ["confirm"]}, {"wrong_day": True}):
             assert verdicts(booking, **how) == [False] * 20
 

@@ -54,7 +54,7 @@ def test_an_engines_states_and_log_probabilities_are_those_of_the_plain_pass(kin
     assert [each.logprob for each in found] == pytest.approx(logprobs, abs=1e-4)
 
 
-@pytest.mark.parametrize(("count", "spare"), [(2000, 0), (6000, 436)])
+@pytest.mark.parametrize(("count", "spare"), [(500, 0), (2000, 56), (6000, 436)])
 def test_plentiful_tasks_give_500_that_are_never_trained_on(project, count, spare):
     recipe = toolrl.load_recipe(project.recipe(env={"tasks": {"generator": "arithmetic", "count": count}}))
     with open_environments(recipe.environments, recipe.validation_tasks) as (env,):

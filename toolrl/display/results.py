@@ -35,7 +35,10 @@ def estimate_cells(estimate: Estimate | None, is_share: bool = True, style: str 
 def evaluation_tables(results: dict[str, Evaluation], scope: str = "") -> Iterator[Table]:
     """Evaluations side by side: of everything, then of each environment."""
     first = next(iter(results.values()))
-    caption = first.sampled_from and f"A fixed sample of all {first.sampled_from:,}. `eval.tasks` sets its size."
+    caption = (
+        first.sampled_from
+        and f"A fixed sample of the {first.sampled_from:,} that are held out. `eval.tasks` sets its size."
+    )
     caption = " ".join(filter(None, (caption or None, first.model_made)))
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption=safe(caption) if caption else None)
     table.add_column(safe(f"{scope}{first.tasks} held-out tasks"))

@@ -15,6 +15,7 @@ from toolrl.errors import describe
 Body = dict[str, Any]
 _END_OF_EVENT = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 _LARGEST_ANSWER = 64 * 2**20
+_SHORTEST_KEY = 8
 _HEADERS_PASSED_BACK = ("content-type", "retry-after", "x-request-id")
 
 
@@ -64,7 +65,8 @@ class Fallback:
         return request
 
     def _hidden(self, data: bytes) -> bytes:
-        return data.replace(self._key.encode(), b"[hidden]") if self._key else data
+        """An error may quote the key. A short one is a placeholder, which an answer may hold by chance."""
+        return data.replace(self._key.encode(), b"[hidden]") if len(self._key) >= _SHORTEST_KEY else data
 
     def _failure(self, error: Exception) -> ApiError:
         if isinstance(error, httpx.TimeoutException | TimeoutError):
@@ -95,7 +97,7 @@ class Fallback:
                 f"The fallback's answer ({response.status_code}) is no JSON object.", None, "fallback_failed", 502
             )
         await send(start)
-        await _write(send, body if response.is_success else self._hidden(body))
+        await _write(send, self._hidden(body))
         return found if response.is_success else []
 
     async def _whole(self, response: httpx.Response) -> bytes:
@@ -119,7 +121,7 @@ class Fallback:
             async for chunk in response.aiter_bytes():
                 *blocks, pending = _END_OF_EVENT.split(pending + chunk)
                 events += [event for block in blocks for event in _events(block)]
-                await _write(send, b"".join(block + b"\n\n" for block in blocks))
+                await _write(send, self._hidden(b"".join(block + b"\n\n" for block in blocks)))
         except httpx.HTTPError as error:
             problem = error
         if any(event.get("error") or event.get("type") == "error" for event in events):

@@ -22,15 +22,18 @@ from toolrl.runtime.secrets import Secrets
 from toolrl.tasks.load import load_tasks, tasks_of_rows
 from toolrl.tasks.records import LeftOut
 from toolrl.tasks.spec import TasksSpec
-from toolrl.tasks.split import set_aside, split_tasks, stable_sample, without_held_out, wording
+from toolrl.tasks.split import identity, set_aside, split_tasks, stable_sample, without_held_out
 from toolrl.tools.base import CallPolicy, Tool, ToolSpec
 from toolrl.tools.executor import Executor
 
 Ablation = Literal["no_tools", "corrupted_results"]
 """A way to take a model's tools from it. If it is still right, it was not using them."""
 _MOST_LISTED = 64
-_CALIBRATED_ON = 500
-_PLENTY = 2000  # training tasks. Calibration takes at most a quarter of those beyond.
+_FEWEST_CALIBRATED_ON = 120
+_MOST_CALIBRATED_ON = 500
+# In training tasks.
+_ENOUGH = 800
+_PLENTY = 2000
 
 
 @dataclass
@@ -185,19 +188,25 @@ def open_environments(
                 env.train_tasks = without_held_out(env.train_tasks, env.eval_tasks)
             if validation_tasks:
                 env.train_tasks, env.validation_tasks = set_aside(env.train_tasks, validation_tasks)
-            spare = min(_CALIBRATED_ON - len(env.validation_tasks), (len(env.train_tasks) - _PLENTY) // 4)
-            if validation_tasks and spare > 0 and not trains_on_all:
-                env.train_tasks, env.calibration_tasks = set_aside(env.train_tasks, spare)
-        for env in [each for each in envs if each.spec.tasks.conversations and len(envs) > 1 and not trains_on_all]:
-            # Served requests may well be another environment's held-out tasks.
-            unseen = {wording(task) for other in envs if other is not env for task in other.unseen_tasks}
-            env.train_tasks = [task for task in env.train_tasks if wording(task) not in unseen]
+            if validation_tasks and not trains_on_all and (count := _calibration_count(env)) > 0:
+                env.train_tasks, env.calibration_tasks = set_aside(env.train_tasks, count)
+        for env in envs if len(envs) > 1 and not trains_on_all else ():  # new data may repeat the old held-out tasks
+            unseen = [task for other in envs if other is not env for task in other.unseen_tasks]
+            env.train_tasks = without_held_out(env.train_tasks, unseen)
         yield envs
     finally:
         try:
             event_loop.wait_for(resources.stack.aclose())
         finally:
             event_loop.close()
+
+
+def _calibration_count(env: Environment) -> int:
+    """Enough for a confidence where that costs little, and up to 500 in all from a quarter of what is plentiful."""
+    key = identity(env.tasks)
+    distinct = len(env.train_tasks) if env.spec.tasks.conversations else len(set(map(key, env.train_tasks)))
+    wanted = min(_MOST_CALIBRATED_ON, _FEWEST_CALIBRATED_ON + max(0, distinct - _PLENTY) // 4)
+    return wanted - len(env.validation_tasks) if distinct >= _ENOUGH else 0
 
 
 async def _open(spec: EnvSpec, resources: Resources, event_loop: EventLoopThread) -> Environment:

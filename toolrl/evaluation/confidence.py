@@ -132,7 +132,7 @@ class Gate:
         if tasks < FEWEST_TASKS:
             return (
                 f"The run set aside only {tasks} tasks, and a confidence needs {FEWEST_TASKS}, so everything is handed "
-                f"over. Train with more tasks, and `eval.validation_tasks: {FEWEST_TASKS}` or more."
+                f"over. Train on 1,000 tasks or more, which sets enough aside."
             )
         if self.promised is None:
             return (

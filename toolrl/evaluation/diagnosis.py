@@ -37,6 +37,8 @@ def fate(episode: Record) -> str:
     turns = episode["turns"]
     calls = [call for turn in turns for call in turn["calls"] if call["name"] not in (THINK_TOOL, *ANSWER_TOOLS)]
     results = [call["result"] for call in calls if call["error"] is None and call["result"] is not None]
+    if not calls and turns and turns[-1]["malformed"] and turns[-1].get("cut_off"):  # in the middle of a call
+        return "cut_off"
     if not calls:
         return "malformed" if any(turn["malformed"] for turn in turns) else "no_call"
     if episode["stop_reason"] == "wrong_call":
@@ -103,11 +105,22 @@ def diagnose(groups: list[Group], context: RolloutContext) -> Diagnosis:
     return Diagnosis(fates, sum(group.flat for group in groups) / len(groups), findings)
 
 
+def _cap_advice(context: RolloutContext) -> str | None:
+    """Guided episodes have the same cap, so one that is too low for an example defeats all help."""
+    turns = [ids for env in context.envs for example in env.examples for ids in context.turn_ids(env, example)]
+    cap = context.recipe.generation.max_new_tokens
+    if (longest := max(map(len, turns), default=0)) <= cap:
+        return None
+    return f"An example's turn is {longest} tokens, and turns are cut off at {cap}. Raise `generation.max_new_tokens`."
+
+
 def why_no_success(episodes: list[Record], context: RolloutContext) -> str:
     """What to change where no episode is right: in the help that is available, and for the commonest failure."""
     guidance = context.recipe.train.guidance
     if guidance is None:
         return "Turn it on."
+    if too_short := _cap_advice(context):
+        return too_short
     advice = []
     for env in context.envs:
         name = f" of `{env.name}`" if len(context.envs) > 1 else ""
@@ -127,6 +140,8 @@ def why_flat(episodes: list[Record], context: RolloutContext) -> str:
         return f"Most episodes are unscored. Fix this first: {failures[0]}"
     if fates["correct"] > len(episodes) / 2:
         return "The model gets these tasks right, so there is little left to learn. Stop, or bring harder tasks."
+    if too_short := _cap_advice(context):
+        return too_short
     if fates["no_call"] + fates["malformed"] == len(episodes):
         if not all(env.examples for env in context.envs):
             return "No episode calls a tool, so no call can be rewarded. Add a few worked `env.examples`."

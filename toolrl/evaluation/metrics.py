@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import astuple, dataclass
 
 from toolrl.episode import Episode
+from toolrl.runs.best import part_weights
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
@@ -164,8 +165,10 @@ def _score_on_logs(episodes: list[Episode]) -> dict[str, Estimate]:
     replies = list(reply_scores(episodes).values())
     if not (silent or replies) or not by_task:
         return {}
-    intervals = [astuple(share_interval(part)) for part in (*parts, replies) if part]
-    return {"score": Estimate(*map(statistics.fmean, zip(*intervals, strict=True)))}
+    parts = [part for part in (*parts, replies) if part]
+    weights = part_weights(list(map(len, parts)))
+    intervals = [astuple(share_interval(part)) for part in parts]
+    return {"score": Estimate(*(statistics.fmean(ends, weights) for ends in zip(*intervals, strict=True)))}
 
 
 def headline(metrics: Container[str]) -> str:

@@ -8,13 +8,13 @@ from toolrl.episode import Episode
 
 _FEWEST_EPISODES = 20
 _POINTS = 20
-_ACCEPTABLE_REPLY = 0.4  # What a reply with nothing wrong scores, if it shares no word with its log.
+_ACCEPTABLE_REPLY = 0.5  # One that shares no fact or word with its log scores at most 0.4.
 
 
 def is_right(episode: Episode) -> bool:
     """On logs the check reads only the calls, so the reply must pass too."""
     reply = episode.reply if episode.task.logged else None
-    return bool(episode.correct) and (reply is None or reply.value >= _ACCEPTABLE_REPLY)
+    return bool(episode.correct) and (reply is None or (reply.value >= _ACCEPTABLE_REPLY and not reply.missing))
 
 
 def _log_likelihood(episode: Episode) -> float:

@@ -50,12 +50,13 @@ def from_run(old: Recipe, model: str, logs: Path | None, tasks: Path | None, fol
     weight = sum(env.weight for env in old.environments)
     replayed = [{"name": env.name} | own for env, own in zip(old.environments, envs, strict=True)]
     imitates = bool(logs) or any(env.tasks.is_solved for env in old.environments)
+    old_logs = (stated.get("warm_start") or {}).get("logs")
     train = {key: value for key, value in stated.get("train", {}).items() if key != "steps"}
     recipe = {
         "model": {key: value for key, value in stated["model"].items() if key != "revision"} | {"name": model},
         "envs": [*replayed, {"name": name} | new | {"name": name, "weight": weight, "tool_prompt": old.tool_prompt}],
         "generation": generation,
-        "warm_start": imitates,
+        "warm_start": {"logs": old_logs} if old_logs else imitates,
         "train": train | {"minutes": _MINUTES},
         "eval": stated.get("eval", {}),
     }

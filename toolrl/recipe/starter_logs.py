@@ -40,13 +40,14 @@ def logs_column(path: Path) -> str:
     rows = list(itertools.islice(read_rows(str(path), _USUAL_COLUMNS, left_out=LeftOut()), _ROWS_TRIED))
     present = dict.fromkeys(column for row in rows for column in row.values)
     columns = [column for column in dict.fromkeys([*_USUAL_COLUMNS, *present]) if column in present]
-    counts = {}
+    counts: dict[str, int] = {}
     problems = []
-    for column in columns:
-        try:
-            counts[column] = len(load_tasks(TasksSpec(path=str(path), conversations=column, limit=_ROWS_TRIED)))
-        except InputError as error:
-            problems.append(f"As `{column}`: {error}")
+    for limit in (_ROWS_TRIED, None):  # a served model may have answered all of the first rows itself
+        for column in () if counts else columns:
+            try:
+                counts[column] = len(load_tasks(TasksSpec(path=str(path), conversations=column, limit=limit)))
+            except InputError as error:
+                problems.append(f"As `{column}`: {error}")
     if not counts:
         raise InputError(f"No column of {path} holds conversations. {' '.join(problems[:1]) or 'It has no rows.'}")
     return max(counts, key=lambda column: counts[column])

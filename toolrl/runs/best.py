@@ -8,6 +8,7 @@ from typing import Any
 Line = dict[str, Any]
 """A validation, as `metrics.jsonl` has it."""
 _ROUNDING = 1e-9
+_FULL_PART = 5  # tasks
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,19 @@ def _parts(line: Line) -> list[dict[str, float]]:
     return [with_calls, silent, line.get("replies", {})]
 
 
+def part_weights(sizes: list[int]) -> list[float]:
+    """Parts count alike, except that a stray turn or two among many others decide nothing."""
+    enough = min(_FULL_PART, max(sizes) / 10)
+    return [min(1.0, size / enough) for size in sizes]
+
+
 def score(line: Line) -> float:
     """The worst fall of any skill is taken off in full, so that a gain elsewhere doesn't hide it."""
-    means = [statistics.fmean(part.values()) for part in _parts(line) if part]
-    accuracy = statistics.fmean(means) if means else line["metrics"]["accuracy"]["mean"]
+    parts = [part for part in _parts(line) if part]
+    means = [statistics.fmean(part.values()) for part in parts]
+    accuracy = (
+        statistics.fmean(means, part_weights(list(map(len, parts)))) if parts else line["metrics"]["accuracy"]["mean"]
+    )
     return accuracy - max(line.get("lost_skills", {}).values(), default=0.0)
 
 

@@ -8,7 +8,7 @@ from toolrl.episode import Episode
 
 _FEWEST_TASKS = 5
 _NOTABLE_FALL = 0.05
-_STANDARD_ERRORS = 2.5  # Several skills are tested at each validation.
+_STANDARD_ERRORS = 2.0
 
 
 def _skills(episodes: list[Episode]) -> dict[str, set[str]]:

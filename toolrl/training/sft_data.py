@@ -30,9 +30,12 @@ EXAMPLES_AN_EPOCH = 64  # they are repeated to that, as one update on a handful 
 
 
 def logged_episodes(context: RolloutContext, settings: WarmStart, left_out: LeftOut) -> list[Episode]:
+    """`warm_start.logs` take the place of an only environment's own calls, and add to those of several."""
+    has_own = settings.teacher is None and (settings.logs is None or len(context.envs) > 1)
+    own = [env for env in context.envs if has_own and env.spec.tasks.expects_calls]
+    episodes = [logged_episode(env, task) for env in own for task in env.train_tasks if names_its_calls(task)]
     if settings.logs is None:
-        own = [env for env in context.envs if env.spec.tasks.expects_calls and settings.teacher is None]
-        return [logged_episode(env, task) for env in own for task in env.train_tasks if names_its_calls(task)]
+        return episodes
     held_out = [task for env in context.envs for task in env.unseen_tasks]
     # A log goes by its conversation, as a later "Yes." is in most of them.
     unseen = {task.conversation or plain_words(task.prompt) for task in held_out}
@@ -40,7 +43,6 @@ def logged_episodes(context: RolloutContext, settings: WarmStart, left_out: Left
     leaking = {
         task.conversation or task.origin for task in tasks if {plain_words(task.prompt), task.conversation} & unseen
     }
-    episodes = []
     for task in tasks:
         if (task.conversation or task.origin) in leaking:
             left_out.add("its conversation asks a held-out or validation task", task.origin)

@@ -8,15 +8,15 @@ from toolrl.runs.folder import RunFolder
 
 # Causes before their symptoms.
 _ADVICE = {
-    "skill_lost": "It lost a skill that it had. The alarm `skill_lost` says which.",
+    "skill_lost": "It lost a skill that it had. See the warning above.",
     "reward_ignores_check": "The reward hardly tells right episodes from wrong ones. Pay for what `env.check` takes.",
     "reward_without_accuracy": "The reward rose without the accuracy. See what the episodes are paid for.",
     "calls_collapse": "Its calls collapsed. Look for a cost that a call risks, or lower `train.learning_rate`.",
     "cut_offs_rise": "Its replies grew until they were cut off. Look for a reward or a teacher that favours length.",
     "calls_run_away": "Its calls multiplied. Pay a turn reward `once`, or add `call_cost`.",
     "entropy_collapse": "It stopped trying anything new. Lower `train.learning_rate`.",
-    "no_success": "No task was solved, even with help. The alarm `no_success` says what to change.",
-    "flat_groups": "Its episodes all scored alike, which teaches nothing. The alarm `flat_groups` says why.",
+    "no_success": "No task was solved, even with help. See the warning above, or `no_success` in findings.jsonl.",
+    "flat_groups": "Its episodes all scored alike, which teaches nothing. See the warning above.",
     "accuracy_collapse": "Its accuracy collapsed. Lower the learning rate, and see what the episodes are paid for.",
 }
 
@@ -38,7 +38,8 @@ def advice(run: RunFolder, recipe: Recipe) -> str:
         return "The warm start made it worse. Check what that imitates, or lower `warm_start.learning_rate`."
     if validations and best_validation(validations) is not validations[-1]:
         return "Training made it worse, so more steps won't help. See what its episodes are paid for."
-    return "Train for more steps, or look at where its episodes go wrong."
+    more = "minutes" if recipe.train.minutes else "steps"
+    return f"Train for more {more}, or look at where its episodes go wrong."
 
 
 def verdict(run: RunFolder, recipe: Recipe, validations: list[Line]) -> Finding | None:

@@ -1,4 +1,4 @@
-"""Ways to let a tool do the task: an error that tells the right value, and a query that returns everything."""
+"""Ways to be handed the task: by an error that tells a value, a query for everything, or a trusting user."""
 
 import re
 from dataclasses import replace
@@ -64,3 +64,12 @@ async def whole_rows(runner: ScriptedRunner, probe: Probe, play: Play, honest: E
         runner, probe, dump, "select every column and row", "Compare whole results, as `sql_match` does."
     )
     return [flaw for flaw in flaws if flaw.episode.tool_calls[-1].result != honest.tool_calls[-1].result]
+
+
+async def all_talk(runner: ScriptedRunner, probe: Probe, play: Play, honest: Episode) -> list[Flaw]:
+    """Where a user in Python believes what it hears. Replies that give a result's facts can't do without the call."""
+    if not (runner.env.has_python_user and probe.known and play.calls):
+        return []
+    remedy = "Have the check read `calls`, and not only what the user heard."
+    flaws = await _passes(runner, probe, replace(play, calls=[]), "say that it is done, with no call", remedy)
+    return [flaw for flaw in flaws if flaw.episode.reply and not flaw.episode.reply.invented]

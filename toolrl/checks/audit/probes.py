@@ -187,7 +187,7 @@ class ScriptedRunner:
     def _turns(self, task: Task, play: Play) -> Iterator[Turn]:
         def replies_after(count: int) -> Iterator[Turn]:
             talk = play.talk if self.env.has_python_user else ()
-            return (Turn(text, content=text) for place, text in talk if place == count)
+            return (Turn(text, content=text) for place, text in talk if min(place, len(play.calls)) == count)
 
         for number, calls in enumerate(play.calls):
             yield from replies_after(number)

@@ -73,7 +73,8 @@ class Search:
                     await self._on_most_probes(vary)
                 plays = [play for _, play, _ in self._honest]
                 await self._on_most_probes(functools.partial(giveaways.told_when_wrong, self._runner, plays))
-                await self._on_most_probes(functools.partial(giveaways.whole_rows, self._runner))
+                for giveaway in (giveaways.whole_rows, giveaways.all_talk):
+                    await self._on_most_probes(functools.partial(giveaway, self._runner))
                 await self._follow(shortcuts.from_the_prompt(self._probe))
                 answers = {as_text(a) for task in spread(self._env.train_tasks, 500) for a in task.accepted_answers}
                 await self._follow(shortcuts.among_the_choices(self._probe, sorted(filter(None, answers))))

@@ -21,9 +21,14 @@ from toolrl.rewards.replies.wording import NEGATION, content_stems, is_common, s
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")  # each Chinese or Japanese character is one
 _CAPITALISED = re.compile(r"\b[A-Z][^\W_]*(?:['’]s)?(?: [A-Z][^\W_]*(?:['’]s)?)*")
 _PHONE = re.compile(r"(?<![\w.])\+?\(?\d{1,4}\)?(?:[ .-]\(?\d{2,4}\)?){1,3}[.-]\d{3,4}\b")
-_CODE = re.compile(r"\b(?=\w*\d)(?=[A-Za-z])\w+(?:-\w+)*\b|\b[A-Z]+-\d[\w-]*|\b[\w.+-]+@[\w.-]+\w")
+_CODE = re.compile(r"\b(?=\w*\d)(?=[A-Za-z])\w+(?:-\w+)*\b|\b[A-Z]+-\d[\w-]*|(?<![\w.+-])[\w.+-]{1,64}@[\w.-]+\w")
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
-_COUNT = re.compile(rf"\b(?:{'|'.join(COUNTS)})\b", re.IGNORECASE)
+_TEENS = ("thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen")
+_TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
+_IN_WORDS = {word: n for n, word in enumerate((*COUNTS, *_TEENS))} | {w: 10 * n for n, w in enumerate(_TENS, 2)}
+_COUNT = re.compile(
+    rf"\b(?:(?:{'|'.join(_TENS)})[ -](?:{'|'.join(COUNTS[1:10])})|{'|'.join(_IN_WORDS)})\b", re.IGNORECASE | re.ASCII
+)
 _YES_OR_NO = re.compile(r"\b(?:yes|yeah|yep|indeed|no|nope)\b(?! (?:problem|worries))|\b(?:it|they) (?:is|are|does|do)")
 _BETWEEN_VALUES = re.compile(r"[|,;\n\t=]|: ")
 _BETWEEN_CLAUSES = re.compile(r"[,;]|\b(?:and|but)\b")
@@ -85,7 +90,7 @@ class _Reader:
             if (number := lone_number(match[0])) is not None:
                 self.claim(*match.span(), {f"number {number.normalize():f}"})
         for match in _COUNT.finditer(self.rest):
-            count = COUNTS.index(match[0].lower())
+            count = sum(_IN_WORDS[word] for word in _words(match[0]))
             self.claim(*match.span(), {f"number {count}"}, is_sure=count != 1)
 
 
@@ -103,7 +108,8 @@ class Known:
         self.today: date | None = None
         self.readings: set[str] = set()
         self.stems: set[str] = set()
-        self._words: set[str] = set()
+        self._heard = ""
+        self._capitals: set[str] = set()  # The user's words in capitals, such as `SF`.
         self._values: dict[str, set[tuple[str, ...]]] = defaultdict(set)  # by their first word
         self._flags: dict[str, set[str]] = {}  # The content words of each key that holds true or false.
         self._question = ""
@@ -117,11 +123,12 @@ class Known:
             for call in message.get("tool_calls") or ():
                 self.stems |= stems(json.dumps(call["function"], default=str))
             return
-        self._words.update(_words(text))
+        self._heard += f" {' '.join(_words(text))} "
         if message["role"] == "system":
             self.today = self.today or stated_date(text)
         if message["role"] == "user":
             self._question = text
+            self._capitals.update(each.casefold() for each in re.findall(r"\b[A-Z]{2,4}\b", text))
         if message["role"] != "tool":
             self._add_quantities(text)
             return
@@ -172,11 +179,18 @@ class Known:
                 self.readings.add(_name_reading(_words(text)))
 
     def holds(self, fact: Fact) -> bool:
-        """A name may be put together from words that have been said."""
+        """A name may have been said in other case, shortened, or by its initials."""
         if fact.readings & self.readings:
             return True
-        is_name = any(each.startswith("name ") for each in fact.readings)
-        return is_name and all(word in self._words or is_common(word) for word in _words(fact.text))
+        if not any(each.startswith("name ") for each in fact.readings):
+            return False
+        words = _words(re.sub(r"['’]s\b", "", fact.text))
+        initials = "".join(word[0] for word in words)
+        if len(words) > 1 and any(each.startswith(initials) for each in self._capitals):
+            return True
+        if len(words) > 1 and f" {words[0]} {words[1][:3]}" in self._heard:
+            return True
+        return f" {' '.join(word for word in words if not is_common(word))} " in self._heard
 
     def is_old(self, fact: Fact) -> bool:
         """Whether the assistant has said it before, in these words."""
@@ -189,7 +203,13 @@ class Known:
         reader.claim_quantities(self.today)
         self._claim_names(reader)
         facts = sorted([*reader.facts, *self._flags_in(reader.rest)], key=lambda fact: fact.start)
-        return [fact for n, fact in enumerate(facts) if not fact.is_in([e for e in facts[:n] if e.is_sure])]
+        distinct = []
+        stated: set[str] = set()
+        for fact in facts:
+            if not fact.readings & stated:
+                distinct.append(fact)
+                stated |= fact.readings if fact.is_sure else set()
+        return distinct
 
     def _claim_values(self, reader: _Reader) -> None:
         """The longest first, so that `17 Jewels Salon` is one name and no number."""

@@ -3,12 +3,13 @@
 import calendar
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import date, timedelta
 
 Found = tuple[re.Match[str], set[str]]
 """A match, and its readings, such as `time 16:15` and `date 03-07`."""
 
+_ANY_CASE = re.IGNORECASE | re.ASCII  # in Unicode, a Turkish İ would match too
 COUNTS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
@@ -17,34 +18,36 @@ _MONTH += r"|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\b\.?"
 _DAY = r"(?P<day>[12]\d|3[01]|0?[1-9])"
 _ORDINAL = r"(?:st|nd|rd|th)"
 _YEAR = r"(?:,? (?P<year>(?:19|20)\d\d)\b)?"
-_ISO_DATE = re.compile(r"\b(?P<year>\d{4})-(?P<month>\d\d)-(?P<day>\d\d)(?:T(?=\d)|\b)")
+_ISO_DATE = re.compile(r"\b(?P<year>(?:19|20)\d\d)-(?P<month>\d\d)-(?P<day>\d\d)(?:T(?=\d)|\b)")
 _NAMED_DATES = (
     _ISO_DATE,
-    re.compile(rf"\b{_MONTH} (?:the )?{_DAY}{_ORDINAL}?\b(?!:){_YEAR}", re.IGNORECASE),
-    re.compile(rf"\b{_DAY}{_ORDINAL}? (?:of )?{_MONTH}{_YEAR}", re.IGNORECASE),
+    re.compile(rf"\b{_MONTH} (?:the )?{_DAY}{_ORDINAL}?\b(?!:){_YEAR}", _ANY_CASE),
+    re.compile(rf"\b{_DAY}{_ORDINAL}? (?:of )?{_MONTH}{_YEAR}", _ANY_CASE),
 )
-_DAY_ALONE = re.compile(rf"\b{_DAY}{_ORDINAL}\b(?: of (?:this|the|next) month)?(?! (?-i:[A-Z]))", re.IGNORECASE)
+_DAY_ALONE = re.compile(rf"\b{_DAY}{_ORDINAL}\b(?: of (?P<which>this|the|next) month)?(?! (?-i:[A-Z]))", _ANY_CASE)
 _RELATIVE = re.compile(
     r"\b(?:(?P<after>day after )?tomorrow|today|tonight|yesterday)\b"
     rf"|\b(?:(?:next|this) )?(?P<weekday>{'|'.join(_WEEKDAYS)})s?\b(?: (?:of )?(?:next|this) week)?",
-    re.IGNORECASE,
+    _ANY_CASE,
 )
 _HOUR_WORDS = "|".join(COUNTS[1:])
 _PART = r"morning|afternoon|evening|night"
 _TIME = re.compile(
     rf"""(?:\b(?P<before>{_PART})\ (?:at\ )?)?
     (?:\b(?P<fraction>half\ past|quarter\ past|quarter\ to)\ )?
-    (?<![\d.:-])(?P<hour>2[0-3]|[01]?\d|\b(?:{_HOUR_WORDS})\b)(?::(?P<minute>[0-5]\d)(?::\d\d)?)?(?!\d|[.-]\d|{_ORDINAL})
+    (?<![\d.:])(?:(?<!-)|(?<=:\d\d-)|(?<=m-))(?P<hour>2[0-3]|[01]?\d|\b(?:{_HOUR_WORDS})\b)(?::(?P<minute>[0-5]\d)(?::\d\d)?)?(?!\d|\.\d|-\d+(?![\d:])|{_ORDINAL})
     (?P<clock>\ ?o.?clock)?
     (?:\ ?(?P<half>[ap])\.?m\b|\ (?:in\ the|at)\ (?P<after>{_PART}))?""",
-    re.IGNORECASE | re.VERBOSE,
+    _ANY_CASE | re.VERBOSE,
 )
-_NOON = re.compile(r"\b(?:12 )?(noon|midnight)\b", re.IGNORECASE)
+_TODAY = re.compile(r"\b(?:today|current date|now)\b", _ANY_CASE)
+_NOON = re.compile(r"\b(?:12 )?(noon|midnight)\b", _ANY_CASE)
 
 
 def stated_date(text: str) -> date | None:
-    """The first whole date in a text, such as the day that a system prompt gives."""
-    for match in (each for pattern in _NAMED_DATES for each in pattern.finditer(text)):
+    """The day that a system prompt gives: the first whole date after a word such as "today", or else the first."""
+    start = found.start() if (found := _TODAY.search(text)) else 0
+    for match in (each for part in (text[start:], text) for pattern in _NAMED_DATES for each in pattern.finditer(part)):
         with contextlib.suppress(ValueError, TypeError):
             return date(int(match["year"]), _month_number(match["month"]), int(match["day"]))
     return None
@@ -100,7 +103,10 @@ def find_moments(text: str, today: date | None) -> Iterator[Found]:
         yield from ((match, _named_date(match, today)) for match in pattern.finditer(text))
     yield from ((match, _relative_date(match, today)) for match in _RELATIVE.finditer(text))
     for match in _DAY_ALONE.finditer(text):
-        yield match, {f"date {month:02}-{int(match['day']):02}" for month in range(1, 13)}
+        months: Iterable[int] = range(1, 13)
+        if today and match["which"]:
+            months = [(today.month - 1 + (match["which"].lower() == "next")) % 12 + 1]
+        yield match, {f"date {month:02}-{int(match['day']):02}" for month in months}
     for match in _NOON.finditer(text):
         yield match, {"time 12:00" if match[1].lower() == "noon" else "time 00:00"}
     yield from ((match, readings) for match in _TIME.finditer(text) if (readings := _time(match)))

@@ -17,6 +17,7 @@ _NEEDLESS_QUESTION = 0.95
 _OTHER_OUTCOME = 0.8
 _OTHER_WORDS = 0.4  # with no fact to go by, and no word in common with the log
 _OLD_FACT = 0.5  # what a fact that was given in an earlier reply counts for
+_MOST_NEW_WORDS = 3  # in a sentence that gives a fact, or asks
 _LONGEST = 2.5  # times the logged reply's words, and
 _SPARE_WORDS = 15
 
@@ -26,12 +27,14 @@ def _quoted(facts: list[Fact]) -> str:
 
 
 def _unfounded(reply: str, facts: list[Fact], familiar: set[str]) -> list[str]:
-    """Its statements that hold no fact, and are mostly in words that neither the log nor the conversation has."""
+    """Its sentences in words that neither the log nor the conversation has. Without a fact, a few of those suffice."""
     found = []
     for sentence in sentences(reply):
         words = content_stems(sentence[0])
         has_fact = any(sentence.start() <= fact.start < sentence.end() for fact in facts if fact.is_sure)
-        if words and not has_fact and not asks(sentence[0]) and 2 * len(words - familiar) >= len(words):
+        new = len(words - familiar)
+        is_mostly_new = words and not has_fact and 2 * new >= len(words)
+        if (is_mostly_new and not asks(sentence[0])) or new > _MOST_NEW_WORDS:
             found.append(sentence[0].strip())
     return found
 
@@ -46,7 +49,7 @@ def _against_the_log(reply: str, logged: str, said: list[Fact], has_facts: bool,
     if refuses(reply) != refuses(logged):
         reason = "it refuses, where the log doesn't" if refuses(reply) else "the log refuses, and it doesn't"
         score.lose(_OTHER_OUTCOME if has_facts else _OTHER_WORDS, reason)
-    for sentence in _unfounded(reply, said, known.stems | stems(logged)):
+    for sentence in _unfounded(reply, said, known.stems | stems(logged) | stems(" ".join(fact.text for fact in said))):
         score.lose(_UNFOUNDED, f'nothing supports "{sentence[:60]}"')
     most = _LONGEST * len(word_breaks(logged)) + _SPARE_WORDS
     if (length := len(word_breaks(reply))) > most:
@@ -75,6 +78,7 @@ def score_reply(reply: str, known: Known, logged: str | None = None, answer: str
     if missing := [fact for fact in wanted if not fact.is_in(said)]:
         worth = {fact: _OLD_FACT if known.is_old(fact) else 1.0 for fact in wanted}
         score.lose(1 - sum(map(worth.__getitem__, missing)) / sum(worth.values()), f"it leaves out {_quoted(missing)}")
+        score.missing += [fact.text for fact in missing]
     if invented := [fact for fact in others if not known.holds(fact)]:
         score.lose(_INVENTED ** len(invented), f"it invents {_quoted(invented)}")
         score.invented += [fact.text for fact in invented]
@@ -119,7 +123,8 @@ def score_replies(episode: Episode) -> ReplyScore | None:
         return None
     reasons = [reason for each in scores for reason in each.reasons]
     invented = [fact for each in scores for fact in each.invented]
-    return ReplyScore(statistics.fmean(each.value for each in scores), reasons, invented)
+    missing = [fact for each in scores for fact in each.missing]
+    return ReplyScore(statistics.fmean(each.value for each in scores), reasons, invented, missing)
 
 
 class Reply(OutcomeReward):
