@@ -143,7 +143,7 @@ def test_init_finds_the_conversations_and_its_recipe_runs(visits, plain_model):
     findings = toolrl.dry_run(recipe).findings
     found = {each.code: each.message for each in findings}
     assert recipe.env.tasks.conversations == "chat" and "The budget covers about" in found["budget_coverage"]
-    assert [each.code for each in findings if each.level != "info"] == ["few_eval_tasks", "unusable_rows"]
+    assert [each.code for each in findings if each.level != "info"] == ["unusable_rows"]
 
 
 def test_init_says_why_a_file_is_no_log(project):

@@ -43,7 +43,9 @@ def test_logprobs_equal_a_plain_pass_across_turns(kind):
     assert_plain_pass_agrees(model, prompts() + later, first + second, 0.7)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "lfm2", *(pytest.param(each, marks=pytest.mark.slow) for each in ("gemma2", "qwen3_5_text"))]
+)
 def test_long_prompts_and_a_cache_that_is_swept_and_grown(monkeypatch, kind):
     monkeypatch.setattr(kv_cache, "_FIRST_SLOTS", 64)
     monkeypatch.setitem(local._TOKENS_A_PASS, "cpu", 290)

@@ -84,8 +84,8 @@ def test_a_run_on_logs_opens_on_the_trained_model_with_whole_conversations_and_a
     with opened(project.folder / "report.html") as page:
         expect(page.locator(".warm canvas")).to_have_count(1)
         expect(page.locator(".big")).to_contain_text("score")
-        expect(page.locator("table")).to_contain_text("Calls match")
-        expect(page.locator("table")).to_contain_text("Replies' score")
+        expect(page.locator("table").first).to_contain_text("Calls match")
+        expect(page.locator("table").first).to_contain_text("Replies' score")
         first = page.locator(".list .episode[open]")
         expect(first).to_contain_text("held-out after the warm start")
         for earlier in ("A visit in Town", "Which day?", "book(", "Dr Ames", "Thanks."):

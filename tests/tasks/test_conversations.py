@@ -58,7 +58,7 @@ def test_results_are_replayed_nothing_runs_and_matching_calls_are_correct(projec
     episodes = project.play(*scripts, env={"tasks": tasks, "tools": ["tools.py:weather"]})
     assert [episode.correct for episode in episodes] == [True, True, False, False, False]
     assert [each.result for each in episodes[0].tool_calls] == ["sun", "snow"]
-    assert episodes[3].tool_calls[1].error == "that call has no result"
+    assert episodes[3].stop_reason == "wrong_call"
 
 
 def test_a_dry_run_tells_of_left_out_rows_and_finds_no_fault_with_logs(project):

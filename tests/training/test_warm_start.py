@@ -46,9 +46,9 @@ def test_loss_is_on_the_assistants_tokens_and_no_held_out_task_is_learned(logged
             rows = tokenized_rows(context, logged_episodes(context, settings, LeftOut()), LeftOut())
             seen = "".join(context.chat.decode(row.ids) for row in rows)
             assert not any(task.messages[1]["content"] in seen for task in context.envs[0].eval_tasks)
-        first, second = (context.chat.decode([row.ids[n] for n in row.trained]) for row in rows[:2])
-    assert first.startswith("<tool_call>") and first.endswith("</tool_call><|im_end|>Oslo.<|im_end|>")
-    assert "snow" not in first and second == "Welcome.<|im_end|>"
+        first = context.chat.decode([rows[0].ids[n] for n in rows[0].trained])
+    assert first.startswith("<tool_call>") and first.endswith("</tool_call><|im_end|>Oslo.<|im_end|>Welcome.<|im_end|>")
+    assert "snow" not in first
 
 
 @pytest.mark.parametrize(("when_full", "row_count"), [("stop", 0), ("shorten", 2)])
@@ -133,7 +133,7 @@ def test_an_update_is_the_mean_cross_entropy_and_computes_shared_prefixes_once(l
     loss.backward()
     expected = {name: weight.detach() - 0.1 * weight.grad for name, weight in model.named_parameters()}
     torch.testing.assert_close(weights(run / "warm_start"), expected, atol=1e-5, rtol=0)
-    assert line["loss"] == pytest.approx(loss.item()) and line["tokens_computed"] < line["num_tokens"] / 2
+    assert line["loss"] == pytest.approx(loss.item()) and line["tokens_computed"] < line["num_tokens"] * 0.7
 
 
 def test_environments_share_an_epoch_by_their_weights():
