@@ -87,5 +87,5 @@ TOOLS = {
 def test_a_frameworks_tool_is_taken_as_it_is(project, name, ref):
     project.write("tools.py", TOOLS[name] + "\nALL = [divide]")
     texts = call("divide", a=9), call("divide", a=1, b=0), call("divide", a="x")
-    worked, raised, refused = project.calls({"type": "function", "ref": ref, "workers": 1}, *texts)
+    worked, raised, refused = project.calls({"type": "function", "ref": ref, "workers": 1, "mode": "live"}, *texts)
     assert worked.result == "4.5" and raised.error and raised.ran and refused.error.startswith("bad arguments")

@@ -13,6 +13,7 @@ from toolrl.tasks.split import wording
 NQ, CHINOOK = "nq-open-oracle/nq-open-oracle.jsonl.gz", "chinook/Chinook_Sqlite.sqlite"
 BFCL = [f"bfcl/BFCL_v4_{name}.json" for name in ("simple_python", "multiple", "parallel", "irrelevance")]
 LOCAL_COPIES = {
+    "assistant": {f"{key}.options.folder": "sgd" for key in ("env.tasks", "env.eval_tasks", "warm_start.logs")},
     "search": {"env.tasks.path": NQ, "env.tools.0.corpus.path": NQ},
     "gsm8k": {"env.tasks.path": "gsm8k/train.jsonl", "env.eval_tasks.path": "gsm8k/test.jsonl"},
     "svamp": {"env.tasks.path": "svamp/train.csv", "env.eval_tasks.path": "svamp/SVAMP.json"},

@@ -146,7 +146,9 @@ def test_a_fork_falls_where_a_sample_that_differs_would_first_differ():
     turn = Turn(
         "", calls=[ToolCall("f", {})], output_ids=[5, 6, 7, 8], logprobs=[0, math.log(0.9), None, math.log(0.5)]
     )
-    failure = Failure(None, types.SimpleNamespace(user=None), Group([Episode(Task(0, []), turns=[turn])]), None, None, 0, room=4000)
+    failure = Failure(
+        None, types.SimpleNamespace(user=None), Group([Episode(Task(0, []), turns=[turn])]), None, None, 0, room=4000
+    )
     counts = collections.Counter((len(each.forced[0]), each.banned) for each in run_to_end(fork.starts(failure)))
     assert counts.keys() == {(1, 6), (3, 8)} and counts[1, 6] / 4000 == pytest.approx(0.1 / 0.55, abs=0.02)
 

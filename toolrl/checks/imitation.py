@@ -11,7 +11,7 @@ from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.references import play_references
 from toolrl.tasks.records import LeftOut
 from toolrl.tools.executor import argument_problems, unknown_tool
-from toolrl.training.sft_data import logged_episodes
+from toolrl.training.sft_data import ASKS_AN_UNSEEN_TASK, logged_episodes
 
 _MOST_SECONDS, _MEASURED, _CALLS_CHECKED = 8.0, 200, 2000
 _NOTABLE_SHARE = 0.02
@@ -79,5 +79,6 @@ def check_warm_start(context: RolloutContext, settings: WarmStart) -> list[Findi
     }
     sources = [f"{count:,} {what}" for what, count in counts.items() if count]
     sources += [f"the teacher at {settings.teacher.url}, which was not asked"] if settings.teacher else []
-    found = [Finding("unusable_rows", "warning", f"Warm start: {left_out}")] if left_out else []
+    level: Level = "info" if [*left_out.origins] == [ASKS_AN_UNSEEN_TASK] else "warning"  # that is as it should be
+    found = [Finding("unusable_rows", level, f"Warm start: {left_out}")] if left_out else []
     return [*found, Finding("warm_start", "info", f"The warm start learns from {' and '.join(sources) or 'nothing'}.")]

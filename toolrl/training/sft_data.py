@@ -25,6 +25,7 @@ from toolrl.tasks.records import LeftOut, plain_words
 from toolrl.tasks.split import identity
 from toolrl.training.batch import TrainingSample, episode_samples
 
+ASKS_AN_UNSEEN_TASK = "its conversation asks a held-out or validation task"
 _TEACHER_ROWS = "teacher_rows.json"
 EXAMPLES_AN_EPOCH = 64  # they are repeated to that, as one update on a handful teaches nothing
 
@@ -45,7 +46,7 @@ def logged_episodes(context: RolloutContext, settings: WarmStart, left_out: Left
     }
     for task in tasks:
         if (task.conversation or task.origin) in leaking:
-            left_out.add("its conversation asks a held-out or validation task", task.origin)
+            left_out.add(ASKS_AN_UNSEEN_TASK, task.origin)
             continue
         called = {call.name for call in task.expected_calls or ()}
         env = max(context.envs, key=lambda env: len(called & env.executors.keys()))

@@ -49,7 +49,8 @@ def _config(ours: dict[str, Any], place: str, recipe: Recipe, hardware: Hardware
         "report_to": "none",
     }
     try:
-        config = GRPOConfig(**shared | ours)
+        betas = {key: float(ours[key]) for key in ("adam_beta1", "adam_beta2") if key in ours}  # torch refuses a 0
+        config = GRPOConfig(**shared | ours | betas)
         get_reporting_integration_callbacks(config.report_to)
     except (ValueError, TypeError) as error:
         raise InputError(f"{place}: {describe(error)}") from error
