@@ -171,10 +171,15 @@ def test_no_command_leaves_a_mark_unless_the_contract_allows_it(sums, caller, ki
     monkeypatch.chdir(sums.folder)
     monkeypatch.setattr(ChatFormat, "render", as_if_taught(ChatFormat.render))
 
+    questions = "".join(f"{tiny.question(n)}\n" for n in range(8))  # it calls for only some
+
     def leaves_a_mark(*words):
         before = len(seen), marks.read_text()
-        ended = CliRunner().invoke(app, list(map(str, words)), input="Question 1\n")
-        assert ended.exception is None or isinstance(ended.exception, toolrl.InputError), (words, ended.output)
+        ended = CliRunner().invoke(app, list(map(str, words)), input=questions)
+        assert ended.exception is None or isinstance(ended.exception, toolrl.InputError | toolrl.WorkError), (
+            words,
+            ended.output,
+        )
         with contextlib.closing(sqlite3.connect(sums.folder / "marks.db")) as database:
             return (len(seen), marks.read_text()) != before or database.execute("SELECT * FROM marks").fetchall() != []
 

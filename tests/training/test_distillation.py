@@ -76,7 +76,7 @@ def test_a_distilled_merge_is_a_model_folder_whose_run_had_each_specialist_as_a_
     assert ended.returncode == 0, ended.stderr
     assert json.loads(ended.stdout)["method"] == "distill" and len(sums.metrics("both-distill/run")) == 3
     student = toolrl.load_recipe(sums.folder / "both-distill/run")
-    assert [env.teacher.name for env in student.envs] == [str(run / "final") for run in specialists]
+    assert [env.teacher.name for env in student.envs] == [str(run / "best") for run in specialists]
     start, trained, out = (
         load_file(sums.folder / name / "model.safetensors")["model.norm.weight"]
         for name in ("both-distill/start", "both-distill/run/final", "both")

@@ -77,7 +77,7 @@ def test_a_tool_error_on_one_rank_is_counted_once_and_hangs_nothing(sums):
             return eval(expression) // (os.environ["RANK"] == "0")
         ''',
     )
-    recipe = sums.recipe(env={"tools": ["tools.py:calculator"]}, eval={"tasks": 2})
+    recipe = sums.recipe(env={"tools": ["tools.py:calculator"]}, train={"guidance": False}, eval={"tasks": 2})
     ended = sums.run("train", recipe, "--out", "run", "--processes", 2, "--json")
     assert ended.returncode == 0, ended.stderr[-6000:]
     assert json.loads(ended.stdout)["after"]["tasks"] == 2 and [line["step"] for line in sums.metrics()] == [1, 2]

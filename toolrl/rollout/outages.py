@@ -21,6 +21,7 @@ _LONGEST_WAIT = 10.0
 _WORTH_A_WARNING = 1.0  # seconds
 _LEAST_CALLS = 2  # that must all fail before a tool is doubted whatever its errors
 _MOST_REPLAYS = 2  # of episodes that are still lost while everything else works
+_MOST_WHOLE_REPLAYS = 4  # after which a flaky tool costs only the episodes that it spoils
 _IF_IT_HAS_STATE = " (if a call to it can't work twice, give it `side_effects: true`)"
 
 
@@ -62,6 +63,7 @@ async def play_through_outages(
     named = {env.name: env for env in envs}
     waiting = Waiting(patience)
     fruitless = 0
+    whole_replays = 0
     await _blame(episodes, named)
     while fruitless < _MOST_REPLAYS:
         repeatable = [n for n, each in enumerate(episodes) if _may_replay(each, named[each.env])]
@@ -80,6 +82,9 @@ async def play_through_outages(
         is_up = tools_are_up or (not replayed[witness[0]].outage if witness else len(sound) >= len(lost))
         has_gained = any(not replayed[n].outage for n in lost)
         is_whole = not any(each.outage for each in replayed.values())
+        whole_replays += is_up
+        if together and has_gained and not is_whole and whole_replays < _MOST_WHOLE_REPLAYS:
+            continue  # another outage has spoiled other episodes
         for n in again if together and is_whole else lost:
             episodes[n] = replayed[n]
         fruitless = 0 if has_gained else fruitless + is_up
