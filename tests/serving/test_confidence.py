@@ -46,10 +46,10 @@ def test_novelty_counts_directions_that_no_request_took_and_is_fair_to_unseen_re
 @pytest.mark.parametrize("kind", [LocalEngine, HFGenerateEngine])
 def test_an_engines_states_and_log_probabilities_are_those_of_the_plain_pass(kind):
     model, prompts = tiny.model("llama").eval(), [[5, 6, 7, *range(n, n + 9)] for n in range(40)]
-    plain = model.get_decoder()(torch.tensor(prompts)).last_hidden_state[:, -4:].mean(1).detach().numpy()
+    plain = model.get_decoder()(torch.tensor(prompts)).last_hidden_state[:, -1].detach().numpy()
     logprobs = tiny.plain_logprobs(model, prompts[0])[-3:].tolist()
     engine = kind(model, torch.float32)
-    np.testing.assert_allclose(engine.mean_states([(ids, 4) for ids in prompts]), plain, atol=1e-4)
+    np.testing.assert_allclose(engine.final_states(prompts), plain, atol=1e-4)
     found = engine.token_logprobs(prompts[0][:-3], prompts[0][-3:])
     assert [each.logprob for each in found] == pytest.approx(logprobs, abs=1e-4)
 

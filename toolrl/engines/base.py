@@ -75,15 +75,15 @@ class Engine(ABC):
     event_loop: EventLoopThread | None = None
     """The loop that its requests must come from, if it has one of its own."""
     can_inspect = False
-    """Whether it gives `mean_states` and `token_logprobs`."""
+    """Whether it gives `final_states` and `token_logprobs`."""
     can_constrain = True
     """Whether a turn can be taken up again from any of its tokens."""
 
     @abstractmethod
     async def generate(self, request: GenerationRequest) -> Completion: ...
 
-    def mean_states(self, prompts: list[tuple[list[int], int]]) -> NDArray[Any]:
-        """For each prompt and count, the mean last hidden state of so many of its last tokens: (prompts, width)."""
+    def final_states(self, prompts: list[list[int]]) -> NDArray[Any]:
+        """The last hidden state of each prompt's last token: (prompts, width)."""
         raise NotImplementedError
 
     def token_logprobs(self, prompt_ids: list[int], output_ids: list[int], top: int = 0) -> list[TokenLogprob]:

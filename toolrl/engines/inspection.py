@@ -24,8 +24,8 @@ class InspectingEngine(BatchingEngine):
         """After each of its last `count` tokens: (count, vocabulary)."""
 
     @torch.inference_mode()
-    def mean_states(self, prompts: list[tuple[list[int], int]]) -> NDArray[Any]:
-        return torch.stack([states.float().mean(0) for states in self._last_states(prompts)]).cpu().numpy()
+    def final_states(self, prompts: list[list[int]]) -> NDArray[Any]:
+        return torch.cat(self._last_states([(ids, 1) for ids in prompts])).float().cpu().numpy()
 
     @torch.inference_mode()
     def token_logprobs(self, prompt_ids: list[int], output_ids: list[int], top: int = 0) -> list[TokenLogprob]:

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from toolrl.chat.format import ChatFormat
 from toolrl.envs.environment import Environment
-from toolrl.episode import Episode, Message, Task, ToolSchema, Turn
+from toolrl.episode import Episode, Task, ToolSchema, Turn
 from toolrl.evaluation.confidence import (
     FEWEST_TASKS,
     Calibration,
@@ -31,28 +30,22 @@ from toolrl.runs.observer import Observer
 from toolrl.tasks.split import wording
 
 _FAMILIAR_SHARE = 0.97  # of the model's own tasks, which counts as familiar
-_TOKENS_AFTER_A_MESSAGE = 5  # about what a template writes before the model's turn
 
 
-def request_span(chat: ChatFormat, prompt_ids: list[int], message: Message) -> tuple[list[int], int]:
-    """For `Engine.mean_states`: a prompt that ends with this message of the user's, and the length of that."""
-    return prompt_ids, min(len(prompt_ids), len(chat.encode(message["content"])) + _TOKENS_AFTER_A_MESSAGE)
-
-
-def _requests_in(chat: ChatFormat, episode: Episode) -> Iterator[tuple[list[int], int]]:
-    """One for each turn that answers the user."""
+def _requests_in(episode: Episode) -> Iterator[list[int]]:
+    """The prompt of each turn that answers the user."""
     said = episode.opening
     for turn in episode.turns:
         said = turn.request.messages if turn.request else said
         if said and said[-1]["role"] == "user":
-            yield request_span(chat, turn.prompt_ids, said[-1])
+            yield turn.prompt_ids
         said = turn.observations
 
 
 def _states(sampler: EngineSampler, episodes: list[Episode]) -> tuple[Array, list[int]]:
     """Of all their requests, and for each the number of its episode."""
-    found = [(n, span) for n, each in enumerate(episodes) for span in _requests_in(sampler.context.chat, each)]
-    states = sampler.engine.mean_states([span for _, span in found]) if found else np.zeros((0, 1))
+    found = [(n, prompt) for n, each in enumerate(episodes) for prompt in _requests_in(each)]
+    states = sampler.engine.final_states([prompt for _, prompt in found]) if found else np.zeros((0, 1))
     return states.astype(float), [number for number, _ in found]
 
 

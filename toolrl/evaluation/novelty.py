@@ -1,4 +1,7 @@
-"""How unlike a model's own tasks a request is, by its hidden states."""
+"""How unlike a model's own tasks a request is, by the hidden state from which the model starts its answer.
+
+That state tells off-topic text apart better than a mean over the request's words, or than nearest neighbours.
+"""
 
 from dataclasses import dataclass
 from typing import Any

@@ -18,7 +18,6 @@ from toolrl.endpoint.parameters import unsupported
 from toolrl.engines.base import Engine, GenerationRequest
 from toolrl.episode import ChatRequest, Turn
 from toolrl.errors import InputError, describe
-from toolrl.evaluation.calibrate import request_span
 from toolrl.evaluation.confidence import Gate
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.replies import Draft
@@ -122,8 +121,7 @@ class ModelBackend:
             return False
         if messages[place + 1 :]:
             prompt = self._context.transcript_with(messages[: place + 1], request.tools).ids
-        states = self._engine.mean_states([request_span(self._context.chat, prompt, messages[place])])
-        return gate.calibration.is_familiar(states[0])
+        return gate.calibration.is_familiar(self._engine.final_states([prompt])[0])
 
     def _confidence(self, gate: Gate, draft: Draft, turn: Turn) -> float:
         """Raises if it is too low. Greedy tokens come with the model's own log-probabilities, and others don't."""
