@@ -101,6 +101,9 @@ class Engine(ABC):
     def load_weights(self, model: Any, version: int) -> None:  # noqa: B027
         """Sample with this model's weights from now on. The same version means the same weights."""
 
+    def start_afresh(self) -> None:  # noqa: B027
+        """Forget earlier requests, unless some are still open. What it has cached changes how it rounds."""
+
     def keep_prompts(self, count: int) -> None:  # noqa: B027
         """Keep this many ended episodes in the cache while there is room, for the requests that will follow them."""
 

@@ -133,7 +133,7 @@ def _attention_gradient(config: Any, kind: type[TreeAttention], hardware: Hardwa
         (0, prefix, [start]),
         (len(start), PrefixCache(prefix), [start + [1] * 150, start + [1] * 40 + [2] * 110]),
     ]
-    gradients = []
+    gradients: list[torch.Tensor] = []
     for known, cache, rows in passes:
         tree = PrefixTree(known)
         for ids in rows:

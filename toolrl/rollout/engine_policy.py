@@ -34,6 +34,9 @@ class EngineSampler(Sampler):
         with self.engine.episode(number):
             yield (AgentPolicy if request.env.agent else EnginePolicy)(self, number, request)
 
+    def start_afresh(self) -> None:
+        self.engine.start_afresh()
+
 
 class EnginePolicy(Policy):
     """Samples each turn as token ids. The next prompt grows by those very ids, which are never encoded again."""

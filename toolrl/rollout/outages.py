@@ -82,13 +82,12 @@ async def play_through_outages(
         is_up = tools_are_up or (not replayed[witness[0]].outage if witness else len(sound) >= len(lost))
         has_gained = any(not replayed[n].outage for n in lost)
         is_whole = not any(each.outage for each in replayed.values())
-        whole_replays += is_up
-        if together and has_gained and not is_whole and whole_replays < _MOST_WHOLE_REPLAYS:
-            continue  # another outage has spoiled other episodes
-        for n in again if together and is_whole else lost:
-            episodes[n] = replayed[n]
         fruitless = 0 if has_gained else fruitless + is_up
-        together &= not is_up
+        whole_replays += is_up
+        together &= is_whole or whole_replays < _MOST_WHOLE_REPLAYS
+        if is_whole or not together or not has_gained:  # or else a new outage has spoiled other episodes
+            for n in again if together and is_whole else lost:
+                episodes[n] = replayed[n]
     return episodes
 
 
@@ -159,9 +158,14 @@ async def _settle(env: Environment, tool: str, calls: list[tuple[Episode, ToolCa
     for episode, call in doubtful:
         alike[json.dumps([episode.key, call.arguments], sort_keys=True, default=str)].append((episode, call))
     retries = (_works(env, episode.task, [call]) for (episode, call), *_ in alike.values())
-    for same, works in zip(alike.values(), await asyncio.gather(*retries), strict=True):
-        for _, call in same:
-            call.fault = Fault.WORLD if works else Fault.MODEL
+    works = await asyncio.gather(*retries)
+    # A second outage can spoil a retry. The known call shows that, or another's same error that has passed.
+    passed = {
+        call.error for same, has_worked in zip(alike.values(), works, strict=True) if has_worked for _, call in same
+    }
+    is_down_again = not all(works) and await _still_works(env, tool) is False
+    for _, call in doubtful:
+        call.fault = Fault.WORLD if is_down_again or call.error in passed else Fault.MODEL
 
 
 def _remember(episode: Episode, env: Environment) -> None:

@@ -63,6 +63,9 @@ class Sampler(ABC):
     @abstractmethod
     def policy(self, number: int, request: RolloutRequest) -> contextlib.AbstractContextManager[Policy]: ...
 
+    def start_afresh(self) -> None:  # noqa: B027
+        """See `Engine.start_afresh`."""
+
 
 class ScriptedPolicy(Policy):
     """Plays turns that are already written, as the worked examples and the audit's strategies are."""

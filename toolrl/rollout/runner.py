@@ -72,6 +72,9 @@ class RolloutRunner:
         )
 
     async def _play(self, requests: list[RolloutRequest], on_episode: OnEpisode) -> list[Episode]:
+        # The sampler's log-probabilities of these reach the loss, so a replay has to give the very same ones.
+        if any(request.temperature and not request.start for request in requests):
+            self.sampler.start_afresh()
         episodes: dict[int, Episode] = {}
         numbers = [next(self._numbers) for _ in requests]
         waiting = dict(zip(numbers, requests, strict=True))

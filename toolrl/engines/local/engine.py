@@ -83,6 +83,11 @@ class LocalEngine(InspectingEngine):
         self._model, self._cache, self._proposer = model, KVCache(self._slots), NgramProposer()
         self._start_version(version)
 
+    def start_afresh(self) -> None:
+        if not (self._paths or self._sequences or self._queue or self._ended_paths):
+            self._cache = KVCache(self._slots)
+            self._proposer = NgramProposer()
+
     def sleep(self) -> None:
         if self._inference is not None:
             self._inference.restore()
