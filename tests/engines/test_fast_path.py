@@ -7,15 +7,15 @@ import torch
 
 from tests.support import tiny
 from tests.support.recipes import Listener
-from toolrl.modeling import fused, tree_attention
+from toolrl.modeling import fused, tiles, tree_attention
 from toolrl.modeling.fast_path import fast_path
 from toolrl.self_test import paths
 from toolrl.training import learner
 
 
 def see_every_branch(monkeypatch):
-    real = tree_attention._Bucket.bias
-    monkeypatch.setattr(tree_attention._Bucket, "bias", lambda *given: real(*given).clamp(min=-2))
+    real = tiles.Bucket.bias
+    monkeypatch.setattr(tiles.Bucket, "bias", lambda *given: real(*given).clamp(min=-2))
 
 
 @pytest.mark.parametrize("kind", tiny.FAST)

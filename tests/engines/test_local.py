@@ -15,6 +15,7 @@ from toolrl.engines.local import engine as local
 from toolrl.engines.local import kv_cache
 from toolrl.engines.local.engine import LocalEngine
 from toolrl.errors import InputError
+from toolrl.modeling import tiles
 from toolrl.modeling.fast_path import fast_path
 from toolrl.modeling.hardware import Hardware
 
@@ -54,6 +55,25 @@ def test_long_prompts_and_a_cache_that_is_swept_and_grown(monkeypatch, kind):
     for shared in (700, 20, 300, 700):
         asked = prompts(shared)
         assert_plain_pass_agrees(model, asked, generate(engine, asked))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2"])
+@pytest.mark.parametrize("temperature", [1.0, 0.05])  # when it is cold, drafts are right and sequences share nodes
+def test_a_gpus_plan_is_kept_from_token_to_token(monkeypatch, kind, temperature):
+    monkeypatch.setitem(local._KEEPS_PLANS, "cpu", True)
+    monkeypatch.setitem(local._PASS_COST, "cpu", 1000)
+    monkeypatch.setattr(kv_cache, "_FIRST_SLOTS", 64)
+    monkeypatch.setattr(tiles, "_LONGEST_TAIL", 32)
+    used, buckets = [], tiles.GrowingPlan.buckets
+    monkeypatch.setattr(tiles.GrowingPlan, "buckets", lambda plan, new: used.append(plan) or buckets(plan, new))
+    model = tiny.model(kind, **FAST[kind])
+    engine = LocalEngine(model, torch.float32)
+    samples = generate(engine, prompts(), temperature=temperature, max_tokens=60)
+    assert 1 < len(set(used)) < len(used) / (8 if temperature == 1 else 1)
+    engine.sleep()
+    for prompt, sample in zip(prompts(), samples, strict=True):
+        expected = tiny.plain_logprobs(model, prompt + sample.ids, temperature)[len(prompt) - 1 :]
+        assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4 / temperature)
 
 
 @pytest.mark.parametrize("kind", PLAIN)

@@ -113,7 +113,7 @@ def test_lora_on_a_cpu_gives_the_same_gradient(tmp_path, kind, settings, fused):
 
 def test_attention_that_is_computed_again_to_save_memory_gives_the_same_gradient(tmp_path, monkeypatch):
     monkeypatch.setattr("toolrl.modeling.tree_attention._PAIRS_KEPT", 0)
-    monkeypatch.setattr("toolrl.modeling.tree_attention._PAIRS_A_CALL", 3000)
+    monkeypatch.setattr("toolrl.modeling.tiles._PAIRS_A_CALL", 3000)
     model = tiny.model()
     batch = make_batch(model)
     expected = by_hand(model, batch)

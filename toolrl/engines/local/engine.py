@@ -16,6 +16,7 @@ from toolrl.modeling.hardware import Hardware
 from toolrl.modeling.inference import InferenceModel
 from toolrl.modeling.prefix_tree import Branch, shared_length
 from toolrl.modeling.shape import Shape
+from toolrl.modeling.tiles import Bucket, GrowingPlan
 from toolrl.modeling.tree_attention import TreeAttention
 
 Rule = tuple[float, float, int | None, int | None]  # Requests with the same one are drawn together.
@@ -25,6 +26,8 @@ _NO_EPISODE = -1
 # What a forward pass costs before its first token, in tokens. It decides how bold a guess is worth making.
 _PASS_COST = {"cpu": 40, "accelerator": 1000}
 _TOKENS_A_PASS = {"cpu": 512, "accelerator": 8192}
+# Planning a pass takes a GPU longer than computing it. On a CPU, the padding that a kept plan adds would cost more.
+_KEEPS_PLANS = {"cpu": False, "accelerator": True}
 
 
 @dataclass
@@ -73,6 +76,7 @@ class LocalEngine(InspectingEngine):
         self._paths: dict[int, list[int]] = {}
         self._ended_paths: deque[list[int]] = deque(maxlen=0)
         self._inference: InferenceModel | None = None
+        self._plan: GrowingPlan | None = None
         self._cache, self._proposer = KVCache(self._slots), NgramProposer()
         self._model = model
         self.computed_tokens = self._reported = 0
@@ -182,6 +186,7 @@ class LocalEngine(InspectingEngine):
         """Give each sequence a node for every token, and run the model on the nodes that the cache lacks."""
         branches: list[Branch] = []
         tokens: list[int] = []
+        stems = [len(each.path) for each in sequences]
         for sequence in sequences:
             known = len(sequence.path)
             ahead = sequence.output[known - len(sequence.prompt) :] if known else sequence.request.prompt_ids
@@ -200,13 +205,25 @@ class LocalEngine(InspectingEngine):
                 branches.append(Branch(sequence.path, len(tokens) - new, new))
             self._paths[sequence.request.episode] = sequence.path
         if tokens:
-            self._forward(branches, tokens)
+            self._forward(branches, tokens, self._kept_buckets(sequences, stems, branches))
 
-    def _forward(self, branches: list[Branch], tokens: list[int]) -> None:
+    def _kept_buckets(
+        self, sequences: list[_Sequence], stems: list[int], branches: list[Branch]
+    ) -> list[Bucket] | None:
+        """None for a pass that computes a prompt."""
+        if not (_KEEPS_PLANS[self._kind] and all(stems)):
+            return None
+        paths = [each.path for each in sequences]
+        if self._plan is None or not self._plan.suits(paths):
+            self._plan = GrowingPlan(paths, stems, self._model.device)
+        return self._plan.buckets(branches)
+
+    def _forward(self, branches: list[Branch], tokens: list[int], buckets: list[Bucket] | None = None) -> None:
         device = self._model.device
         slots = [slot for branch in branches for slot in branch.path[-branch.new :]]
         positions = [n for branch in branches for n in range(len(branch.path) - branch.new, len(branch.path))]
-        self._cache.new_slots, tree = torch.tensor(slots, device=device), TreeAttention(branches, device, self._cache)
+        self._cache.new_slots = torch.tensor(slots, device=device)
+        tree = TreeAttention(branches, device, self._cache, buckets)
         assert self._inference is not None
         self._cache.extend("hidden", self._inference.hidden(tree, tokens, positions))
         self.computed_tokens += len(tokens)
