@@ -6,10 +6,10 @@ import pytest
 import toolrl
 from tests.support.recipes import Listener
 from toolrl import Episode, Group, Task, Turn
-from toolrl.recipe.schema import Train
+from toolrl.recipe.schema import Generation, Train
 from toolrl.training.alarms import History, agreement_metrics, new_alarms
 
-SETUP = SimpleNamespace(recipe=SimpleNamespace(train=Train()), envs=[])
+SETUP = SimpleNamespace(recipe=SimpleNamespace(train=Train(), generation=Generation()), envs=[])
 
 
 def group(*rewards):

@@ -30,12 +30,17 @@ _BAD_ARGUMENTS = ("bad arguments", "there is no tool")
 _NOTABLE_SHARE = 0.2
 
 
+def _tool_calls(episode: Record) -> list[Record]:
+    calls = [call for turn in episode["turns"] for call in turn["calls"]]
+    return [call for call in calls if call["name"] not in (THINK_TOOL, *ANSWER_TOOLS)]
+
+
 def fate(episode: Record) -> str:
     """The first thing that went wrong and was not put right later."""
     if episode["correct"] is not False:
         return "correct" if episode["correct"] else "unscored"
     turns = episode["turns"]
-    calls = [call for turn in turns for call in turn["calls"] if call["name"] not in (THINK_TOOL, *ANSWER_TOOLS)]
+    calls = _tool_calls(episode)
     results = [call["result"] for call in calls if call["error"] is None and call["result"] is not None]
     if not calls and turns and turns[-1]["malformed"] and turns[-1].get("cut_off"):  # in the middle of a call
         return "cut_off"
@@ -142,7 +147,8 @@ def why_flat(episodes: list[Record], context: RolloutContext) -> str:
         return "The model gets these tasks right, so there is little left to learn. Stop, or bring harder tasks."
     if too_short := _cap_advice(context):
         return too_short
-    if fates["no_call"] + fates["malformed"] == len(episodes):
+    has_calls = any(_tool_calls(each) for each in episodes)
+    if not has_calls and fates["cut_off"] <= len(episodes) / 2:
         if not all(env.examples for env in context.envs):
             return "No episode calls a tool, so no call can be rewarded. Add a few worked `env.examples`."
         if not any(each["guided"] for each in episodes):
