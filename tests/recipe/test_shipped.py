@@ -103,6 +103,8 @@ def small(clone, name):
     if recipe.warm_start:  # one pass over a few tasks
         changes += ["env.tasks.limit=24", "warm_start.epochs=1", "warm_start.share=null"]
         changes += ["warm_start.logs.limit=3"] * bool(recipe.warm_start.logs)
+    if "textworld" in name:  # each game takes seconds to compile
+        changes += ["env.tasks.count=4", "env.eval_tasks.count=2"]
     return toolrl.load_recipe(clone / name, changes)
 
 
