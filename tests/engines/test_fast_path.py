@@ -67,7 +67,7 @@ def test_a_run_on_the_plain_path_says_why(project):
     assert project.metrics()[0]["fast_path"] == 0
 
 
-@pytest.mark.slow
+@pytest.mark.vllm  # where it has the most paths to try
 def test_the_self_test_passes_offline(project, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     ended = project.run("doctor", "--self-test", "--json")

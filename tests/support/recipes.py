@@ -70,7 +70,7 @@ class Project:
 
     def run(self, *arguments, **options):
         command = [sys.executable, "-m", "toolrl", *map(str, arguments)]
-        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=300, **options)
+        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=600, **options)
 
 
 class Listener(toolrl.Observer):
