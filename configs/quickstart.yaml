@@ -30,7 +30,6 @@ env:
 generation: {max_new_tokens: 48}
 
 train:
-  steps: 40
   # Many tasks in small groups: once the call is learned, what is left to learn is the wordings.
   tasks_per_step: 12
   group_size: 3

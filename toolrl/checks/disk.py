@@ -16,7 +16,7 @@ _FOR_THE_REST = 20e6
 def check_disk(context: RolloutContext, run: RunFolder) -> list[Finding]:
     """A checkpoint is written before the one that it replaces is removed, so there must be room for two."""
     recipe, train, saved = context.recipe, context.recipe.train, run.checkpoints()
-    if (done := max(saved, default=0)) >= train.most_steps and train.steps:
+    if (done := max(saved, default=0)) >= train.most_steps > 0:
         return []
     if train.keep_checkpoints and len(saved) > train.keep_checkpoints:  # pruning them makes the room
         return []

@@ -12,7 +12,7 @@ from toolrl.experiments.distill import distil, steps_taken, student_recipe
 from toolrl.experiments.validation import Accuracies, choose_scale, own_accuracies, warn_of_lost_skills
 from toolrl.modeling.source import weight_files
 from toolrl.recipe.load import load_recipe, overridden_keys
-from toolrl.recipe.schema import Recipe
+from toolrl.recipe.schema import DEFAULT_STEPS, Recipe
 from toolrl.runs.names import find_checkpoint
 from toolrl.runs.observer import Observer
 from toolrl.runtime.files import read_json, require_free, write_atomically
@@ -76,7 +76,9 @@ def merge_models(
             scale, found = choose_scale(write, usual, len(parents), played, out, observer)
         made = write(scale, start)
     if method.name == "distill":
-        student = student_recipe(played, teachers, start, steps_taken(models) or 4 * (played.train.steps or 40))
+        student = student_recipe(
+            played, teachers, start, steps_taken(models) or 4 * (played.train.steps or DEFAULT_STEPS)
+        )
         made, found = distil(_with_stated(student, played, overrides), work, out, saved or played, observer)
         observer.note("The distillation's run", str(work / "run"))
     warn_of_lost_skills(found, specialists, observer)

@@ -90,12 +90,13 @@ class _Trial:
 
     def result(self) -> Evaluation | None:
         train = self.recipe.train
-        if train.minutes and self.run.final.exists():
+        has_open_end = train.minutes or train.stops_early
+        if has_open_end and self.run.final.exists():
             saved = load_recipe(self.run.path, check_files=False).train
             if (saved.minutes, saved.steps) != (train.minutes, train.steps):  # it is to be made longer
                 return None
         closing = [line for line in self.run.metrics("eval") if line["phase"] == "after"]
-        is_finished = closing and (train.minutes or last_step_of(closing[-1]) == train.steps)
+        is_finished = closing and (has_open_end or last_step_of(closing[-1]) == train.steps)
         return Evaluation.from_json(closing[-1]) if is_finished else None
 
 

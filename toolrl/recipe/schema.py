@@ -26,7 +26,9 @@ from toolrl.tasks.spec import TasksSpec
 
 NO_LIMIT = 10**9
 _EPISODES_FOR_A_VALIDATED = 10
-_EPOCHS_BEFORE_RL, _MOST_BEFORE_RL = 3, 0.8
+DEFAULT_STEPS = 40
+_EPOCHS_BEFORE_RL = 3
+_MOST_BEFORE_RL = 0.8
 
 
 def _learning_rate(value: Any, validate: Callable[[Any], Any]) -> Any:
@@ -220,8 +222,8 @@ class Guidance(Section):
 class Train(Section):
     """How the model learns."""
 
-    steps: int | None = Field(40, ge=0)
-    """Of RL. 0 stops after the warm start. With `minutes`, the default is as many as fit."""
+    steps: int | None = Field(None, ge=0)
+    """Of RL. 0 stops after the warm start. The default is 40, or fewer once solved; with `minutes`, as many as fit."""
     minutes: float | None = Field(None, gt=0)
     """The time for the warm start, RL and validation together."""
     tasks_per_step: int = Field(8, ge=1)
@@ -281,19 +283,23 @@ class Train(Section):
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
-        if self.steps is None and self.minutes is None:
-            refuse("steps", "give a number of steps, or `minutes`")
         require_effect(self.trl, RL_KEYS, is_async=self.max_staleness > 0)
         return self
 
     @property
+    def stops_early(self) -> bool:
+        return self.steps is None and self.minutes is None
+
+    @property
     def most_steps(self) -> int:
-        return NO_LIMIT if self.steps is None else self.steps
+        if self.steps is not None:
+            return self.steps
+        return NO_LIMIT if self.minutes else DEFAULT_STEPS
 
     @property
     def saves_by_steps(self) -> bool:
         """Where only the clock ends a run, it alone says when to save, unless the recipe does."""
-        return self.steps is not None or self._has_own_interval
+        return self.most_steps < NO_LIMIT or self._has_own_interval
 
     @property
     def keeps_several(self) -> bool:
@@ -349,16 +355,14 @@ class Recipe(Section):
     @model_validator(mode="wrap")
     @classmethod
     def _as_many_as_fit(cls, value: Any, validate: Callable[[Any], Self]) -> Self:
-        """Under a budget, steps and epochs are caps only where they are stated."""
+        """Under a budget, epochs are a cap only where they are stated."""
         if not (isinstance(value, dict) and isinstance(train := value.get("train"), dict) and train.get("minutes")):
             return validate(value)
-        filled = {"train": {"steps": None} | train}
-        if isinstance(warm := _switch(value.get("warm_start")), dict):
-            filled["warm_start"] = {"epochs": None} | warm
-        recipe = validate(value | filled)
-        for name, stated in (("train", train), ("warm_start", warm)):  # so that a resume takes the run's own
-            if name in filled:
-                getattr(recipe, name).model_fields_set.intersection_update(stated)
+        if not isinstance(warm := _switch(value.get("warm_start")), dict):
+            return validate(value)
+        recipe = validate(value | {"warm_start": {"epochs": None} | warm})
+        assert recipe.warm_start
+        recipe.warm_start.model_fields_set.intersection_update(warm)  # so that a resume takes the run's own
         return recipe
 
     @model_validator(mode="after")

@@ -79,7 +79,7 @@ def check_resume(run: RunFolder, recipe: Recipe, comparable: bool = False) -> Re
         remedy = "Choose another --out." if comparable else f"Resume with: toolrl train {run.path} --resume"
         raise InputError(f"The recipe differs from that of {run.path}:\n{lines}\n{remedy}")
     if (done := max(run.checkpoints(), default=0)) > recipe.train.most_steps:
-        raise InputError(f"{run.path} is at step {done}, past `train.steps` ({recipe.train.steps}).")
+        raise InputError(f"{run.path} is at step {done}, past `train.steps` ({recipe.train.most_steps}).")
     return recipe
 
 

@@ -79,7 +79,8 @@ class Checkpoints:
         interrupted, is_late = map(any, zip(*self._ranks.all_gather(lambda: own), strict=True))
         alarm = self._monitor.stopped_by
         is_due = step % self._settings.save_every == 0 and self._settings.saves_by_steps
-        is_due |= step == self._learner.last_step or interrupted or alarm is not None
+        is_last = step == self._learner.last_step or self._monitor.has_nothing_to_gain()
+        is_due |= is_last or interrupted or alarm is not None
         if is_due or is_late or self._monitor.best == Choice(step):
             self._save_and_tidy(step, interim=not (is_due and self._settings.keeps_several))
         if alarm:

@@ -45,3 +45,5 @@ def train_loop(
             metrics |= monitor.check(step, groups)  # validation and alarms
             learner.log_to_trackers(metrics)
             checkpoints.save_if_due(step)
+            if monitor.has_nothing_to_gain():
+                break

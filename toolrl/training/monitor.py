@@ -16,6 +16,7 @@ from toolrl.runs.folder import RunFolder
 from toolrl.runs.observer import Observer
 from toolrl.training.alarms import History, agreement_metrics, new_alarms
 from toolrl.training.budget import Budget
+from toolrl.training.early_stop import is_finished, is_worth_validating
 from toolrl.training.sampler_check import SamplerCheck
 from toolrl.training.validation import Validator
 
@@ -39,6 +40,10 @@ class Monitor:
     @property
     def best(self) -> Choice | None:
         return None
+
+    def has_nothing_to_gain(self) -> bool:
+        """Whether the run ends with the step that was logged last, though it may take more."""
+        return False
 
     def _time(self) -> dict[str, float]:
         expected = {"last_step": self.last_step} if self.last_step < NO_LIMIT else {}
@@ -74,6 +79,7 @@ class RLMonitor(Monitor):
         super().__init__(run, observer, budget)
         self.last_step = context.recipe.train.most_steps
         self._context = context
+        self._stops_early = context.recipe.train.stops_early
         self._validator = validator
         self._sync = sync
         self._steps, findings = ranks.broadcast(lambda: (run.metrics("train"), run.findings()))
@@ -117,12 +123,19 @@ class RLMonitor(Monitor):
     def best(self) -> Choice | None:
         return self._validator.best
 
+    def has_nothing_to_gain(self) -> bool:
+        return self._stops_early and is_finished(self._steps, self._validator.lines)
+
     def validate_if_due(self, step: int) -> dict[str, float]:
         """Returns the validation's metrics, or none."""
-        if not self._validator.is_due(step, self.last_step):
+        may_end_the_run = self._stops_early and is_worth_validating(self._steps, self._validator.lines)
+        if not (may_end_the_run or self._validator.is_due(step, self.last_step)):
             return {}
         self._sync()
-        return self._validator.validate(Choice(step))
+        metrics = self._validator.validate(Choice(step))
+        if self.has_nothing_to_gain() and step < self.last_step:
+            self._observer.note("Stopping", "as validation has nothing left to gain. `train.steps` sets a length.")
+        return metrics
 
 
 def _reward_means(episodes: list[Episode]) -> dict[str, float]:

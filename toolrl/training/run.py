@@ -207,8 +207,8 @@ class Run:
             monitor.last_step = monitor.last_step if has_steps_left else done
             monitor.validate_if_due(done)  # an outage may have cut it short
         self._ranks.broadcast(lambda: folder.keep_best(monitor.best))
-        if has_steps_left:
-            observer.begin("Training", recipe.train.steps or 0, done)
+        if has_steps_left and not monitor.has_nothing_to_gain():
+            observer.begin("Training", steps.most if steps.most < NO_LIMIT else 0, done)
             explorer = Explorer(self._context, self._runner, recipe.train.guidance, state, observer.note)
             checkpoints = Checkpoints(folder, learner, lambda: rollouts.state() | explorer.state(), monitor, observer)
             engine.sleep()

@@ -149,7 +149,9 @@ def conversation_tasks(rows: Iterable[Record], spec: TasksSpec, left_out: LeftOu
         is_greeting = openings[log.opening(1)] > max(10, _COMMON_OPENING * len(logs))
         if not (exchanges := list(_exchanges(log))):
             why = (
-                "its only reply is cut off or has `weight: 0`" if log.context else "the assistant never answers a user"
+                "its only reply is cut off, or has `weight: 0` as a served model's own do"
+                if log.context
+                else "the assistant never answers a user"
             )
             left_out.add(why, log.row.origin)
         so_far, seen = hashlib.sha256(json.dumps(log.tools, default=str).encode()), 0
