@@ -80,6 +80,7 @@ class Customer:
         self._last_words = task["prompt"]
         self._is_booking = task["search"] is None
         self._has_heard_its_salon = False
+        self._answered: set[str] = set()
         self.mistakes = 0
         self.messages_sent = 1
         self.agreed_in: int | None = None  # The number of its message that said yes to the details.
@@ -121,8 +122,10 @@ class Customer:
         return [slot for slot in slots if is_question and slot in self._wants and re.search(_ASKS_FOR[slot], text)]
 
     def _answer(self, slots: list[str]) -> str:
-        """Being asked twice for the same is a mistake."""
-        self.mistakes += all(self._wants[slot][0].removeprefix("the ") in self._last_words for slot in slots)
+        """Being asked again for what it has just said, or has once answered, is a mistake."""
+        just_said = {slot for slot in slots if self._wants[slot][0].removeprefix("the ") in self._last_words}
+        self.mistakes += {*slots} <= just_said | self._answered
+        self._answered.update(slots)
         return self._say(" ".join(sorted(slots)))
 
     def _hear_search(self, text: str) -> str | None:
@@ -141,7 +144,8 @@ class Customer:
         named = [salon for salon in self._task["salons"] if salon["stylist_name"].lower() in text]
         seen = [salon["stylist_name"] for salon in self._offered]
         new = [salon for salon in named if salon["stylist_name"] not in seen]
-        if new:
+        has_told_its_city = "city" in self._answered or self._wants["city"][0].lower() in self._task["prompt"].lower()
+        if new and has_told_its_city:  # a lucky guess at the city is no help
             salon = max(new, key=lambda each: len(each["stylist_name"]))
             rest = text.replace(salon["stylist_name"].lower(), "")
             if re.search(_DENIED, rest) or any(each["stylist_name"].lower() in rest for each in new):  # one at a time
@@ -176,7 +180,7 @@ class Customer:
 
     def _hear_booking(self, text: str) -> str | None:
         wanted = {slot: self._wants[slot][1] for slot in ("salon", "date", "time")}
-        rest = text.replace(wanted["salon"].lower(), "")
+        rest = text.replace(wanted["salon"].lower(), "").replace(self._wants["salon"][0].lower(), "")
         if any(salon["stylist_name"].lower() in rest for salon in self._task["salons"]):
             return self._repeat()
         stated = self._stated(re.sub(r"[^.!?]*\b(else|help|assist)\b[^.!?]*\?", "", rest))  # "Anything else today?"

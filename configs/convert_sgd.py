@@ -6,6 +6,7 @@ To write logs: python convert_sgd.py FOLDER SERVICE SPLIT... > logs.jsonl
 import itertools
 import json
 import random
+import string
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -87,14 +88,28 @@ def _informed(turn: Row) -> dict[str, tuple[str, str]]:
     return {_SLOTS[each["slot"]]: (each["values"][0], each["canonical_values"][0]) for each in actions}
 
 
-def _template(turn: Row) -> str | None:
-    """Its words, with `<date>` and the like for its values. None if one is not there as it was labelled."""
+def _template(turn: Row, particulars: set[str]) -> str | None:
+    """Its words, with `<date>` and the like for its values. None if they would not fit another goal."""
     text = turn["utterance"]
     for slot, (said, _) in _informed(turn).items():
         if text.count(said) != 1:
             return None
         text = text.replace(said, f"<{slot}>")
-    return text
+    return None if any(each in text.lower() for each in particulars) else text
+
+
+def _particulars(dialogue: Row) -> set[str]:
+    """Words that belong to this dialogue's goal, and that the labels sometimes miss."""
+    frames = [frame for turn in dialogue["turns"] for frame in turn["frames"]]
+    salons = [salon["stylist_name"] for frame in frames for salon in frame.get("service_results", ())]
+    values = [
+        value
+        for frame in frames
+        for action in frame["actions"]
+        if action["slot"] in _SLOTS
+        for value in action["values"]
+    ]
+    return {" ".join(text.lower().split()[:2]) for text in (*salons, *values)} | {"unisex", *string.digits}
 
 
 def _move(turn: Row) -> str:
@@ -118,11 +133,13 @@ class _People:
     def __init__(self, dialogues: list[Row]) -> None:
         self.wordings: dict[str, list[str]] = defaultdict(list)
         self.values: dict[str, list[tuple[str, str]]] = defaultdict(list)
-        for turn in (turn for dialogue in dialogues for turn in dialogue["turns"][2::2]):
-            if (template := _template(turn)) and _move(turn) in self._MOVES:
-                self.wordings[_move(turn)].append(template)
-            for slot, value in _informed(turn).items():
-                self.values[slot].append(value)
+        for dialogue in dialogues:
+            particulars = _particulars(dialogue)
+            for turn in dialogue["turns"][2::2]:
+                if (template := _template(turn, particulars)) and _move(turn) in self._MOVES:
+                    self.wordings[_move(turn)].append(template)
+                for slot, value in _informed(turn).items():
+                    self.values[slot].append(value)
 
     def goal(self, dialogue: Row, rng: random.Random, keeps_its_values: bool) -> Row:
         turns = dialogue["turns"]

@@ -74,7 +74,9 @@ def failures_view(result: Evaluation) -> Iterator[RenderableType]:
         first = next(each for each in failures if each["kind"].replace("_", " ") == kind)
         yield labelled(kind.capitalize(), first["advice"])
         example = dict(first["example"])
-        yield from (one_line(f"  {line}", "dim") for line in example.pop("conversation", "").splitlines())
+        if conversation := example.pop("conversation", ""):
+            yield from (one_line(f"  {line}", "dim") for line in conversation.splitlines())
+            example = {name: text for name, text in example.items() if name not in ("prompt", "got")}  # it holds them
         yield from (one_line(f"  {name:8}  {text}", "dim") for name, text in example.items() if text)
 
 

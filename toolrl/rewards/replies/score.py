@@ -121,7 +121,7 @@ def score_replies(episode: Episode) -> ReplyScore | None:
         return ReplyScore(0.0, ["it replies without the call"], scores[0].invented)
     if not scores:
         return None
-    reasons = [reason for each in scores for reason in each.reasons]
+    reasons = list(dict.fromkeys(reason for each in scores for reason in each.reasons))
     invented = [fact for each in scores for fact in each.invented]
     missing = [fact for each in scores for fact in each.missing]
     return ReplyScore(statistics.fmean(each.value for each in scores), reasons, invented, missing)
