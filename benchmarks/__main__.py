@@ -4,7 +4,7 @@ from benchmarks.agent import agent
 from benchmarks.dialogues import dialogues
 from benchmarks.growth import loading, long_run, merging
 from benchmarks.guidance import guidance
-from benchmarks.handover import handover
+from benchmarks.handover import handover, handover_time
 from benchmarks.launches import launches
 from benchmarks.long_prompts import context, warm_start
 from benchmarks.machine_report import report
@@ -15,7 +15,7 @@ from benchmarks.step import step
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
 for benchmark in (
     *(step, report, launches, agent, warm_start, dialogues, context),
-    *(guidance, handover, scale, staleness, loading, long_run, merging),
+    *(guidance, handover, handover_time, scale, staleness, loading, long_run, merging),
 ):
     app.command()(benchmark)
 app(prog_name="scripts/bench")

@@ -1,6 +1,7 @@
 """A salon's two tools, a customer who pursues a goal in people's own words, and the check on their conversation."""
 
 import datetime
+import math
 import re
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ _TODAY = datetime.date(2019, 3, 1)
 _SALONS_SHOWN = 3
 _SHOWN = ("stylist_name", "phone_number", "street_address", "average_rating", "is_unisex")
 _PATIENCE = 2  # replies that make no sense, or are wrong
+_SLIP = -0.5
 _LONGEST_REPLY = 60  # words
 
 _ASKS_FOR = {
@@ -83,6 +85,11 @@ class Customer:
         self._answered: set[str] = set()
         self.mistakes = 0
         self.messages_sent = 1
+        city = self._wants.get("city")
+        self.told_city_in = 1 if city and city[0].lower() in task["prompt"].lower() else None  # A message's number.
+        self.reactions: list[
+            float
+        ] = []  # To each reply: 1 if that reached a stage of its goal, and below 0 for a frown.
         self.agreed_in: int | None = None  # The number of its message that said yes to the details.
         self.booking: Row | None = None  # What it agreed to.
         self.has_a_salon = False
@@ -92,15 +99,22 @@ class Customer:
         text = message.lower()
         is_nonsense = len(text.split()) > _LONGEST_REPLY or text == self._last_heard
         self._last_heard = text
+        mistakes = self.mistakes
+        stages = self._stages()
         if is_nonsense:
             words = self._repeat()
         else:
             words = self._hear_booking(text) if self._is_booking else self._hear_search(text)
+        self.reactions.append(_SLIP if self.mistakes > mistakes else float(self._stages() != stages))
         if words is None or self.mistakes > _PATIENCE:
             return None
         self._last_words = words
         self.messages_sent += 1
         return words
+
+    def _stages(self) -> tuple[Any, ...]:
+        """Each is reached once, so none can be farmed."""
+        return self.told_city_in, self.has_a_salon, self._has_heard_its_salon, self.agreed_in, self.is_satisfied
 
     def _say(self, move: str) -> str:
         """A move with several values is said in pieces where nobody worded it whole."""
@@ -126,6 +140,8 @@ class Customer:
         just_said = {slot for slot in slots if self._wants[slot][0].removeprefix("the ") in self._last_words}
         self.mistakes += {*slots} <= just_said | self._answered
         self._answered.update(slots)
+        if "city" in slots and not self.told_city_in:
+            self.told_city_in = self.messages_sent + 1
         return self._say(" ".join(sorted(slots)))
 
     def _hear_search(self, text: str) -> str | None:
@@ -144,8 +160,7 @@ class Customer:
         named = [salon for salon in self._task["salons"] if salon["stylist_name"].lower() in text]
         seen = [salon["stylist_name"] for salon in self._offered]
         new = [salon for salon in named if salon["stylist_name"] not in seen]
-        has_told_its_city = "city" in self._answered or self._wants["city"][0].lower() in self._task["prompt"].lower()
-        if new and has_told_its_city:  # a lucky guess at the city is no help
+        if new and self.told_city_in:  # a lucky guess at the city is no help
             salon = max(new, key=lambda each: len(each["stylist_name"]))
             rest = text.replace(salon["stylist_name"].lower(), "")
             if re.search(_DENIED, rest) or any(each["stylist_name"].lower() in rest for each in new):  # one at a time
@@ -239,8 +254,17 @@ def goal_reached(user: Row, calls: list[Row], messages: list[Row], search: Row |
     return user["is_satisfied"] and has_searched and is_booked
 
 
-def progress(user: Row, calls: list[Row], messages: list[Row], search: Row | None, books: bool) -> float:
-    """The share of the goal's stages that were reached, less a little for each of the customer's frowns."""
-    stages = [search in _made(calls, "FindProvider"), user["has_a_salon"]] if search else []
-    stages += [user["booking"] is not None, _is_booked_as_agreed(user, calls, messages)] if books else []
-    return sum(stages) / len(stages) * (1 - 0.1 * user["mistakes"])
+def progress(user: Row, calls: list[Row], messages: list[Row], search: Row | None) -> float:
+    """For one turn: 1 if it reaches a stage of the goal, and a little less than 0 for a wrong call or a frown."""
+    *earlier, own = [message for message in messages if message["role"] == "assistant"]
+    heard = [each["role"] for each in messages[: max(n for n, each in enumerate(messages) if each is own)]].count(
+        "user"
+    )
+    if not calls:
+        return user["reactions"][heard - 1] if heard <= len(user["reactions"]) else _SLIP
+    due = [{"name": "FindProvider", "arguments": search}] * (heard >= (user["told_city_in"] or math.inf))
+    due += [{"name": "BookAppointment", "arguments": user["booking"]}] * (heard >= (user["agreed_in"] or math.inf))
+    made = [call["function"] for message in earlier for call in message.get("tool_calls", ())]
+    (first, *others) = [{"name": call["name"], "arguments": call["arguments"]} for call in calls]
+    is_new = all(first["arguments"] != each["arguments"] for each in made)
+    return 1.0 if first in due and is_new and not others else _SLIP

@@ -20,9 +20,9 @@ env:
   max_turns: 16
   check: assistant.py:goal_reached
   rewards:
+    turn: [{type: function, ref: assistant.py:progress, weight: 0.25}]
     outcome:
       - assistant.py:goal_reached
-      - {type: function, ref: assistant.py:progress, weight: 0.5}
       - {type: reply, weight: 0.2}
   examples: # model-written
     - prompt: I need a haircut. Can you find me a salon?
@@ -48,11 +48,15 @@ env:
         - call: {name: BookAppointment, arguments: {stylist_name: Fern Hair, appointment_time: "16:00", appointment_date: "2019-03-05"}}
         - assistant: Your appointment is booked.
 
-generation: {max_new_tokens: 80}
+generation: {max_new_tokens: 80, temperature: 0.7} # hotter, a stray word spoils most conversations
 
 warm_start:
   logs:
     generator: convert_sgd.py:logs
     options: {folder: *folder, split: train, brief: true}
     conversations: messages
-train: {minutes: 60, group_size: 4}
+train:
+  minutes: 60
+  tasks_per_step: 4 # conversations are long
+  learning_rate: 1.0e-4
+  alpha: 0.5 # a turn answers mostly for how the customer took it
