@@ -7,7 +7,8 @@ import pytest
 from tests.support.recipes import public_data
 from toolrl.recipe.shipped import CONFIGS
 
-Customer = runpy.run_path(str(CONFIGS / "assistant.py"))["Customer"]
+ASSISTANT = runpy.run_path(str(CONFIGS / "assistant.py"))
+Customer = ASSISTANT["Customer"]
 SALON = {"stylist_name": "Fern Hair", "phone_number": "530-555-0142"}
 GOAL = {
     "prompt": "Find me a salon.",
@@ -56,3 +57,25 @@ def test_no_wording_holds_the_particulars_of_another_goal(split):
     goals = converter["goals"](0, 0, str(public_data("sgd")), split)
     wordings = " ".join(text for _ in range(300) for text in next(goals)["wordings"].values()).lower()
     assert not [each for each in ("unisex", "5th street", "c c beauty", "napa") if each in wordings]
+
+
+def test_a_turn_is_paid_for_a_new_stage_alone():
+    def turns(*said):
+        customer, messages, turn_calls = Customer(GOAL), [{"role": "user", "content": GOAL["prompt"]}], []
+        for each in said:
+            calls = [{"name": "FindProvider", "arguments": each}] if isinstance(each, dict) else []
+            messages.append({"role": "assistant", "tool_calls": [{"function": call} for call in calls]})
+            messages.append({"role": "tool"} if calls else {"role": "user", "content": customer.reply(each)})
+            turn_calls.append((calls, list(messages)))
+        return [ASSISTANT["progress"](vars(customer), *each, GOAL["search"]) for each in turn_calls]
+
+    right = {"city": "Davis"}
+    assert turns("Which city?", right, right, "Fern Hair is nice.", "What date?", "Bananas.") == [
+        1,
+        1,
+        -0.5,
+        1,
+        0,
+        -0.5,
+    ]
+    assert turns(right, "Which city?", {"city": "Napa"}) == [-0.5, 1, -0.5]

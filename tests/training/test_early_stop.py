@@ -19,11 +19,11 @@ def validation(step, right=64, tasks=64):
     ("trained", "validated", "finished"),
     [
         (steps(8), validation(8), True),
-        (steps(8), validation(8, right=63), True),
-        (steps(8), validation(8, right=62), False),
+        (steps(8), validation(8, right=61), True),
+        (steps(8), validation(8, right=60), False),
         (steps(8), validation(7), False),  # that was another model
         (steps(8), validation(8, right=20, tasks=20), False),  # too few to tell
-        (steps(8, accuracy=0.8), validation(8), False),
+        (steps(8, accuracy=0.9), validation(8), False),
         (steps(8, flat_share=0.3), validation(8), False),  # a reward, as for brevity, still has something to teach
     ],
 )
@@ -32,8 +32,8 @@ def test_it_takes_both_validation_and_training_to_finish_a_run(trained, validate
 
 
 def test_a_validation_is_brought_forward_only_when_training_looks_solved_and_not_at_every_step():
-    assert is_worth_validating(steps(8), [validation(4, right=50)])
-    assert not is_worth_validating(steps(7), [validation(4, right=50)])
+    assert is_worth_validating(steps(12), [validation(4, right=50)])
+    assert not is_worth_validating(steps(11), [validation(4, right=50)])
     assert not is_worth_validating(steps(8, accuracy=0.5), [validation(0, right=0)])
 
 
@@ -44,9 +44,9 @@ def test_a_solved_run_stops_stays_stopped_and_goes_on_when_given_a_length(sums):
     sums.base["generation"] |= {"temperature": 0.01}
     sums.base["train"] = {"tasks_per_step": 1, "group_size": 2, "audit": False}
     run = RunFolder(sums.train().run)
-    assert [line["step"] for line in run.validations()] == [0, 4]
-    assert list(run.checkpoints()) == [4]
+    assert [line["step"] for line in run.validations()] == [0, 8]
+    assert list(run.checkpoints()) == [8]
     sums.train(resume=True)
-    assert len(sums.metrics()) == 4
-    sums.train(resume=True, train={"steps": 6})
-    assert len(sums.metrics()) == 6
+    assert len(sums.metrics()) == 8
+    sums.train(resume=True, train={"steps": 9})
+    assert len(sums.metrics()) == 9

@@ -225,9 +225,8 @@ def _coverage(duration: Duration) -> Finding:
     if duration.epochs >= 1:
         message = f"The budget covers 100% of the warm start's data, about {duration.epochs:.1f} times. {once}"
     else:
-        message = (
-            f"The budget covers about {duration.epochs:.0%} of the warm start's data. {once} Raise `train.minutes`."
-        )
+        share = min(duration.epochs, 0.99)  # which would otherwise round to all of it
+        message = f"The budget covers about {share:.0%} of the warm start's data. {once} Raise `train.minutes`."
     return Finding("budget_coverage", "info", message)
 
 

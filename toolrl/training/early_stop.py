@@ -4,11 +4,10 @@ import statistics
 
 from toolrl.runs.best import Line, score
 
-_RECENT_STEPS = 4
-_RIGHT_IN_TRAINING = 0.9  # Sampled episodes, which do a little worse than greedy ones.
+_RIGHT = 0.95  # of validation's tasks, and of the recent episodes, which cost nothing and are more
+_RECENT_STEPS = 8
 _FLAT_GROUPS = 0.75  # With fewer, some reward still tells right episodes apart, and so has more to teach.
-_RIGHT_ON_VALIDATION = 0.98
-_FEWEST_TASKS = 40  # A model that is 90% right gets so many all right about once in 70 tries.
+_FEWEST_TASKS = 40  # Fewer validation tasks can't tell 95% from 80%.
 
 
 def _seems_solved(steps: list[Line]) -> bool:
@@ -17,7 +16,7 @@ def _seems_solved(steps: list[Line]) -> bool:
         return False
     accuracy = statistics.fmean(line.get("accuracy") or 0.0 for line in recent)
     flat_share = statistics.fmean(line["flat_share"] for line in recent)
-    return accuracy >= _RIGHT_IN_TRAINING and flat_share >= _FLAT_GROUPS
+    return accuracy >= _RIGHT and flat_share >= _FLAT_GROUPS
 
 
 def is_worth_validating(steps: list[Line], validations: list[Line]) -> bool:
@@ -34,4 +33,4 @@ def is_finished(steps: list[Line], validations: list[Line]) -> bool:
         return False
     latest = validations[-1]
     is_current = latest["step"] == steps[-1]["step"]
-    return is_current and latest["tasks"] >= _FEWEST_TASKS and score(latest) >= _RIGHT_ON_VALIDATION
+    return is_current and latest["tasks"] >= _FEWEST_TASKS and score(latest) >= _RIGHT
