@@ -58,5 +58,4 @@ warm_start:
 train:
   minutes: 60
   tasks_per_step: 4 # conversations are long
-  learning_rate: 1.0e-4
   alpha: 0.5 # a turn answers mostly for how the customer took it

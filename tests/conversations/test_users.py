@@ -169,6 +169,7 @@ def salon_script(task, skip=(), wrong_day=False):
     if task["search"]:
         names = list(dict.fromkeys(each["stylist_name"] for each in salons[:3]))[: 1 + task["wants_another"]]
         salon = next(each for each in salons if each["stylist_name"] == names[-1])
+        turns += ["Which city?"] * (task["wants"]["city"][0].lower() not in task["prompt"].lower())
         turns += [ToolCall("FindProvider", task["search"]), *(f"How about {name}?" for name in names)]
         turns += [f"It is {salon[slot]}." for slot in task["questions"]]
         wants["salon"] = names[-1]

@@ -108,6 +108,14 @@ def test_examples_are_shown_and_imitated_while_the_model_makes_no_call(project):
     assert project.metrics("off")[0]["tokens_trained"] == 0
 
 
+def test_after_a_warm_start_the_examples_are_not_imitated_again(project):
+    project.base["generation"] = {"max_new_tokens": 8}
+    train = {"steps": 1, "tasks_per_step": 2, "group_size": 2, "audit": False, "guidance": {"search": 0}}
+    project.train(env={"examples": [EXAMPLE]}, train=train, warm_start={"epochs": 1, "batch_size": 64})
+    (line,) = project.metrics()
+    assert line["solved_alone_share"] == 0 and line["tokens_trained"] == 0
+
+
 def test_an_example_that_asks_a_held_out_task_is_not_imitated(project):
     project.base["generation"] = {"max_new_tokens": 8}
     held_out = project.tasks([{"prompt": EXAMPLE["prompt"], "answer": 4}], "held.jsonl")

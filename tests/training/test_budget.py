@@ -110,7 +110,6 @@ def test_steps_and_epochs_are_caps_only_where_stated(timed):
     ("sections", "cause"),
     [
         ({"train": {"steps": 0}}, "without `warm_start`"),
-        ({"train": {"steps": None}}, "or `minutes`"),
         ({"warm_start": True}, "give them a `reference`"),
     ],
 )

@@ -17,7 +17,9 @@ class Rehearsal:
 
     def __init__(self, context: RolloutContext, env: Environment, taken: int) -> None:
         # Examples hold no reasoning, so they would teach a model that reasons to stop.
-        self._examples = [] if context.chat.reasons else _demonstrations(context, env)
+        # After a warm start they add only their own phrases, which the model then says everywhere.
+        is_harmful = context.chat.reasons or context.recipe.warm_start is not None
+        self._examples = [] if is_harmful else _demonstrations(context, env)
         self.taken = taken
 
     def take(self, count: int) -> list[Episode]:
