@@ -226,7 +226,9 @@ def test_the_command_serves_with_a_key_and_ends_on_a_signal(plain_model, monkeyp
     command = [sys.executable, "-m", "toolrl", "serve", "--model", plain_model, "--port", "0", "--api-key-env", "KEY"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            url = next(found[1] for line in server.stderr if (found := re.search(r"URL=(\S+)", line)))
+            named = dict(re.findall(r"(OPENAI_\w+)=(\S+)", next(line for line in server.stderr if "URL=" in line)))
+            url = named["OPENAI_BASE_URL"]
+            assert named["OPENAI_API_BASE"] == url  # LlamaIndex reads only this one, and would else go to OpenAI
             assert len(client_of(url, "secret").models.list().data) == 1
             with pytest.raises(openai.AuthenticationError):
                 chat(client_of(url, "guess"), False, messages=ASKED)

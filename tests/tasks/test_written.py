@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,9 +16,11 @@ import toolrl
 from tests.support.recipes import Listener, call
 from tests.support.servers import completion, free_port, listening, web_server
 from toolrl.episode import ToolCall
+from toolrl.synthesis import labels
 from toolrl.synthesis.drafts import in_haste
 from toolrl.synthesis.labels import read_requests
 from toolrl.synthesis.recovery import Dropped, Recovery, states
+from toolrl.synthesis.task_file import TaskFile
 
 LIBRARY = Path(__file__).parents[2] / "examples" / "library.py"
 VERBS = {"List": "list_books", "Look": "find_book", "Lend": "lend_book", "Paint": "paint", "Wipe": "wipe"}
@@ -164,6 +167,26 @@ def test_bad_input_names_its_cause_and_changes_nothing(tools_alone, writer, monk
     with pytest.raises(toolrl.InputError, match=problem):
         toolrl.write_tasks(tools_alone.recipe(), writer=writer[0], **keys)
     assert all(Path(name).read_text() == text for name, text in files.items()) and not writer[1]
+
+
+def test_labelling_writes_rows_in_proportion_to_the_requests(tools_alone, writer, monkeypatch):
+    """The clock is simulated: a request takes one tick, and so does writing a row."""
+    work = {"requests": 0, "rows": 0}
+
+    async def label(self, request, writer):
+        work["requests"] += 1
+        return labels._Label([], [])
+
+    def save(self, save=TaskFile.save):
+        work["rows"] += len(self.rows)
+        save(self)
+
+    monkeypatch.setattr(labels.Labeller, "_label", label)
+    monkeypatch.setattr(TaskFile, "save", save)
+    monkeypatch.setattr(labels, "time", SimpleNamespace(monotonic=lambda: sum(work.values())))
+    requests = tools_alone.write("requests.txt", "".join(f"Say hello {n} times\n" for n in range(3000)))
+    assert toolrl.write_tasks(tools_alone.recipe(), writer=writer[0], requests=requests).tasks == 3000
+    assert 3000 <= work["rows"] <= 4 * 3000
 
 
 def test_agreed_labels_are_kept_and_a_person_settles_the_rest(tools_alone):
