@@ -18,6 +18,7 @@ from toolrl.display.text import make_console
 from toolrl.episode import ExpectedCall, ToolCall
 from toolrl.evaluation.metrics import share_interval
 from toolrl.rewards.calls import match_calls
+from toolrl.runs.folder import TOOLS_FILE
 
 Row = dict[str, Any]
 _Run = Annotated[Path, typer.Argument(help="A run that `eval --precision` has calibrated.")]
@@ -37,7 +38,7 @@ def _read(file: Path) -> list[Row]:
 
 
 def _interface(run: Path) -> Row:
-    return next(iter(json.loads((run / "tools.json").read_text()).values()))
+    return next(iter(json.loads((run / TOOLS_FILE).read_text()).values()))
 
 
 @contextlib.contextmanager

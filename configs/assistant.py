@@ -1,7 +1,6 @@
 """A salon's two tools, a customer who pursues a goal in people's own words, and the check on their conversation."""
 
 import datetime
-import math
 import re
 from typing import Any, Literal
 
@@ -87,9 +86,7 @@ class Customer:
         self.messages_sent = 1
         city = self._wants.get("city")
         self.told_city_in = 1 if city and city[0].lower() in task["prompt"].lower() else None  # A message's number.
-        self.reactions: list[
-            float
-        ] = []  # To each reply: 1 if that reached a stage of its goal, and below 0 for a frown.
+        self.reactions: list[float] = []  # To each reply: 1 for a new stage of its goal, below 0 for a frown.
         self.agreed_in: int | None = None  # The number of its message that said yes to the details.
         self.booking: Row | None = None  # What it agreed to.
         self.has_a_salon = False
@@ -256,15 +253,16 @@ def goal_reached(user: Row, calls: list[Row], messages: list[Row], search: Row |
 
 def progress(user: Row, calls: list[Row], messages: list[Row], search: Row | None) -> float:
     """For one turn: 1 if it reaches a stage of the goal, and a little less than 0 for a wrong call or a frown."""
-    *earlier, own = [message for message in messages if message["role"] == "assistant"]
-    heard = [each["role"] for each in messages[: max(n for n, each in enumerate(messages) if each is own)]].count(
-        "user"
-    )
+    roles = [message["role"] for message in messages]
+    own = max(n for n, role in enumerate(roles) if role == "assistant")
+    heard = roles[:own].count("user")
     if not calls:
         return user["reactions"][heard - 1] if heard <= len(user["reactions"]) else _SLIP
-    due = [{"name": "FindProvider", "arguments": search}] * (heard >= (user["told_city_in"] or math.inf))
-    due += [{"name": "BookAppointment", "arguments": user["booking"]}] * (heard >= (user["agreed_in"] or math.inf))
-    made = [call["function"] for message in earlier for call in message.get("tool_calls", ())]
-    (first, *others) = [{"name": call["name"], "arguments": call["arguments"]} for call in calls]
-    is_new = all(first["arguments"] != each["arguments"] for each in made)
-    return 1.0 if first in due and is_new and not others else _SLIP
+    due = {
+        "FindProvider": (search, user["told_city_in"]),
+        "BookAppointment": (user["booking"], user["agreed_in"]),
+    }
+    arguments, due_from = due.get(calls[0]["name"], (None, None))
+    is_due = due_from is not None and heard >= due_from and calls[0]["arguments"] == arguments
+    made = [call["function"]["arguments"] for message in messages[:own] for call in message.get("tool_calls", ())]
+    return 1.0 if is_due and arguments not in made and len(calls) == 1 else _SLIP

@@ -10,9 +10,10 @@ _FLAT_GROUPS = 0.75  # With fewer, some reward still tells right episodes apart,
 _FEWEST_TASKS = 40  # Fewer validation tasks can't tell 95% from 80%.
 
 
-def _seems_solved(steps: list[Line]) -> bool:
+def _may_stop(steps: list[Line], validations: list[Line]) -> bool:
+    """Whether training looks solved, and validation has enough tasks to confirm that."""
     recent = steps[-_RECENT_STEPS:]
-    if len(recent) < _RECENT_STEPS:
+    if len(recent) < _RECENT_STEPS or not validations or validations[-1]["tasks"] < _FEWEST_TASKS:
         return False
     accuracy = statistics.fmean(line.get("accuracy") or 0.0 for line in recent)
     flat_share = statistics.fmean(line["flat_share"] for line in recent)
@@ -21,16 +22,12 @@ def _seems_solved(steps: list[Line]) -> bool:
 
 def is_worth_validating(steps: list[Line], validations: list[Line]) -> bool:
     """Whether a validation ahead of its schedule is likely to end the run. Both lists are the run's metrics so far."""
-    if not (validations and _seems_solved(steps)):
-        return False
-    latest = validations[-1]
-    return latest["tasks"] >= _FEWEST_TASKS and steps[-1]["step"] - latest["step"] >= _RECENT_STEPS
+    return _may_stop(steps, validations) and steps[-1]["step"] - validations[-1]["step"] >= _RECENT_STEPS
 
 
 def is_finished(steps: list[Line], validations: list[Line]) -> bool:
     """Whether the last step's model was validated, and found right on almost every task."""
-    if not (validations and _seems_solved(steps)):
+    if not _may_stop(steps, validations):
         return False
     latest = validations[-1]
-    is_current = latest["step"] == steps[-1]["step"]
-    return is_current and latest["tasks"] >= _FEWEST_TASKS and score(latest) >= _RIGHT
+    return latest["step"] == steps[-1]["step"] and score(latest) >= _RIGHT
