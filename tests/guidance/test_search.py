@@ -14,6 +14,7 @@ from toolrl.guidance.search.edits import Editor
 from toolrl.guidance.search.ranked import product
 from toolrl.guidance.search.search import Search, play_of
 from toolrl.guidance.spans import Context, Form
+from toolrl.guidance.tagger import Tag, Tagger
 from toolrl.rollout.context import open_context
 
 
@@ -199,3 +200,66 @@ def test_it_is_off_for_a_slow_tool_a_server_a_judge_and_a_world_with_side_effect
         ({"tools": [], "world": world}, "its world has side effects"),
     ]:
         assert why in search_finding(project, **env)
+
+
+TRIP = '''
+def trip(origin: str = "", goal: str = "", day: str = "", seats: int = 1, name: str = "", line: str = ""):
+    """Book a trip."""
+'''
+
+
+@pytest.mark.parametrize("failed", [[], [("trip", {"origin": "new york", "goal": "san juan", "seats": 14})]])
+def test_it_finds_four_copied_arguments_and_gives_them_in_the_order_of_the_request(project, failed):
+    project.write("tools.py", TRIP)
+
+    def asks(prompt, **arguments):
+        return {"prompt": prompt, "calls": [{"name": "trip", "arguments": arguments}]}
+
+    examples = [
+        asks("please go from oslo to bergen", origin="oslo", goal="bergen"),
+        asks("book 2 seats on friday", seats=2, day="friday"),
+        asks("please book for ann lee with rail one", name="ann lee", line="rail one"),
+    ]
+    right = {"day": "next monday", "seats": 14, "goal": "san juan", "origin": "new york"}
+    task = asks("on next monday please book 14 seats to san juan from new york", **right)
+    tasks = project.tasks([task, task | {"prompt": "B"}], "calls.jsonl") | {"calls": "calls"}
+    rewards = {"outcome": [{"type": "call_match", "partial": False}]}
+    found, _ = search(project, task, failed, 3000, tools=["tools.py"], tasks=tasks, examples=examples, rewards=rewards)
+    assert found == [("trip", right)] and list(found[0][1]) == list(right)
+
+
+def test_the_tagger_gives_every_tagging_of_a_short_text_once_and_the_cheapest_first():
+    context = Context([{"role": "user", "content": "from oslo\nto rome"}])
+    tagger = Tagger({})
+    oslo, rome = (context.sources(each)[1][0] for each in ("oslo", "rome"))
+    for _ in range(5):
+        tagger.learn("trip", ["a", "b"], [Tag("b", oslo), Tag("a", rome)], context)
+    costs, taggings = zip(*tagger.ranked("trip", ["a", "b"], context), strict=True)
+    apart = [(a, b) for a in context.spans for b in context.spans if a.end <= b.start or b.end <= a.start]
+    assert len(set(taggings)) == len(taggings) == 1 + 2 * len(context.spans) + len(apart)
+    assert list(costs) == sorted(costs) and taggings[0] == (Tag("b", oslo), Tag("a", rome))
+
+
+PICK = """
+from typing import Literal
+
+def pick(team: str, only: Literal["most", "least"] | None = None):
+    "Scores."
+    scores = {"red": [1, 9], "blue": [5]}[team]
+    return ",".join(map(str, [{"most": max, "least": min}[only](scores)] if only else scores))
+"""
+
+
+@pytest.mark.parametrize(("word", "given"), [("highest", {"only": "most"}), ("lowest", {"only": "least"}), ("all", {})])
+@pytest.mark.parametrize("sampled", [{}, {"team": "red"}])
+def test_a_choice_that_makes_no_difference_is_given_where_the_words_ask_for_it(project, word, given, sampled):
+    project.write("tools.py", PICK)
+    shown = [("highest", {"only": "most"}, "9"), ("lowest", {"only": "least"}, "1"), ("all", {}, "1,9")]
+    examples = [
+        {"prompt": f"{word} of red", "calls": [{"name": "pick", "arguments": {"team": "red"} | only}], "answer": answer}
+        for word, only, answer in shown
+    ]
+    tools = [{"type": "function", "ref": "tools.py:pick", "side_effects": False}]
+    task = {"prompt": f"{word} of blue", "answer": "5"}
+    found, _ = search(project, task, [("pick", sampled)], tools=tools, examples=examples)
+    assert found == [("pick", {"team": "blue"} | given)]

@@ -116,6 +116,13 @@ def test_after_a_warm_start_the_examples_are_not_imitated_again(project):
     assert line["solved_alone_share"] == 0 and line["tokens_trained"] == 0
 
 
+def test_a_model_that_can_do_the_task_does_not_imitate_the_examples(sums):
+    sums.base["model"] |= {"template_options": {"enable_thinking": False}}
+    sums.train(env={"examples": [EXAMPLE]}, train={"steps": 1, "tasks_per_step": 4})
+    assert sums.metrics()[0]["solved_alone_share"] >= 0.5
+    assert read_progress(sums.folder / "run/checkpoints/step-1")["guidance"]["env"]["rehearsed"] == 8  # all its passes
+
+
 def test_an_example_that_asks_a_held_out_task_is_not_imitated(project):
     project.base["generation"] = {"max_new_tokens": 8}
     held_out = project.tasks([{"prompt": EXAMPLE["prompt"], "answer": 4}], "held.jsonl")

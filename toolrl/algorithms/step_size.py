@@ -16,6 +16,7 @@ _TRIES = 4
 _MOST_SHRINKING = 0.7
 _MOST_GROWTH = 2.0
 _WARM_UP = 4
+_COOLING = 0.35  # of the steps
 _OF_THE_PEAK = 0.5  # the warm start's mean, as its rate falls linearly
 
 
@@ -26,6 +27,11 @@ def imitation_rate(peak_rate: float, imitation: float, steps_done: int) -> float
     take less.
     """
     return _OF_THE_PEAK * peak_rate * imitation * min(1.0, (steps_done + 1) / _WARM_UP)
+
+
+def cooled(steps_done: int, last_step: int) -> float:
+    """The share of its rate that a step takes. It falls at the run's end, or the last few batches would decide it."""
+    return min(1.0, (last_step - steps_done) / (_COOLING * last_step))
 
 
 @dataclass

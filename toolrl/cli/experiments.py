@@ -100,7 +100,7 @@ def merge(
 def rounds(
     recipe: RecipeArgument,
     out: Annotated[Path, typer.Option(help="The folder that all workers share.", show_default=False)],
-    count: Annotated[int, typer.Option("--rounds", min=1, help="Each has the recipe's `train.steps`.")] = 2,
+    count: Annotated[int, typer.Option("--rounds", min=1, help="Each is as long as a run of the recipe.")] = 2,
     only: Annotated[list[str] | None, typer.Option(metavar="ENV", help="Leave the rest to other workers.")] = None,
     wait: Annotated[float | None, typer.Option(min=0, help="Seconds to wait for them before merging.")] = None,
     method: MethodName = "average",

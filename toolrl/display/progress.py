@@ -29,7 +29,7 @@ _SHARES = {
 _UNITS = {"Training": "steps", "Warm start": "steps", "Merging": "tensors"}
 _UNITS |= {"Writing tasks": "tasks", "Labelling requests": "requests", "Playing references": "references"}
 _WARM_START_LINES = 20
-_PHASES = ("generate", "tools", "explore", "backward", "optimizer", "sync")
+_PHASES = ("generate", "tools", "explore", "backward", "optimizer", "imitate", "sync")
 
 
 def _time_spent(metrics: dict[str, Any]) -> str:

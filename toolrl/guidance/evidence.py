@@ -1,24 +1,28 @@
 """What the examples and successes show about each argument: how often it is given, and where its values are from.
 
 A slot is a place in a tool's arguments: `query.column`, a list's items `tag.names[]`, or a free mapping's keys
-`query.where{}` and values `query.where.*`.
+`query.where{}` and values `query.where.*`. Each choice of an enum has a slot too: `query.aggregate="max"`.
 """
 
+import itertools
 import json
 import math
 from collections import Counter
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
-from toolrl.episode import Episode, ToolSchema
+from toolrl.episode import Episode, ToolCall, ToolSchema
 from toolrl.guidance.schemas import Schema
 from toolrl.guidance.spans import PIECE, Context, Form, Span, shape
+from toolrl.guidance.tagger import Tag, Tagger
 
 _SHARED = ""  # the slot whose span weights count for all
+_TAGGER = " tagger"  # its key in a checkpoint, which no slot has
 _RATE = 0.2
 _SHARED_RATE = 0.05
 _CUE_RATE = 5.0
 _NOTABLE_CHANCE = 0.02
+_SELDOM = 0.1
 _MOST_ENTRIES = 2000  # of each of a slot's tables
 _SPANS_OFFERED = 40
 _CONSTANTS_OFFERED = 20
@@ -56,11 +60,13 @@ class Evidence:
     """One environment's slots."""
 
     def __init__(self, state: dict[str, Any] | None = None) -> None:
-        self._slots = {name: Slot(**slot) for name, slot in (state or {}).items()}
+        state = dict(state or {})
+        self.tagger = Tagger(state.pop(_TAGGER, {}))
+        self._slots = {name: Slot(**slot) for name, slot in state.items()}
         self._slots.setdefault(_SHARED, Slot(weights=dict(_FIRST_WEIGHTS)))
 
     def state(self) -> dict[str, Any]:
-        return {name: vars(slot) for name, slot in self._slots.items()}
+        return {name: vars(slot) for name, slot in self._slots.items()} | {_TAGGER: self.tagger.weights}
 
     def __getitem__(self, name: str) -> Slot:
         return self._slots.get(name) or Slot()
@@ -90,9 +96,31 @@ class Evidence:
             for call in calls:
                 self._learn_value(call.name, call.arguments, schemas[call.name], context)
                 self._slots[call.name].overlaps += context.overlap(call.arguments)
+                self._learn_tags(call, schemas[call.name], context)
             self._slots[_SHARED].uses += bool(calls)
             self._slots[_SHARED].parts += len(calls)
             messages += turn.observations
+
+    def tagged(self, tool: str, schema: Schema) -> list[str]:
+        """The arguments that the tagger chooses: plain ones that are nearly always copied, from words of their own."""
+        plain = {name: self[f"{tool}.{name}"] for name, each in schema.members.items() if each.fitting().is_open_scalar}
+        names = [name for name, slot in plain.items() if slot.uses - slot.copies <= _SELDOM * slot.uses]
+        return names if len(names) > 1 and self[tool].overlaps <= _SELDOM * self[tool].uses else []
+
+    def _learn_tags(self, call: ToolCall, schema: Schema, context: Context) -> None:
+        if not (names := self.tagged(call.name, schema)):
+            return
+        tags: list[Tag] = []
+        for name in (each for each in call.arguments if each in names):
+            _, sources = context.sources(str(call.arguments[name])) or (None, [])
+            free = (a for a in sources if all(a.end <= b.span.start or b.span.end <= a.start for b in tags))
+            tags += [Tag(name, span) for span in itertools.islice(free, 1)]
+        self.tagger.learn(call.name, names, tags, context)
+
+    def copy_of(self, name: str, schema: Schema, span: Span) -> Any:
+        """The span as a value of that slot, in its usual form. None if it can't be one."""
+        forms = _forms_by_shape(self[name])[shape(span.text)]
+        return schema.read(max(forms, key=forms.__getitem__).of(span.text))
 
     def tool_share(self, tool: str, context: Context) -> float:
         return self.share(tool, _SHARED, context)
@@ -105,6 +133,10 @@ class Evidence:
         schema = schema.fitting(value)
         for member in (each for each in schema.members if isinstance(value, dict) and each not in schema.required):
             self._learn_cues(f"{name}.{member}", name, context, member in value)
+        for choice in schema.choices:
+            self._learn_cues(_of_choice(name, choice), name, context, choice == value)
+        if value in schema.choices:
+            self._slots.setdefault(_of_choice(name, value), Slot()).uses += 1
         slot = self._slots.setdefault(name, Slot())
         slot.uses += 1
         if isinstance(value, list | dict):
@@ -156,8 +188,8 @@ class Evidence:
         """The chance of each value that is worth trying in a slot for a text, a number or a choice."""
         slot = self[name]
         if schema.choices:
-            total = slot.uses + len(schema.choices)
-            return {each: (slot.constants.get(json.dumps(each), 0) + 1) / total for each in schema.choices}
+            shares = {each: self.share(_of_choice(name, each), name, context) for each in schema.choices}
+            return {each: share / sum(shares.values()) for each, share in shares.items()}
         chances: dict[Any, float] = {}
 
         def offer(value: Any, chance: float) -> None:
@@ -173,6 +205,10 @@ class Evidence:
         for text, count in Counter(slot.constants).most_common(_CONSTANTS_OFFERED):
             offer(json.loads(text), count / (slot.uses + 1))
         return chances
+
+
+def _of_choice(slot: str, choice: Any) -> str:
+    return f"{slot}={json.dumps(choice)}"
 
 
 def _less_likely(pair: tuple[float, Span]) -> float:

@@ -17,10 +17,14 @@ class Rehearsal:
 
     def __init__(self, context: RolloutContext, env: Environment, taken: int) -> None:
         # Examples hold no reasoning, so they would teach a model that reasons to stop.
-        # After a warm start they add only their own phrases, which the model then says everywhere.
+        # After a warm start they add only their own phrases, as for any model that can do the task.
         is_harmful = context.chat.reasons or context.recipe.warm_start is not None
         self._examples = [] if is_harmful else _demonstrations(context, env)
         self.taken = taken
+
+    def end(self) -> None:
+        """For good. A model that can do the task would learn only their phrases, and say those everywhere."""
+        self.taken = _MOST_PASSES * len(self._examples)
 
     def take(self, count: int) -> list[Episode]:
         """Up to `count` different ones, with their tokens."""

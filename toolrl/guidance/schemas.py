@@ -64,6 +64,10 @@ class Schema:
     def members(self) -> dict[str, "Schema"]:
         return {name: self._part(part) for name, part in self._get("properties", dict, {}).items()}
 
+    def without(self, names: list[str]) -> "Schema":
+        kept = {name: part for name, part in self._get("properties", dict, {}).items() if name not in names}
+        return replace(self, keys_and_values=self.keys_and_values | {"properties": kept})
+
     @property
     def required(self) -> list[str]:
         return self._get("required", list, [])
@@ -96,6 +100,11 @@ class Schema:
         highest = self._get("maximum", (int, float), math.inf)
         is_few = self.kind == "integer" and highest - lowest < _MOST_CHOICES
         return list(range(math.ceil(lowest), math.floor(highest) + 1)) if is_few else []
+
+    @property
+    def is_open_scalar(self) -> bool:
+        """A text or a number, with too many values to list."""
+        return self.kind in ("string", "integer", "number") and not self.choices
 
     def read(self, text: str) -> str | float | None:
         """A copied text as a value of this type, if it is one."""

@@ -1,6 +1,7 @@
 """The spans of a conversation that an argument may be copied from, each with the features that it is ranked by."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -38,7 +39,12 @@ class Span:
 
     text: str
     features: tuple[str, ...]
-    places: frozenset[tuple[int, int]]  # Each piece's line and position.
+    words: tuple[str, ...]  # Its pieces, without case.
+    start: int  # How many pieces of the context come before it.
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.words)
 
 
 def shape(text: str) -> str:
@@ -64,6 +70,11 @@ class Context:
             room -= len(lines[-1])
         return lines
 
+    @property
+    def length(self) -> int:
+        """In pieces."""
+        return sum(map(len, self._pieces))
+
     @functools.cached_property
     def words(self) -> list[str]:
         return list(dict.fromkeys(piece[0] for line in self._pieces for piece in line if shape(piece[0]) != "mark"))
@@ -75,8 +86,9 @@ class Context:
 
     @functools.cached_property
     def spans(self) -> list[Span]:
+        earlier = [self.length - later for later in itertools.accumulate(map(len, self._pieces))]
         found = [
-            (age, _span(pieces, start, end, age))
+            (age, _span(pieces, start, end, age, earlier[age]))
             for age, pieces in enumerate(self._pieces)
             for start in range(len(pieces))
             for end in range(start + 1, min(start + _LONGEST_SPAN, len(pieces)) + 1)
@@ -95,17 +107,17 @@ class Context:
         return found
 
     @functools.cached_property
-    def _sole_places(self) -> dict[str, frozenset[tuple[int, int]]]:
-        return {text: spans[0].places for text, spans in self._by_text.items() if len(spans) == 1}
+    def _sole_places(self) -> dict[str, range]:
+        return {text: range(spans[0].start, spans[0].end) for text, spans in self._by_text.items() if len(spans) == 1}
 
     def overlap(self, arguments: dict[str, Any]) -> bool:
         """Whether two of these arguments must have been copied from the same words."""
-        taken: set[tuple[int, int]] = set()
+        taken: set[int] = set()
         for value in arguments.values():
             if isinstance(value, str) and (places := self._sole_places.get(value.lower())):
                 if not taken.isdisjoint(places):
                     return True
-                taken |= places
+                taken.update(places)
         return False
 
     def sources(self, value: str) -> tuple[Form, list[Span]] | None:
@@ -125,7 +137,7 @@ class Context:
         return None
 
 
-def _span(pieces: list[regex.Match[str]], start: int, end: int, age: int) -> Span:
+def _span(pieces: list[regex.Match[str]], start: int, end: int, age: int, earlier: int) -> Span:
     first = pieces[start]
     last = pieces[end - 1]
     text = first.string[first.start() : last.end()]
@@ -150,4 +162,4 @@ def _span(pieces: list[regex.Match[str]], start: int, end: int, age: int) -> Spa
         features.append(f"joins a {shape(before[0])} before")
     if after and after.start() == last.end():
         features.append(f"joins a {shape(after[0])} after")
-    return Span(text, tuple(features), frozenset((age, position) for position in range(start, end)))
+    return Span(text, tuple(features), tuple(inside), earlier + start)

@@ -14,13 +14,13 @@ class Yields:
     given: dict[str, float] = field(default_factory=dict)
     gained: dict[str, float] = field(default_factory=dict)
 
-    def _of(self, name: str) -> float:
+    def of(self, name: str, at_first: float = _GOOD_YIELD) -> float:
         """A kind that has not been tried is taken to be good."""
-        return (self.gained.get(name, 0.0) + _GOOD_YIELD) / (self.given.get(name, 0.0) + 1)
+        return (self.gained.get(name, 0.0) + at_first) / (self.given.get(name, 0.0) + 1)
 
     def chance(self, name: str) -> float:
         """That a failed task gets this help. Where no kind works, none is held back."""
-        return min(1.0, self._of(name) / min(_GOOD_YIELD, self._of(ANY_HELP)))
+        return min(1.0, self.of(name) / min(_GOOD_YIELD, self.of(ANY_HELP)))
 
     def count(self, name: str, has_gained: bool) -> None:
         self.given[name] = self.given.get(name, 0.0) + 1

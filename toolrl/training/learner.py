@@ -22,7 +22,7 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import use_adapter
 
 from toolrl.algorithms.losses import TOKEN_LOSSES, LossInputs, LossKind
-from toolrl.algorithms.step_size import TrustRegion, imitation_rate
+from toolrl.algorithms.step_size import TrustRegion, cooled, imitation_rate
 from toolrl.distributed.fsdp import full_tensor, load_optimizer, save_model, save_optimizer, shard
 from toolrl.distributed.process_group import ProcessGroup
 from toolrl.episode import Episode
@@ -68,6 +68,7 @@ class Pace:
     measures_kl: bool = True
     trust_region: TrustRegion | None = None  # With `learning_rate: auto`.
     peak_imitation_rate: float = 0.0  # Likewise: the highest that a warm start would take.
+    cools_down: bool = False  # Likewise, where `train.minutes` sets the end.
 
 
 _AS_GIVEN = Pace()
@@ -140,8 +141,7 @@ class Learner(GRPOTrainer):
         torch.manual_seed(seed_of(self.args.seed, self.state.global_step))  # so a checkpoint needs no random state
         metrics = self.backward(batch)
         middle = time.perf_counter()
-        norm = self.accelerator.clip_grad_norm_(self.model.parameters(), self.args.max_grad_norm or math.inf)
-        metrics["grad_norm"] = self._finite(float(full_tensor(norm)), "gradient")
+        metrics["grad_norm"] = self._clip_gradient()
         scale, is_limited = self._rate_scale(batch)
         update = Update(self.optimizer, scale, resizable=is_limited)
         share = 1.0
@@ -158,13 +158,33 @@ class Learner(GRPOTrainer):
         seconds = {"backward": middle - started, "optimizer": end - middle, "update_kl": time.perf_counter() - end}
         return metrics | {f"seconds/{name}": value for name, value in seconds.items()}
 
+    def imitate(self, batches: list[TrainingBatch], need: float) -> dict[str, float]:
+        """Further updates within the step that was just taken. `need` is that step's `imitation`."""
+        started = time.perf_counter()
+        step = self.state.global_step
+        rate = imitation_rate(self._pace.peak_imitation_rate, math.sqrt(need), step) * self._cooled(step - 1)
+        for batch in batches:
+            self.backward(batch)
+            self._clip_gradient()
+            Update(self.optimizer, rate / self.args.learning_rate if self.trust_region else 1.0, resizable=False)
+            self.model.zero_grad()
+        return {"seconds/imitate": time.perf_counter() - started} if batches else {}
+
+    def _clip_gradient(self) -> float:
+        """Returns its norm before."""
+        norm = self.accelerator.clip_grad_norm_(self.model.parameters(), self.args.max_grad_norm or math.inf)
+        return self._finite(float(full_tensor(norm)), "gradient")
+
     def _rate_scale(self, batch: TrainingBatch) -> tuple[float, bool]:
         """The factor on the learning rate, and whether the trust region limits this update."""
         if self.trust_region is None:
             return 1.0, False
         of_imitation = imitation_rate(self._pace.peak_imitation_rate, batch.imitation, self.state.global_step)
         scale = max(self.trust_region.scale, of_imitation / self.args.learning_rate)
-        return scale, scale == self.trust_region.scale
+        return scale * self._cooled(self.state.global_step), scale == self.trust_region.scale
+
+    def _cooled(self, steps_done: int) -> float:
+        return cooled(steps_done, self.last_step) if self._pace.cools_down else 1.0
 
     def log_likelihoods(self, episodes: list[Episode]) -> list[float]:
         """Of each episode's turns, in the context that they would be trained in."""

@@ -27,21 +27,22 @@ def train_loop(
             rollouts.load_weights(learner.model, learner.version)
             groups = rollouts.next_groups(step)  # the model alone; or in the warm start, demonstrations
             explorer.explore(groups, step)  # adds guided episodes to the tasks that the model failed
+            further = explorer.search_further(groups, step)  # batches of further tasks, each with one guided episode
+            searched = [group for each in further for group in each]
             rollouts.sleep()  # the sampler gives its memory to the learner
 
             for group in groups:
                 assign_advantages(group, learner.recipe.train)  # to the model's own episodes
             teachers.add_advantages(groups)  # to those same episodes, by token
-            mark_imitated(groups, learner.log_likelihoods)  # gives a weight to at most one guided episode of a task
+            mark_imitated(groups + searched, learner.log_likelihoods)  # weights at most one guided episode a task
             examples = explorer.examples_to_imitate(groups)  # the recipe's own, a few times each, early in the run
 
-            batch = to_training_batch(
-                groups + examples, keep_zeros=learner.is_regularized
-            )  # rows, with a weight a token
+            batch = to_training_batch(groups + examples, keep_zeros=learner.is_regularized)
             metrics = learner.step(batch)  # the forward and backward pass, and the optimizer
+            metrics |= learner.imitate([to_training_batch(each) for each in further], batch.imitation)  # an update each
 
             metrics |= rollouts.metrics() | explorer.metrics() | teachers.metrics()
-            metrics = monitor.log_step(step, groups, metrics)
+            metrics = monitor.log_step(step, groups + searched, metrics)
             metrics |= monitor.check(step, groups)  # validation and alarms
             learner.log_to_trackers(metrics)
             checkpoints.save_if_due(step)

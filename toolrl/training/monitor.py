@@ -91,7 +91,9 @@ class RLMonitor(Monitor):
         """Saves the step's episodes and metrics. Returns the metrics, with those of the episodes added."""
         episodes = [episode for group in groups for episode in group.episodes]
         self._run.save_episodes(f"step-{step}", episodes)
-        metrics = step_metrics(groups, by_env=len(self._context.envs) > 1) | metrics
+        sampled = [group for group in groups if group.of(Origin.POLICY)]
+        metrics = step_metrics(sampled, by_env=len(self._context.envs) > 1) | metrics
+        metrics["searched_tasks"] = len(groups) - len(sampled)
         self._steps.append({"kind": "train", "step": step, **metrics, **self._time()})
         del self._steps[_FIRST_KEPT:-_LATEST_KEPT]
         self._run.log(self._steps[-1])

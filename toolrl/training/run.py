@@ -189,6 +189,7 @@ class Run:
         pace = Pace(
             trust_region=TrustRegion(state.get("step_scale", 1.0)) if is_auto else None,
             peak_imitation_rate=self._imitation_rate(),  # before a checkpoint changes the weights that it goes by
+            cools_down=self._budget is not None and recipe.train.steps is None,
         )
         learner = self._learner(config, checkpoint, pace)
         learner.version = state.get("updates", int(recipe.warm_start is not None))
@@ -209,7 +210,8 @@ class Run:
         self._ranks.broadcast(lambda: folder.keep_best(monitor.best))
         if has_steps_left and not monitor.has_nothing_to_gain():
             observer.begin("Training", steps.most if steps.most < NO_LIMIT else 0, done)
-            explorer = Explorer(self._context, self._runner, recipe.train.guidance, state, observer.note)
+            on_a_cpu = not self._hardware.is_cuda and recipe.generation.engine != "server"
+            explorer = Explorer(self._context, self._runner, recipe.train.guidance, state, observer.note, on_a_cpu)
             checkpoints = Checkpoints(folder, learner, lambda: rollouts.state() | explorer.state(), monitor, observer)
             engine.sleep()
             with learner.training(done, checkpoint, self._sharded):

@@ -24,13 +24,20 @@ async def starts(failure: Failure) -> list[Start]:
         return []
 
 
-def _start(failure: Failure, tried: Episode) -> Start:
+def _turns_to_force(tried: Episode) -> list[Turn]:
     """The reply is forced only where the last result passes the check as it stands, and is as short as an answer."""
+    return [turn for turn in tried.turns if turn.calls or (tried.correct and len(turn.content) <= _LONGEST_REPLY)]
+
+
+def is_whole(tried: Episode) -> bool:
+    return bool(tried.correct) and len(_turns_to_force(tried)) == len(tried.turns)
+
+
+def _start(failure: Failure, tried: Episode) -> Start:
     tools = failure.env.schemas(failure.task)
-    turns = [turn for turn in tried.turns if turn.calls or (tried.correct and len(turn.content) <= _LONGEST_REPLY)]
+    turns = _turns_to_force(tried)
     forced = tuple(failure.context.chat.ids_of(_with_thinking(failure, n, turn), tools) for n, turn in enumerate(turns))
-    is_whole = tried.correct and len(turns) == len(tried.turns)
-    return Start(forced=forced, examples=not (is_whole or failure.knows_the_form))
+    return Start(forced=forced, examples=not (is_whole(tried) or failure.knows_the_form))
 
 
 def _with_thinking(failure: Failure, number: int, turn: Turn) -> Turn:
