@@ -28,7 +28,7 @@ def test_further_tasks_are_imitated_and_left_out_of_the_metrics(searchable, monk
     assert all(each.guided and each.correct and all(turn.advantage for turn in each.turns) for each in alone)
     assert (line["groups"], line["accuracy"], line["solved_with_help_share"]) == (2, 0, 1)
 
-    monkeypatch.setattr("toolrl.training.learner.Learner.imitate", lambda *_: {})
+    monkeypatch.setattr("toolrl.training.learner.Learner.imitate_further", lambda *_: {})
     searchable.train("without", train={"steps": 1})
     moved, unmoved = (weights(searchable.folder / name / "last") for name in ("run", "without"))
     assert not all(torch.equal(moved[name], unmoved[name]) for name in moved)
@@ -43,6 +43,12 @@ def test_a_resumed_run_goes_on_with_the_same_further_tasks(searchable):
     assert all(torch.equal(whole[name], resumed[name]) for name in whole)
     state = read_progress(searchable.folder / "run/checkpoints/step-2")["guidance"]["env"]
     assert state["further"] == {"env": 16}
+
+
+def test_an_asynchronous_run_gets_none(searchable):
+    searchable.train(train={"steps": 1, "max_staleness": 1})
+    (line,) = searchable.metrics()
+    assert line["solved_by/search"] == 2 and line["searched_tasks"] == 0
 
 
 def test_a_model_that_reasons_gets_none(unreachable):  # noqa: F811

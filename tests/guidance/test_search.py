@@ -7,9 +7,10 @@ from hypothesis import given, strategies
 
 import toolrl
 from tests.support.servers import free_port
-from toolrl.episode import Episode, ToolCall, Turn
+from toolrl.episode import Episode, Task, ToolCall, Turn
 from toolrl.guidance.evidence import Evidence
 from toolrl.guidance.explore import evidence_of_examples
+from toolrl.guidance.schemas import Schema
 from toolrl.guidance.search.edits import Editor
 from toolrl.guidance.search.ranked import product
 from toolrl.guidance.search.search import Search, play_of
@@ -209,7 +210,7 @@ def trip(origin: str = "", goal: str = "", day: str = "", seats: int = 1, name: 
 
 
 @pytest.mark.parametrize("failed", [[], [("trip", {"origin": "new york", "goal": "san juan", "seats": 14})]])
-def test_it_finds_four_copied_arguments_and_gives_them_in_the_order_of_the_request(project, failed):
+def test_it_finds_four_copied_arguments_that_no_example_has_together(project, failed):
     project.write("tools.py", TRIP)
 
     def asks(prompt, **arguments):
@@ -225,19 +226,32 @@ def test_it_finds_four_copied_arguments_and_gives_them_in_the_order_of_the_reque
     tasks = project.tasks([task, task | {"prompt": "B"}], "calls.jsonl") | {"calls": "calls"}
     rewards = {"outcome": [{"type": "call_match", "partial": False}]}
     found, _ = search(project, task, failed, 3000, tools=["tools.py"], tasks=tasks, examples=examples, rewards=rewards)
-    assert found == [("trip", right)] and list(found[0][1]) == list(right)
+    assert found == [("trip", right)]
 
 
 def test_the_tagger_gives_every_tagging_of_a_short_text_once_and_the_cheapest_first():
     context = Context([{"role": "user", "content": "from oslo\nto rome"}])
     tagger = Tagger({})
+    both = Schema.of({"function": {"parameters": {"properties": {"a": {}, "b": {}}}}})
     oslo, rome = (context.sources(each)[1][0] for each in ("oslo", "rome"))
     for _ in range(5):
-        tagger.learn("trip", ["a", "b"], [Tag("b", oslo), Tag("a", rome)], context)
-    costs, taggings = zip(*tagger.ranked("trip", ["a", "b"], context), strict=True)
+        tagger.learn("trip", both, [Tag("b", oslo), Tag("a", rome)], context)
+    costs, taggings = zip(*tagger.ranked("trip", both, context), strict=True)
     apart = [(a, b) for a in context.spans for b in context.spans if a.end <= b.start or b.end <= a.start]
     assert len(set(taggings)) == len(taggings) == 1 + 2 * len(context.spans) + len(apart)
     assert list(costs) == sorted(costs) and taggings[0] == (Tag("b", oslo), Tag("a", rome))
+
+
+def test_required_arguments_and_late_numbers_are_proposed_among_hundreds_of_others():
+    properties = {f"note{n}": {"type": "string"} for n in range(300)} | {name: {"type": "integer"} for name in "abcde"}
+    tool = {"function": {"name": "f", "parameters": {"properties": properties, "required": [*"abcde"]}}}
+    said = [{"role": "user", "content": "use 1 2 3 4 5"}]
+    call = ToolCall("f", dict(zip("abcde", range(1, 6), strict=True)))
+    evidence = Evidence()
+    evidence.learn(Episode(Task(0, said), opening=said, turns=[Turn("", calls=[call])]), [tool])
+    context = Context([{"role": "user", "content": "well " * 40 + "use 11 12 13 14 15"}])
+    made_up = itertools.islice(Editor([tool], evidence, context, []).turns([]), 300)
+    assert dict(zip("abcde", range(11, 16), strict=True)) in [call.arguments for _, (call,) in made_up]
 
 
 PICK = """
@@ -250,16 +264,29 @@ def pick(team: str, only: Literal["most", "least"] | None = None):
 """
 
 
-@pytest.mark.parametrize(("word", "given"), [("highest", {"only": "most"}), ("lowest", {"only": "least"}), ("all", {})])
-@pytest.mark.parametrize("sampled", [{}, {"team": "red"}])
-def test_a_choice_that_makes_no_difference_is_given_where_the_words_ask_for_it(project, word, given, sampled):
+@pytest.mark.parametrize(
+    ("prompt", "answer", "right"),
+    [
+        ("highest of red", "9", {"team": "red", "only": "most"}),
+        ("lowest of red", "1", {"team": "red", "only": "least"}),
+        ("highest of blue", "5", {"team": "blue"}),
+    ],
+)
+def test_a_choice_is_kept_only_where_it_makes_a_difference_however_usual_it_is(project, prompt, answer, right):
     project.write("tools.py", PICK)
-    shown = [("highest", {"only": "most"}, "9"), ("lowest", {"only": "least"}, "1"), ("all", {}, "1,9")]
-    examples = [
-        {"prompt": f"{word} of red", "calls": [{"name": "pick", "arguments": {"team": "red"} | only}], "answer": answer}
-        for word, only, answer in shown
-    ]
+    call = {"name": "pick", "arguments": {"team": "red", "only": "most"}}
+    examples = [{"prompt": "the highest of red", "calls": [call], "answer": "9"}]
     tools = [{"type": "function", "ref": "tools.py:pick", "side_effects": False}]
-    task = {"prompt": f"{word} of blue", "answer": "5"}
-    found, _ = search(project, task, [("pick", sampled)], tools=tools, examples=examples)
-    assert found == [("pick", {"team": "blue"} | given)]
+    found, _ = search(project, {"prompt": prompt, "answer": answer}, [], tools=tools, examples=examples)
+    assert found == [("pick", right)]
+
+
+def test_the_words_of_a_request_rank_the_choices():
+    tool = {"function": {"name": "f", "parameters": {"properties": {"only": {"enum": ["most", "least"]}}}}}
+    evidence = Evidence()
+    for word, choice in [("highest", "most"), ("lowest", "least")] * 3:
+        said = [{"role": "user", "content": f"the {word} one"}]
+        evidence.learn(Episode(Task(0, said), "", said, [Turn("", calls=[ToolCall("f", {"only": choice})])]), [tool])
+    for word, choice in [("highest", "most"), ("lowest", "least")]:
+        context = Context([{"role": "user", "content": f"which is {word}?"}])
+        assert evidence.values("f.only", Schema.of(tool).members["only"], context)[choice] > 0.7

@@ -59,6 +59,13 @@ def same(*folders):
     return all(torch.equal(first[name], second[name]) for name in first)
 
 
+def test_the_automatic_rate_falls_towards_the_end_of_the_time(timed):
+    del timed.base["warm_start"]
+    timed.train(observer=Clock(), train={"learning_rate": "auto", "minutes": 0.25, "guidance": False})
+    rates = [line["learning_rate"] for line in timed.metrics()]
+    assert rates[-1] < 0.5 * rates[-4] and rates[-3:] == sorted(rates[-3:], reverse=True)
+
+
 def test_the_time_is_shared_and_the_run_ends_with_its_best_model(timed):
     timed.scores = [0.1, 0.5, 0.9, 0.6]
     result = timed.train(observer=Clock(), eval={"every": 4})

@@ -40,7 +40,9 @@ class TrustRegion:
 
     scale: float = 1.0
 
-    def enforce(self, kl: float, resize: Callable[[float], float], competence: float) -> tuple[float, float]:
+    def enforce(
+        self, kl: float, resize: Callable[[float], float], competence: float, may_grow: bool = True
+    ) -> tuple[float, float]:
         """Takes an update that went too far back, to a share of itself. Returns the share kept, and its KL.
 
         `resize(share)` makes the update that share of what it first was, and measures it again. `competence` is the
@@ -58,5 +60,5 @@ class TrustRegion:
             share = share * shrink if tries <= _TRIES else 0.0
             kl = resize(share)
         change = (target / kl) ** 0.25 if kl > 0 else _MOST_GROWTH
-        self.scale = min(1.0, self.scale * min(max(change, _MOST_SHRINKING), _MOST_GROWTH))
+        self.scale = min(1.0, self.scale * min(max(change, _MOST_SHRINKING), _MOST_GROWTH if may_grow else 1.0))
         return share, kl

@@ -13,6 +13,8 @@ from toolrl.envs.environment import Environment
 from toolrl.envs.replay import logged_episode, names_its_calls
 from toolrl.episode import Episode
 from toolrl.errors import InputError
+from toolrl.guidance.further import can_search_alone, further_count
+from toolrl.guidance.search.tries import why_no_search
 from toolrl.modeling.shape import Shape
 from toolrl.recipe.schema import WarmStart
 from toolrl.rollout.context import RolloutContext
@@ -31,6 +33,7 @@ _START_SECONDS = 10.0
 _SAMPLING, _READING, _TRAINING, _NOT_FLAT = 0.35, 0.7, 0.58, 0.45
 _FLOPS_A_WEIGHT = 450  # An update is bound by memory, and takes as long as this many for each trained weight.
 _GPU_PASS_SECONDS = 0.02
+_NEED_SEARCH = 0.25  # Of the tasks, over a run. It is a tenth on the quickstart, and a half on WikiSQL.
 _GREEDY = 0.75  # Greedy episodes take this share of the time, as more drafted tokens are kept.
 _UNTRAINED_SHARE = 0.9  # Of the cap, which a model that has not learned the task mostly runs to.
 
@@ -94,6 +97,12 @@ def _epoch_of_logs(context: RolloutContext, warm: WarmStart) -> tuple[float, flo
     return scale * sum(computed_tokens(each, shared=True) for each in updates), scale * len(rows) / together
 
 
+def _searches_further(context: RolloutContext, env: Environment, hardware: "Hardware") -> bool:
+    guidance = context.recipe.train.guidance
+    is_on = guidance and guidance.search and not hardware.is_cuda and why_no_search(env) is None
+    return bool(is_on) and can_search_alone(context, env)
+
+
 def estimate_duration(context: RolloutContext, hardware: "Hardware") -> Duration:
     recipe, shape = context.recipe, Shape.of(context.source.config)
     train, peak, cap = recipe.train, hardware.usable_flops(), recipe.generation.max_new_tokens
@@ -131,6 +140,10 @@ def estimate_duration(context: RolloutContext, hardware: "Hardware") -> Duration
         episodes, trained = groups * train.group_size, groups * train.group_size * (tokens.written + tokens.results)
         step = sampling(tokens, groups, episodes, tokens.written)
         step += backward * (tokens.shared + _NOT_FLAT * (groups * tokens.own + trained)) + weight * 3 * update
+        if not warm and _searches_further(context, env, hardware):
+            further = further_count(round(_NEED_SEARCH * groups), recent_yield=1.0)
+            step += further * backward * (tokens.own + tokens.written + tokens.results)
+            step += further / groups * (backward * tokens.shared + update)
         every = recipe.steps_between_validations(sum(len(each.validation_tasks) for each in context.envs))
         validations = math.ceil(train.most_steps / every) + 1 + bool(warm) if every else 0
         count = len(env.validation_tasks)

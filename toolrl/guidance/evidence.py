@@ -23,6 +23,7 @@ _SHARED_RATE = 0.05
 _CUE_RATE = 5.0
 _NOTABLE_CHANCE = 0.02
 _SELDOM = 0.1
+_MOST_TAGGED = 24
 _MOST_ENTRIES = 2000  # of each of a slot's tables
 _SPANS_OFFERED = 40
 _CONSTANTS_OFFERED = 20
@@ -102,10 +103,14 @@ class Evidence:
             messages += turn.observations
 
     def tagged(self, tool: str, schema: Schema) -> list[str]:
-        """The arguments that the tagger chooses: plain ones that are nearly always copied, from words of their own."""
+        """The arguments that the tagger chooses: plain ones that are nearly always copied, from words of their own.
+
+        There are none for a tool that it has seen no use of.
+        """
         plain = {name: self[f"{tool}.{name}"] for name, each in schema.members.items() if each.fitting().is_open_scalar}
         names = [name for name, slot in plain.items() if slot.uses - slot.copies <= _SELDOM * slot.uses]
-        return names if len(names) > 1 and self[tool].overlaps <= _SELDOM * self[tool].uses else []
+        names = sorted(names, key=lambda name: (name not in schema.required, -plain[name].uses))[:_MOST_TAGGED]
+        return names if len(names) > 1 and self[tool].overlaps < _SELDOM * self[tool].uses else []
 
     def _learn_tags(self, call: ToolCall, schema: Schema, context: Context) -> None:
         if not (names := self.tagged(call.name, schema)):
@@ -115,7 +120,7 @@ class Evidence:
             _, sources = context.sources(str(call.arguments[name])) or (None, [])
             free = (a for a in sources if all(a.end <= b.span.start or b.span.end <= a.start for b in tags))
             tags += [Tag(name, span) for span in itertools.islice(free, 1)]
-        self.tagger.learn(call.name, names, tags, context)
+        self.tagger.learn(call.name, schema.only(names), tags, context)
 
     def copy_of(self, name: str, schema: Schema, span: Span) -> Any:
         """The span as a value of that slot, in its usual form. None if it can't be one."""

@@ -5,7 +5,6 @@ import functools
 import math
 import random
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +51,10 @@ class _Explored:
     rehearsal: Rehearsal
     further: TaskSampler | None  # Of the tasks for search alone, if they suit it.
     searches: bool | None = None  # None until that is known.
+
+    def further_count(self, solved_by_search: int) -> int:
+        count = further_count(solved_by_search, self.yields.of(SEARCH_ALONE, at_first=1.0))
+        return min(count, len(self.env.train_tasks)) if self.further and self.searches else 0
 
     def state(self) -> dict[str, Any]:
         return {
@@ -136,8 +139,8 @@ class Explorer:
     def _chance(self, help_name: str, env: Environment, failures: list[Failure]) -> float:
         """Where search has solved most of a step's failures, a further task costs far less than help with the rest."""
         own = self._envs[env.name]
-        solved = [_is_solved_with_help(each.group) for each in failures if each.env is env]
-        has_better_use = own.further and own.searches and 2 * sum(solved) >= len(solved)
+        solved = [_is_solved_by_search(each.group) for each in failures if each.env is env]
+        has_better_use = 2 * sum(solved) >= len(solved) and own.further_count(sum(solved)) > 1
         return own.yields.chance(help_name) * (_WHILE_SEARCH_WORKS if has_better_use and help_name != "search" else 1)
 
     def search_further(self, groups: list[Group], step: int) -> list[list[Group]]:
@@ -146,21 +149,16 @@ class Explorer:
         There are a few tasks for each of `groups` that needed search.
         """
         started = time.perf_counter()
-        solved = Counter(
-            group.episodes[0].env
-            for group in groups
-            if any(each.help == "search" and each.is_success for each in group.episodes)
-        )
-        further = [each for name, own in self._envs.items() for each in self._search_alone(own, solved[name], step)]
+        solved = sum(map(_is_solved_by_search, groups))
+        further = [each for own in self._envs.values() for each in self._search_alone(own, solved, step)]
         self._learn_from_successes(further)
         self._seconds += time.perf_counter() - started
         return in_batches(further, self._context.recipe.train.tasks_per_step)
 
     def _search_alone(self, own: _Explored, solved: int, step: int) -> list[Group]:
-        if not (own.further and own.searches and solved):
+        if not (own.further and (count := own.further_count(solved))):
             return []
         env = own.env
-        count = min(further_count(solved, own.yields.of(SEARCH_ALONE, at_first=1.0)), len(env.train_tasks))
         tasks = [own.further.take()[1] for _ in range(count)]
         searches = [Search(env, task, own.evidence, self._settings.search) for task in tasks]
 
@@ -217,6 +215,8 @@ class Explorer:
         by_failure = self._runner.ranks.broadcast(
             lambda: wait_for(_gather([self._starts(help_, each) for each in failures]))
         )
+        for own in self._envs.values():  # only the first rank has seen whether search had to be turned off
+            own.searches = self._runner.ranks.broadcast(functools.partial(getattr, own, "searches"))
         tasks = [(each.env, each.task, seed_of(each.seed, len(each.group.episodes))) for each in failures]
         for failure, episodes in zip(failures, self._play(name, tasks, by_failure), strict=True):
             failure.group.episodes += episodes
@@ -282,6 +282,10 @@ class Explorer:
 
 def _is_solved_with_help(group: Group) -> bool:
     return any(each.is_success for each in group.of(Origin.GUIDED))
+
+
+def _is_solved_by_search(group: Group) -> bool:
+    return any(each.help == "search" and each.is_success for each in group.episodes)
 
 
 async def _gather(work: list[Any]) -> list[list[Start]]:

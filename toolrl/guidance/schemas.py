@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -64,8 +65,8 @@ class Schema:
     def members(self) -> dict[str, "Schema"]:
         return {name: self._part(part) for name, part in self._get("properties", dict, {}).items()}
 
-    def without(self, names: list[str]) -> "Schema":
-        kept = {name: part for name, part in self._get("properties", dict, {}).items() if name not in names}
+    def only(self, names: Collection[str]) -> "Schema":
+        kept = {name: part for name, part in self._get("properties", dict, {}).items() if name in names}
         return replace(self, keys_and_values=self.keys_and_values | {"properties": kept})
 
     @property

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from toolrl.guidance.schemas import Schema
 from toolrl.guidance.spans import Context, Span
 
 Weights = dict[str, list[float]]
@@ -21,6 +22,7 @@ _RATE = 0.15
 _SPANS_OFFERED = 30
 _RIVALS = 8  # the best few taggings stand in for all of them
 _COST_OF_A_PIECE = 0.2  # before any evidence
+_FOR_A_REQUIRED_ONE = 20.0  # so that taggings which lack one never fill the beam
 _WIDTHS = (64, 512, 4096)  # most searches end within the first
 _MOST_WEIGHTS = 60_000
 _UNSEEN = (0.0,)
@@ -42,9 +44,10 @@ class Tagger:
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
 
-    def ranked(self, tool: str, names: list[str], context: Context) -> Iterator[Tagging]:
+    def ranked(self, tool: str, arguments: Schema, context: Context) -> Iterator[Tagging]:
         """Ways to tag the context, the likeliest first, each with its cost in nats. Tags come in the text's order."""
-        costs = self._costs(tool, names, context)
+        names = list(arguments.members)
+        costs = self._costs(tool, arguments, context)
         best = [cost for cost, _ in itertools.islice(_beam(costs, names, context.length, _WIDTHS[0]), _RIVALS)]
         normaliser = math.log(sum(math.exp(best[0] - cost) for cost in best)) - best[0]
         given: set[tuple[tuple[str, int, int], ...]] = set()
@@ -55,12 +58,12 @@ class Tagger:
                     given.add(key)
                     yield (dearest := max(dearest, cost + normaliser)), tags
 
-    def learn(self, tool: str, names: list[str], right: list[Tag], context: Context) -> None:
+    def learn(self, tool: str, arguments: Schema, right: list[Tag], context: Context) -> None:
         """One step of gradient ascent on the log-probability of the right tagging."""
         gradient: dict[str, float] = defaultdict(float)
         for feature in (each for tag in right for each in self._features(tool, tag)):
             gradient[feature] += 1
-        for cost, tags in itertools.islice(self.ranked(tool, names, context), _RIVALS):
+        for cost, tags in itertools.islice(self.ranked(tool, arguments, context), _RIVALS):
             for feature in (each for tag in tags for each in self._features(tool, tag)):
                 gradient[feature] -= math.exp(-cost)
         for feature, slope in gradient.items():
@@ -86,14 +89,18 @@ class Tagger:
         weight = self.weights.get
         return sum([weight(each, _UNSEEN)[0] for each in features])
 
-    def _costs(self, tool: str, names: list[str], context: Context) -> list[tuple[float, Tag]]:
+    def _costs(self, tool: str, arguments: Schema, context: Context) -> list[tuple[float, Tag]]:
         """Of each argument's likeliest spans."""
         spans = context.spans
         shared = [_COST_OF_A_PIECE * len(each.words) - self._score(self._of_any_argument(tool, each)) for each in spans]
         found = []
-        for name in names:
-            tags = (Tag(name, span) for span in spans)
-            own = [(cost - self._score(_of_argument(tool, tag)), tag) for cost, tag in zip(shared, tags, strict=True)]
+        for name, member in arguments.members.items():
+            read = member.fitting().read
+            pay = _FOR_A_REQUIRED_ONE * (name in arguments.required)
+            tags = [
+                (cost, Tag(name, span)) for cost, span in zip(shared, spans, strict=True) if read(span.text) is not None
+            ]
+            own = [(cost - pay - self._score(_of_argument(tool, tag)), tag) for cost, tag in tags]
             found += heapq.nsmallest(_SPANS_OFFERED, own, key=lambda pair: pair[0])
         return found
 

@@ -109,7 +109,7 @@ class Learner(GRPOTrainer):
         self.recipe = recipe
         self.ranks = ranks
         self._hardware = hardware
-        self.version = 0  # How many updates the weights have had.
+        self.version = 0  # How many steps have changed the weights.
         self.last_step = config.max_steps
         self.is_regularized = bool(beta or self.entropy_coef)
         recompute = recipe.train.recomputes(hardware.is_cuda)
@@ -149,7 +149,8 @@ class Learner(GRPOTrainer):
         end = time.perf_counter()
         kl = self._update_kl() if self._pace.measures_kl and batch.samples else 0.0
         if self.trust_region and is_limited and batch.samples:
-            share, kl = self.trust_region.enforce(kl, self._resizer(update), batch.competence)
+            may_grow = self._cooled(self.state.global_step) == 1
+            share, kl = self.trust_region.enforce(kl, self._resizer(update), batch.competence, may_grow)
         metrics |= {"update_kl": kl} if self._pace.measures_kl else {}
         metrics |= {"learning_rate": self.lr_scheduler.get_last_lr()[0] * scale * share, "taken_back": 1 - share}
         self.lr_scheduler.step()
@@ -158,11 +159,14 @@ class Learner(GRPOTrainer):
         seconds = {"backward": middle - started, "optimizer": end - middle, "update_kl": time.perf_counter() - end}
         return metrics | {f"seconds/{name}": value for name, value in seconds.items()}
 
-    def imitate(self, batches: list[TrainingBatch], need: float) -> dict[str, float]:
-        """Further updates within the step that was just taken. `need` is that step's `imitation`."""
+    def imitate_further(self, batches: list[TrainingBatch], imitation: float) -> dict[str, float]:
+        """An update for each batch, after a step whose own batch had that `imitation`.
+
+        These imitate every task, so of the two shares that it is the mean of, only the failed one counts.
+        """
         started = time.perf_counter()
         step = self.state.global_step
-        rate = imitation_rate(self._pace.peak_imitation_rate, math.sqrt(need), step) * self._cooled(step - 1)
+        rate = imitation_rate(self._pace.peak_imitation_rate, math.sqrt(imitation), step) * self._cooled(step - 1)
         for batch in batches:
             self.backward(batch)
             self._clip_gradient()

@@ -34,12 +34,12 @@ def train_loop(
             for group in groups:
                 assign_advantages(group, learner.recipe.train)  # to the model's own episodes
             teachers.add_advantages(groups)  # to those same episodes, by token
-            mark_imitated(groups + searched, learner.log_likelihoods)  # weights at most one guided episode a task
+            mark_imitated(groups + searched, learner.log_likelihoods)  # picks a guided episode for each task
             examples = explorer.examples_to_imitate(groups)  # the recipe's own, a few times each, early in the run
 
             batch = to_training_batch(groups + examples, keep_zeros=learner.is_regularized)
-            metrics = learner.step(batch)  # the forward and backward pass, and the optimizer
-            metrics |= learner.imitate([to_training_batch(each) for each in further], batch.imitation)  # an update each
+            metrics = learner.step(batch)  # the policy gradient on its own episodes, and imitation of the others
+            metrics |= learner.imitate_further([to_training_batch(each) for each in further], batch.imitation)
 
             metrics |= rollouts.metrics() | explorer.metrics() | teachers.metrics()
             metrics = monitor.log_step(step, groups + searched, metrics)

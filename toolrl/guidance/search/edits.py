@@ -26,7 +26,6 @@ _CHANGE, _DROP, _OTHER_TOOL = 1.0, 2.5, 2.0
 _UNFOUNDED = 4.0  # to keep a value that is neither in the context nor ever was right
 _SEEN_IN_A_SAMPLE, _OVERLAPS = 0.15, 4.0  # added to a value's chance; its factor if it shares a word with the old one
 _LEAST_CHANCE = 1e-4
-_ASKED_FOR = 0.25  # under a half, as successes often lack a choice that made no difference
 _TEMPLATES, _MOST_PIECES, _WORDS_OFFERED = 8, 40, 16
 _TOOLS_OFFERED, _DEEPEST = 16, 6
 _MOST_LOOKED_AT = 20_000
@@ -114,11 +113,12 @@ class Editor:
         return merged(dearer(cost, self._calls_to(name, NOTHING)) for cost, name in _ranked(shares)[:_TOOLS_OFFERED])
 
     def _calls_to(self, tool: str, arguments: Any) -> Ranked[ToolCall]:
-        if arguments is NOTHING and (names := self._evidence.tagged(tool, self._tools[tool])):
-            others = self._object(tool, self._tools[tool].without(names), NOTHING)
+        schema = self._tools[tool]
+        if arguments is NOTHING and (names := self._evidence.tagged(tool, schema)):
+            others = self._object(tool, schema.only(schema.members.keys() - names), NOTHING)
             edited = mapped(dict, product([self._tagged(tool, names), *others]))
         else:
-            edited = self._value(tool, self._tools[tool], arguments)
+            edited = self._value(tool, schema, arguments)
         if self._evidence[tool].uses and not self._evidence[tool].overlaps:
             edited = (each for each in itertools.islice(edited, _MOST_LOOKED_AT) if not self._context.overlap(each[1]))
         return mapped(functools.partial(ToolCall, tool), edited)
@@ -131,34 +131,10 @@ class Editor:
         def member(tag: Tag) -> Member:
             return tag.name, self._evidence.copy_of(f"{tool}.{tag.name}", schema.members[tag.name].fitting(), tag.span)
 
-        for cost, tags in self._evidence.tagger.ranked(tool, names, self._context):
+        for cost, tags in self._evidence.tagger.ranked(tool, schema.only(names), self._context):
             members = dict(map(member, tags))
             if None not in members.values() and required <= members.keys():
                 yield cost, tuple(members.items())
-
-    def in_order(self, call: ToolCall) -> dict[str, Any]:
-        """Its arguments as the tagger would give them. Edits leave them in any order, which is harder to learn."""
-        names = self._evidence.tagged(call.name, self._tools[call.name]) if call.name in self._tools else []
-
-        def place(member: Member) -> float:
-            copied = self._context.sources(str(member[1])) if member[0] in names else None
-            return copied[1][0].start if copied else math.inf
-
-        return dict(sorted(call.arguments.items(), key=place))
-
-    def expected(self, call: ToolCall) -> dict[str, Any]:
-        """The optional choices that the context's words ask for, going by the successes so far."""
-        found = {}
-        schema = self._tools.get(call.name)
-        for name, member in schema.members.items() if schema else ():
-            slot = f"{call.name}.{name}"
-            if member.fitting().choices and self._evidence[slot].uses:
-                ((value, chance),) = Counter(self._evidence.values(slot, member.fitting(), self._context)).most_common(
-                    1
-                )
-                if chance * self._evidence.share(slot, call.name, self._context) > _ASKED_FOR:
-                    found[name] = value
-        return found
 
     def _value(self, slot: str, schema: Schema, old: Any) -> Ranked[Any]:
         schema = schema.fitting(old)

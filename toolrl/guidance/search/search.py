@@ -70,6 +70,18 @@ def _with_call(play: Play, number: int, position: int, call: ToolCall) -> Play:
     return *play[:number], (*calls[:position], call, *calls[position + 1 :]), *play[number + 1 :]
 
 
+def _without_an_argument(episode: Episode) -> Iterator[Play]:
+    """Each play that lacks one plain argument which was not copied."""
+    play = play_of(episode)
+    for number, calls in enumerate(play):
+        context = _context(episode, number)
+        for position, call in enumerate(calls):
+            for name, value in () if call.is_thought else call.arguments.items():
+                if not isinstance(value, dict | list) and not context.sources(str(value)):
+                    shorter = ToolCall(call.name, {key: each for key, each in call.arguments.items() if key != name})
+                    yield _with_call(play, number, position, shorter)
+
+
 def _editable_tools(env: Environment, task: Task) -> list[ToolSchema]:
     denied = {name for name, executor in env.executors.items() if executor.mode == "deny"}
     tools = {tool["function"]["name"]: tool for tool in env.schemas(task)}
@@ -107,12 +119,7 @@ class Search:
         found = bases if reached.correct else []
         while not (self._best.correct or self._best.holds_answer) and (better := await self._climb(bases)):
             found = bases = better
-        found = await self._settled(await self._completed(found[:_MOST_RIVALS])) if self._best.correct else found[:1]
-        for tried in found:
-            for number, turn in enumerate(tried.turns):
-                for call in turn.tool_calls:
-                    call.arguments = self._editor(tried, number, []).in_order(call)
-        return found
+        return await self._simplified(await self._completed(found[:_MOST_RIVALS])) if self._best.correct else found[:1]
 
     async def from_nothing(self) -> list[Episode]:
         """As `improve`, for a task that the model has not tried."""
@@ -142,28 +149,15 @@ class Search:
             for position, call in enumerate(calls)
         )
 
-    def _nearer_to_the_request(self, success: Episode) -> Iterator[Play]:
-        """Each play that gains a choice which the context asks for, or loses a plain argument which it doesn't."""
-        play = play_of(success)
-        for number, calls in enumerate(play):
-            context = _context(success, number)
-            for position, call in enumerate(calls):
-                given = call.arguments
-                expected = self._editor(success, number, []).expected(call)
-                changed = [given | {name: value} for name, value in expected.items() if name not in given]
-                for name, value in () if call.is_thought else given.items():
-                    if not (isinstance(value, dict | list) or name in expected or context.sources(str(value))):
-                        changed.append({key: each for key, each in given.items() if key != name})
-                yield from (_with_call(play, number, position, ToolCall(call.name, each)) for each in changed)
+    async def _simplified(self, successes: list[Episode]) -> list[Episode]:
+        """Without the arguments that make no difference and are not from the context.
 
-    async def _settled(self, successes: list[Episode]) -> list[Episode]:
-        """Where an argument makes no difference, the context's words decide whether it is given.
-
-        Otherwise the model would learn to add one everywhere, or to leave out the `max` of a single row.
+        Nothing would ever punish such an argument, so the model would learn to add it everywhere. That holds even for
+        one that the evidence expects, as keeping it would make the evidence expect it more.
         """
         simplest: dict[str, Episode] = {}
         for success in successes:
-            while not self._tries.has_hung and (plays := list(self._nearer_to_the_request(success))[:_FIRST_BATCH]):
+            while not self._tries.has_hung and (plays := list(_without_an_argument(success))[:_FIRST_BATCH]):
                 tried = await self._tries.run(plays)
                 if not (simpler := [each for each in tried if Progress.of(each) >= self._best]):
                     break
