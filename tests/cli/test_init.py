@@ -35,8 +35,11 @@ def warnings(recipe, *overrides):
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_template_passes_its_dry_run(project, name):
     tiny.downloaded_tokenizer(tiny.SMOL)
-    copies = [f"{key}={public_data(path)}" for key, path in LOCAL_COPIES.get(name.removesuffix("-gpu"), {}).items()]
-    copies += ["env.tasks.limit=1000"] * (name in ("gsm8k", "snips", "wikisql"))
+    copies = [
+        f"{key}={public_data(path)}"
+        for key, path in LOCAL_COPIES.get(name.removesuffix("-gpu").removesuffix("-rl"), {}).items()
+    ]
+    copies += ["env.tasks.limit=1000"] * (name in ("gsm8k", "snips", "snips-rl", "wikisql"))
     copies += ["env.tasks.count=3", "env.eval_tasks.count=1"] * (name == "textworld")
     write_files(from_template(name, project.folder / "new/config.yaml"))
     assert warnings(project.folder / "new/config.yaml", f"model={tiny.SMOL}", *copies) == []

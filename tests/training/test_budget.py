@@ -59,9 +59,13 @@ def same(*folders):
     return all(torch.equal(first[name], second[name]) for name in first)
 
 
-def test_the_automatic_rate_falls_towards_the_end_of_the_time(timed):
+def test_the_automatic_rate_falls_towards_the_end_of_the_time_even_across_a_resume(timed):
     del timed.base["warm_start"]
-    timed.train(observer=Clock(), train={"learning_rate": "auto", "minutes": 0.25, "guidance": False})
+    settings = {"learning_rate": "auto", "minutes": 0.25, "guidance": False}
+    with pytest.raises(KeyboardInterrupt):
+        timed.train(observer=Clock(stop_at=9), train=settings, eval={"every": 100})
+    timed.train(resume=True, observer=Clock(), train=settings, eval={"every": 100})
+    assert len({line["last_step"] for line in timed.metrics()[1:]}) == 1
     rates = [line["learning_rate"] for line in timed.metrics()]
     assert rates[-1] < 0.5 * rates[-4] and rates[-3:] == sorted(rates[-3:], reverse=True)
 

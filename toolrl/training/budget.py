@@ -1,5 +1,6 @@
 """How long each phase of a run goes on: for a number of steps, or for its part of `train.minutes`."""
 
+import itertools
 import math
 import statistics
 import time
@@ -10,6 +11,7 @@ from typing import Any
 from toolrl.distributed.process_group import ProcessGroup
 
 _STEPS_AVERAGED = 50
+_STEPS_RECALLED = 3  # few, as a run may resume on another machine
 _VALIDATIONS = 8
 _WORK_FOR_A_VALIDATION = 6
 _SLIVER = 0.04  # of the budget
@@ -24,6 +26,8 @@ class Budget:
         self._ranks = ranks
         self._before = max((line.get("seconds_spent", 0.0) for line in lines), default=0.0)
         self._since: float | None = None
+        ends = [line["seconds_spent"] for line in lines if "seconds_spent" in line and "loss" in line]
+        self.earlier_step_seconds = [end - start for start, end in itertools.pairwise(ends)]
         validations = [line for line in lines if "seconds/validation" in line]
         self.validation_seconds = validations[-1]["seconds/validation"] if validations else 0.0
         self.validated_at = validations[-1]["seconds_spent"] if validations else 0.0
@@ -70,7 +74,9 @@ class Phase:
         if self.budget is None:
             yield from range(self.done + 1, self.most + 1)
             return
-        times: list[float] = []
+        # Without these, a run that resumes near its end would take one step at the rate of its start.
+        recalled = min(_STEPS_RECALLED, self.done - 1)
+        times = self.budget.earlier_step_seconds[-recalled:] if recalled > 0 else []
         left = self.seconds_left()
         last = self.most
         while self.done < last:
