@@ -2,6 +2,7 @@ import typer
 
 from benchmarks.agent import agent
 from benchmarks.dialogues import dialogues
+from benchmarks.gold_calls import luck
 from benchmarks.growth import loading, long_run, merging
 from benchmarks.guidance import guidance
 from benchmarks.handover import handover, handover_time
@@ -15,7 +16,7 @@ from benchmarks.step import step
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
 for benchmark in (
     *(step, report, launches, agent, warm_start, dialogues, context),
-    *(guidance, handover, handover_time, scale, staleness, loading, long_run, merging),
+    *(guidance, luck, handover, handover_time, scale, staleness, loading, long_run, merging),
 ):
     app.command()(benchmark)
 app(prog_name="scripts/bench")
