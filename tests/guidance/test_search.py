@@ -47,6 +47,12 @@ def test_a_copy_is_recognised_in_any_case_and_with_affixes(value, form):
     assert (found and found[0]) == form
 
 
+def test_no_span_parts_a_pair_of_brackets_but_a_lone_one_is_a_mark_like_any():
+    spans = {span.text for span in Context([{"role": "user", "content": "height (cm [x]) 1) a"}]).spans}
+    assert {"height (cm [x])", "(cm [x])", "cm [x]", "cm", "1) a"} <= spans
+    assert not {"height (cm", "(cm [x]", "cm [x", "[x])", "("} & spans
+
+
 BOOK = '''
 def book(city: str, guests: int, room: str = "", tags: list[str] = []):
     """Book."""

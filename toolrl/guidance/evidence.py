@@ -47,6 +47,7 @@ class Slot:
     overlaps: int = 0  # A tool's uses in which two arguments were copied from the same words.
     copies: int = 0
     forms: dict[str, float] = field(default_factory=dict)  # Counts of copies, by their span's shape and `Form`.
+    leads: dict[str, float] = field(default_factory=dict)  # The same, by a word before the span and `Form`.
     weights: dict[str, float] = field(default_factory=dict)  # Of a log-linear choice among spans, by feature.
     cues: dict[str, float] = field(default_factory=dict)  # How each word of the context moves its odds of a use.
     constants: dict[str, float] = field(default_factory=dict)  # Counts of the values that were not copied, as JSON.
@@ -124,7 +125,7 @@ class Evidence:
 
     def copy_of(self, name: str, schema: Schema, span: Span) -> Any:
         """The span as a value of that slot, in its usual form. None if it can't be one."""
-        forms = _forms_by_shape(self[name])[shape(span.text)]
+        forms = _forms_after(self[name], _forms_by_shape(self[name]), span)
         return schema.read(max(forms, key=forms.__getitem__).of(span.text))
 
     def tool_share(self, tool: str, context: Context) -> float:
@@ -171,6 +172,8 @@ class Evidence:
         _add(slot.forms, json.dumps([shape(sources[0].text), *astuple(form)]), 1)
         chances = self._span_chances(slot, context)
         source = next(span for _, span in chances if span in sources)
+        for word in source.lead:
+            _add(slot.leads, f"{word} {form}", 1)
         gradient: Counter[str] = Counter(source.features)
         for chance, span in chances[: round(1 / _NOTABLE_CHANCE)]:
             if chance >= _NOTABLE_CHANCE:
@@ -205,7 +208,7 @@ class Evidence:
         fitting = [each for each in self._span_chances(slot, context) if schema.read(each[1].text) is not None]
         fitting_chance = sum(chance for chance, _ in fitting) or 1.0
         for chance, span in fitting[:_SPANS_OFFERED]:
-            for form, share in forms[shape(span.text)].items():
+            for form, share in _forms_after(slot, forms, span).items():
                 offer(schema.read(form.of(span.text)), slot.copied_share * share * chance / fitting_chance)
         for text, count in Counter(slot.constants).most_common(_CONSTANTS_OFFERED):
             offer(json.loads(text), count / (slot.uses + 1))
@@ -227,6 +230,18 @@ def _forms_by_shape(slot: Slot) -> dict[str, dict[Form, float]]:
         kind, *parts = json.loads(key)
         counts[kind][Form(*parts)] = counts[kind].get(Form(*parts), 0.0) + count
     return {kind: {form: n / sum(own.values()) for form, n in own.items()} for kind, own in counts.items()}
+
+
+def _forms_after(slot: Slot, by_shape: dict[str, dict[Form, float]], span: Span) -> dict[Form, float]:
+    """Each form's share, moved by the words before the span: `over 5` may be written `>5`."""
+    usual = by_shape[shape(span.text)]
+    if len(usual) == 1:
+        return usual
+    odds = dict(usual)
+    for word in span.lead:
+        for form, share in usual.items():
+            odds[form] *= (slot.leads.get(f"{word} {form}", 0.0) + share) / share
+    return {form: each / sum(odds.values()) for form, each in odds.items()}
 
 
 def _add(table: dict[str, float], key: str, amount: float) -> None:

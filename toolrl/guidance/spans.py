@@ -3,13 +3,14 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import regex
 
 from toolrl.episode import Message
+from toolrl.guidance.mentions import Mentions
 from toolrl.tasks.records import UNSPACED
 
 PIECE = regex.compile(rf"(?V1)\d+(?:[.,]\d+)*|[\w--{UNSPACED}]+|\S")
@@ -18,6 +19,8 @@ _MOST_PIECES = 160
 _MOST_CUES = 24
 _LONGEST_SPAN = 12
 _LONGEST_AFFIX = 2
+_SEPARATORS = "|;,、"
+_OPENED_BY = dict(zip(")]}）", "([{（", strict=True))
 _CASES: dict[str, Callable[[str], str]] = {"as is": str, "lower": str.lower, "upper": str.upper, "title": str.title}
 
 
@@ -41,6 +44,8 @@ class Span:
     features: tuple[str, ...]
     words: tuple[str, ...]  # Its pieces, without case.
     start: int  # How many pieces of the context come before it.
+    lead: tuple[str, ...]  # The two pieces before it on its line, without case.
+    is_item: bool  # Whether it is one whole item of a list, such as `b c` in `a | b c | d`.
 
     @property
     def end(self) -> int:
@@ -90,14 +95,23 @@ class Context:
         found = [
             (age, _span(pieces, start, end, age, earlier[age]))
             for age, pieces in enumerate(self._pieces)
-            for start in range(len(pieces))
-            for end in range(start + 1, min(start + _LONGEST_SPAN, len(pieces)) + 1)
+            for start, end in _bounds([piece[0] for piece in pieces])
         ]
         lines = Counter(text for _, text in {(age, span.text.lower()) for age, span in found})
-        return [
-            replace(span, features=(*span.features, "repeated")) if lines[span.text.lower()] > 1 else span
-            for _, span in found
-        ]
+        spans = []
+        for age, span in found:
+            is_repeated = lines[span.text.lower()] > 1
+            mention = self._mentions.features(span.words, age) if is_repeated or span.is_item else ()
+            spans.append(replace(span, features=(*span.features, *["repeated"] * is_repeated, *mention)))
+        return spans
+
+    @functools.cached_property
+    def _mentions(self) -> Mentions:
+        return Mentions([[piece[0].lower() for piece in line] for line in self._pieces])
+
+    def gap(self, key: str, value: str) -> int | None:
+        """How many words after a mention of `key` the nearest copy of `value` starts; if before it, below 0."""
+        return self._mentions.gap(PIECE.findall(key.lower()), PIECE.findall(value.lower()))
 
     @functools.cached_property
     def _by_text(self) -> dict[str, list[Span]]:
@@ -137,6 +151,21 @@ class Context:
         return None
 
 
+def _bounds(pieces: list[str]) -> Iterator[tuple[int, int]]:
+    """None parts a pair of brackets: a lenient tool would accept `height (cm`, and the model would learn that."""
+    pairs = []
+    opened: list[int] = []
+    for at, piece in enumerate(pieces):
+        if piece in _OPENED_BY.values():
+            opened.append(at)
+        elif opened and pieces[opened[-1]] == _OPENED_BY.get(piece):
+            pairs.append((opened.pop(), at))
+    for start in range(len(pieces)):
+        for end in range(start + 1, min(start + _LONGEST_SPAN, len(pieces)) + 1):
+            if all((start <= left < end) == (start <= right < end) for left, right in pairs):
+                yield start, end
+
+
 def _span(pieces: list[regex.Match[str]], start: int, end: int, age: int, earlier: int) -> Span:
     first = pieces[start]
     last = pieces[end - 1]
@@ -144,16 +173,17 @@ def _span(pieces: list[regex.Match[str]], start: int, end: int, age: int, earlie
     before = pieces[start - 1] if start else None
     after = pieces[end] if end < len(pieces) else None
     inside = [piece[0].lower() for piece in pieces[start:end]]
+    separator = _separator(before[0] if before else "", inside, after[0] if after else "")
     features = [
         f"text {text.lower()}",
-        f"pieces {end - start}",
+        f"item between {separator}" if separator else f"pieces {end - start}",  # a long item is as likely as a short
         f"line {age}",
         f"before {before[0].lower() if before else ''}",
         f"after {after[0].lower() if after else ''}",
         f"first {inside[0]}",
         f"last {inside[-1]}",
         f"starts with a {shape(inside[0])}",
-        f"ends with a {shape(inside[-1])}",
+        "ends with a bracket" if inside[-1] in _OPENED_BY else f"ends with a {shape(inside[-1])}",
         *(f"holds {piece}" for piece in dict.fromkeys(inside[1:-1])),
     ]
     if first[0][0].isupper() and last[0][0].isupper():
@@ -162,4 +192,13 @@ def _span(pieces: list[regex.Match[str]], start: int, end: int, age: int, earlie
         features.append(f"joins a {shape(before[0])} before")
     if after and after.start() == last.end():
         features.append(f"joins a {shape(after[0])} after")
-    return Span(text, tuple(features), tuple(inside), earlier + start)
+    lead = tuple(piece[0].lower() for piece in pieces[max(0, start - 2) : start])
+    return Span(text, tuple(features), tuple(inside), earlier + start, lead, bool(separator))
+
+
+def _separator(before: str, inside: list[str], after: str) -> str | None:
+    """That of the list which these pieces are an item of. An empty text is the line's start or end."""
+    for mark in _SEPARATORS:
+        if mark in (before, after) and before in (mark, ":", "") and after in (mark, "") and mark not in inside:
+            return mark
+    return None

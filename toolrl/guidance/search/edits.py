@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 from collections import Counter
+from operator import itemgetter
 from typing import Any
 
 from toolrl.episode import ToolCall, ToolSchema
@@ -29,6 +30,15 @@ _LEAST_CHANCE = 1e-4
 _TEMPLATES, _MOST_PIECES, _WORDS_OFFERED = 8, 40, 16
 _TOOLS_OFFERED, _DEEPEST = 16, 6
 _MOST_LOOKED_AT = 20_000
+_KEYS_OFFERED = 20
+_NEARBY: dict[int | None, float] = {
+    -2: 2,
+    -1: 6,
+    1: 6,
+    2: 8,
+    3: 8,
+    4: 3,
+}  # by `Context.gap`, the factor on a pair's odds
 
 
 def _surprise(chance: float) -> float:
@@ -69,6 +79,7 @@ class Editor:
             if isinstance(value, str | int | float)
         }
         self._chances: dict[str, dict[Any, float]] = {}
+        self._pairs: dict[str, list[tuple[float, Member]]] = {}
 
     def turns(self, calls: list[ToolCall]) -> Ranked[tuple[ToolCall, ...]]:
         """With no `calls`, they are made up."""
@@ -91,8 +102,9 @@ class Editor:
             if self._evidence[slot].parts <= self._evidence[slot].uses:  # it has never held several
                 continue
             if isinstance(old, dict) and schema.is_free_mapping:
-                keys = [each for each in _ranked(self._chances_in(f"{slot}{{}}", schema.keys)) if each[1] not in old]
-                pairs = product([mapped(_alone, keys), mapped(_alone, self._unused(f"{slot}.*", schema.values, used))])
+                unused = {value for _, value in self._unused(f"{slot}.*", schema.values, used)}
+                likely = self._likely_pairs(slot, schema)
+                pairs = [(cost, (key, value)) for cost, (key, value) in likely if key not in old and value in unused]
                 lists.append(mapped(functools.partial(_with_item, call, name), pairs))
             elif isinstance(old, list):
                 items = self._unused(f"{slot}[]", schema.items, used)
@@ -186,8 +198,29 @@ class Editor:
             values = mapped(_alone, self._value(f"{slot}.*", schema.values, value))
             return mapped(_alone, product([keys, values]))
 
+        def new_pair() -> Ranked[tuple[Member, ...]]:
+            if schema.values.fitting().is_open_scalar and (likely := self._likely_pairs(slot, schema)):
+                return mapped(_alone, likely)
+            return pairs(NOTHING, NOTHING)
+
         kept = [] if old is NOTHING else [pairs(key, value) for key, value in old.items()]
-        return self._collection(slot, kept, pairs(NOTHING, NOTHING), pairs(NOTHING, NOTHING))
+        return self._collection(slot, kept, new_pair(), new_pair())
+
+    def _likely_pairs(self, slot: str, schema: Schema) -> list[tuple[float, Member]]:
+        """A key and its value are mostly said together, as in `over 40 laps` or `a grid of 6`."""
+        if slot not in self._pairs:
+            keys = Counter(self._chances_in(f"{slot}{{}}", schema.keys.fitting())).most_common(_KEYS_OFFERED)
+            values = self._chances_in(f"{slot}.*", schema.values.fitting())
+            odds = {
+                (key, value): of_key * of_value * _NEARBY.get(self._context.gap(str(key), str(value)), 1)
+                for key, of_key in keys
+                for value, of_value in values.items()
+            }
+            total = sum(odds.values())
+            self._pairs[slot] = sorted(
+                ((-math.log(each / total), pair) for pair, each in odds.items() if each), key=itemgetter(0)
+            )
+        return self._pairs[slot]
 
     def _array(self, slot: str, schema: Schema, old: Any) -> list[Ranked[tuple[Any, ...]]]:
         def items(item: Any) -> Ranked[tuple[Any, ...]]:
