@@ -1,10 +1,12 @@
 """Where a request speaks of a name that is listed elsewhere in the context, if only by some of its words."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 Words = tuple[str, ...]
+_MOST_RUNS = 24  # a text such as a grid repeats a few words everywhere
 
 
 class Mention(NamedTuple):
@@ -32,15 +34,14 @@ class Mentions:
         self._runs = functools.cache(self._find_runs)
 
     def _find_runs(self, words: Words) -> list[Mention]:
-        """Every run of these words, the longest first."""
+        """The longest runs of these words, in that order."""
         found = []
         for first, word in enumerate(words):
             for line, start in self._places.get(word, ()):
                 pairs = zip(words[first:], self._lines[line][start:], strict=False)
-                length = next((n for n, (a, b) in enumerate(pairs) if a != b), None)
-                length = length or min(len(words) - first, len(self._lines[line]) - start)
+                length = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
                 found.append(Mention(line, start, start + length))
-        return sorted(found, key=lambda each: each.start - each.end)
+        return sorted(found, key=lambda each: each.start - each.end)[:_MOST_RUNS]
 
     def features(self, pieces: Sequence[str], own_line: int) -> Words:
         """How much of them another line says, and between which words."""
@@ -50,9 +51,9 @@ class Mentions:
             return ("not mentioned",)
         line = self._lines[best.line]
         said = sum(word in line for word in words) / len(words)
-        amount = "whole" if best.end - best.start == len(words) else "mostly" if said > 0.5 else "partly"
-        if amount == "partly":
+        if said <= 0.5:
             return ("mentioned partly",)
+        amount = "whole" if best.end - best.start == len(words) else "mostly"
         before = " ".join(line[max(0, best.start - 1) : best.start])
         after = " ".join(line[best.end : best.end + 1])
         place = min(best.start // 2, 4)

@@ -199,7 +199,8 @@ class Editor:
             return mapped(_alone, product([keys, values]))
 
         def new_pair() -> Ranked[tuple[Member, ...]]:
-            if schema.values.fitting().is_open_scalar and (likely := self._likely_pairs(slot, schema)):
+            is_copied = schema.values.fitting().is_open_scalar and self._evidence[f"{slot}.*"].copied_share >= 0.5
+            if is_copied and (likely := self._likely_pairs(slot, schema)):
                 return mapped(_alone, likely)
             return pairs(NOTHING, NOTHING)
 
