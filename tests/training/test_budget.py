@@ -72,6 +72,9 @@ def test_the_automatic_rate_falls_towards_the_end_of_the_time_even_across_a_resu
 
 def test_the_time_is_shared_and_the_run_ends_with_its_best_model(timed):
     timed.scores = [0.1, 0.5, 0.9, 0.6]
+    # Once every episode is right, only this keeps the weights moving after the best step.
+    timed.write("noise.py", "import random\ndef noise():\n    return random.random()")
+    timed.base["env"]["rewards"]["turn"].append("noise.py:noise")
     result = timed.train(observer=Clock(), eval={"every": 4})
     warm, validations = timed.metrics(kind="warm_start"), timed.metrics(kind="validation")
     assert warm[-1]["epoch"] == 3 and 28 <= validations[-1]["seconds_spent"] <= 32
