@@ -31,14 +31,8 @@ _TEMPLATES, _MOST_PIECES, _WORDS_OFFERED = 8, 40, 16
 _TOOLS_OFFERED, _DEEPEST = 16, 6
 _MOST_LOOKED_AT = 20_000
 _KEYS_OFFERED = 20
-_NEARBY: dict[int | None, float] = {
-    -2: 2,
-    -1: 6,
-    1: 6,
-    2: 8,
-    3: 8,
-    4: 3,
-}  # by `Context.gap`, the factor on a pair's odds
+# By `Context.gap`, the factor on a pair's odds.
+_NEARBY: dict[int | None, float] = {-2: 2, -1: 6, 1: 6, 2: 8, 3: 8, 4: 3}
 
 
 def _surprise(chance: float) -> float:
