@@ -1,6 +1,7 @@
 """A recipe's sections, apart from `env`."""
 
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -118,7 +119,7 @@ class Lora(Section):
 
 
 def _best_of_a_run(name: str) -> str:
-    if not Path(name, "run.json").is_file():
+    if not os.path.isfile(Path(name, "run.json")):  # unlike `Path.is_file`, it takes a name that is too long
         return name
     if model := next((each for each in (Path(name, "best"), Path(name, "final")) if each.is_dir()), None):
         return str(model)
