@@ -53,6 +53,7 @@ def test_the_same_facts_in_other_words_lose_nothing(reply):
         (LOGGED.replace("Elm Court", "22 Oak House"), 0.7, 'it adds "22 Oak House"'),
         (LOGGED.replace("4:15 pm", "4:15 am"), 0.25, 'it leaves out "4:15 pm"'),
         (LOGGED.replace("Thursday", "Monday"), 0.25, 'it invents "next Monday"'),
+        (LOGGED.replace("next Thursday", "March 7, 2020"), 0.25, 'it invents "March 7, 2020"'),
         (f"{LOGGED} Or try the Ritz.", 0.25, 'it invents "Ritz"'),
         (f"{LOGGED} Bananas.", 0.6, 'nothing supports "Bananas."'),
         (f"{LOGGED} Call 415-555-0101.", 0.8, 'it adds "415-555-0101"'),
@@ -72,6 +73,7 @@ def test_each_fault_costs_and_is_named(reply, most, reason):
         ({"hours": "9:00-17:00"}, "From 9 am to 5 pm.", "It is open 9:00-17:00."),
         ({"stock": 25}, "We have 25.", "We have twenty-five."),
         ({"day": "2019-03-02"}, "That is tomorrow.", "That is March 2nd."),
+        ({"day": "March 9"}, "That is March 9.", "That is 9 March 2019."),
     ],
 )
 def test_other_spellings_of_a_value_are_the_same_fact(result, logged, reply):

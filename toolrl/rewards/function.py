@@ -23,7 +23,7 @@ def _expected_calls(task: Task) -> list[dict[str, Any]] | None:
 
 def offered_values(episode: Episode, turn: Turn | None) -> dict[str, Any]:
     """What a reward function can ask for by naming a parameter."""
-    if turn is not None:  # a turn's reward sees nothing that came after it
+    if turn is not None:  # a turn's reward sees no later turn, though the state is the final one
         position = next(n for n, each in enumerate(episode.turns) if each is turn)
         last = position == len(episode.turns) - 1
         episode = replace(episode, turns=episode.turns[: position + 1], answer=episode.answer if last else None)

@@ -9,13 +9,13 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
 from toolrl.episode import Message
 from toolrl.rewards.numbers import lone_number
-from toolrl.rewards.replies.moments import COUNTS, find_moments, stated_date
+from toolrl.rewards.replies.moments import COUNTS, find_moments, stated_date, without_other_years
 from toolrl.rewards.replies.wording import NEGATION, content_stems, is_common, sentences, stems
 
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")  # each Chinese or Japanese character is one
@@ -202,7 +202,8 @@ class Known:
         self._claim_values(reader)
         reader.claim_quantities(self.today)
         self._claim_names(reader)
-        facts = sorted([*reader.facts, *self._flags_in(reader.rest)], key=lambda fact: fact.start)
+        found = [replace(fact, readings=without_other_years(fact.readings, self.readings)) for fact in reader.facts]
+        facts = sorted([*found, *self._flags_in(reader.rest)], key=lambda fact: fact.start)
         distinct = []
         stated: set[str] = set()
         for fact in facts:

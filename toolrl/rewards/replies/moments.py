@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from datetime import date, timedelta
 
 Found = tuple[re.Match[str], set[str]]
-"""A match, and its readings, such as `time 16:15` and `date 03-07`."""
+"""A match, and its readings, such as `time 16:15`, `date 03-07` and, where it has a year, `date 03-07 of 2019`."""
 
 _ANY_CASE = re.IGNORECASE | re.ASCII  # in Unicode, a Turkish İ would match too
 COUNTS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve")
@@ -60,7 +60,8 @@ def _month_number(month: str) -> int:
 def _named_date(match: re.Match[str], today: date | None) -> set[str]:
     """Where today is unknown, a weekday can be matched only through a whole date's own."""
     month = _month_number(match["month"])
-    readings = {f"date {month:02}-{int(match['day']):02}"}
+    day = f"date {month:02}-{int(match['day']):02}"
+    readings = {day, f"{day} of {match['year']}"} if match["year"] else {day}
     if today is None and match["year"]:
         with contextlib.suppress(ValueError):
             readings.add(_WEEKDAYS[calendar.weekday(int(match["year"]), month, int(match["day"]))])
@@ -77,7 +78,13 @@ def _relative_date(match: re.Match[str], today: date | None) -> set[str]:
         offsets = [n for n in range(first, 15) if _WEEKDAYS[(today.weekday() + n) % 7] == name]
     else:
         offsets = [{"yesterday": -1, "today": 0, "tomorrow": 1}.get(name, 2)]
-    return {f"date {today + timedelta(days):%m-%d}" for days in offsets}
+    return {f"date {today + timedelta(days):{form}}" for days in offsets for form in ("%m-%d", "%m-%d of %Y")}
+
+
+def without_other_years(readings: frozenset[str], known: set[str]) -> frozenset[str]:
+    """Less each day that they put in one year, while it is known only in others."""
+    unknown = {each.partition(" of ")[0] for each in readings - known if each.startswith("date ") and " of " in each}
+    return readings - {day for day in unknown if any(each.startswith(f"{day} of ") for each in known)}
 
 
 def _time(match: re.Match[str]) -> set[str]:
