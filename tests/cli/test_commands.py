@@ -42,6 +42,11 @@ def test_train_then_eval_rollout_and_chat(sums):
     assert talked.returncode == 0 and talked.stdout.count("calculator") >= 2
 
 
+def test_an_overlong_name_gets_a_plain_error(project):
+    ended = project.run("report", "a" * 300)
+    assert ended.returncode == 2 and "too long for a file" in ended.stderr and "Traceback" not in ended.stderr
+
+
 def test_a_script_gives_the_documented_json(project):
     project.recipe(env={"rewards": {"turn": [{"type": "call_ok", "weight": 0.2}]}})
     lines = [

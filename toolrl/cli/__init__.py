@@ -102,6 +102,8 @@ def main() -> None:
     except Exception as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _NO_ROOM.search(str(error)):
             _fail("The disk is full. Free some room, or set `train.keep_checkpoints`, and go on with --resume.", 1)
+        if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:
+            _fail(f"This name is too long for a file or a folder: {error.filename!s:.80}…", 2)
         if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
             _fail("Out of memory. Lower `train.micro_batch_tokens` or `generation.max_batch`, or set `model.lora`.", 1)
         raise
