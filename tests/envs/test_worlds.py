@@ -76,6 +76,14 @@ def test_new_workers_take_turns_to_make_their_first_instance(project, monkeypatc
     assert max(int(episode.tool_calls[0].result) for episode in episodes) <= 4
 
 
+def test_a_workers_first_instance_may_take_longer_than_a_call(project):
+    project.write("world.py", LATE_IMPORT)
+    world = {"type": "class", "ref": "world.py:Heavy", "timeout": 0.9}
+    env = {"tools": [], "world": world, "rewards": {"outcome": ["exact_match"]}}
+    (episode,) = project.play([call("busy"), "ok"], env=env)
+    assert episode.unscored is None and episode.tool_calls[0].result == "1"
+
+
 def test_a_worlds_method_can_be_recorded_instead_of_run(project):
     project.write("world.py", COUNTER)
     world = {"type": "class", "ref": "world.py:Counter", "modes": {"crash": "record"}}

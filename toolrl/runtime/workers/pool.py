@@ -169,10 +169,12 @@ class WorkerPool:
         return worker
 
     async def set_up(self, worker: Worker, job: str, seconds: float, /, **arguments: Any) -> Any:
-        """For a job that may import more the first time. It then takes its turn with the launches."""
-        async with contextlib.nullcontext() if worker in self._warm else self._launches:
-            self._warm.add(worker)
+        """For a job that may import more the first time. That counts as loading: in turn, and with its time."""
+        if worker in self._warm:
             return await worker.run(job, seconds, ref=self.ref, **arguments)
+        self._warm.add(worker)
+        async with self._launches:
+            return await worker.run(job, max(seconds, LOAD_SECONDS), ref=self.ref, **arguments)
 
     async def run(self, job: str, seconds: float, /, **arguments: Any) -> Any:
         if batches := current_batches.get():
