@@ -11,7 +11,7 @@ from tests.support import tiny
 from tests.support.recipes import Listener
 from tests.support.training import make_learner, sampled
 from tests.training.test_run import weights
-from toolrl.algorithms.step_size import MAX_KL, TARGET_KL, TrustRegion
+from toolrl.algorithms.step_size import MAX_KL, TARGET_KL, TrustRegion, region_width
 from toolrl.recipe.schema import Recipe
 from toolrl.training.batch import TrainingBatch
 from toolrl.training.update import Update, token_kl
@@ -50,13 +50,19 @@ def test_the_kl_of_a_token_is_exact_for_two_choices_and_never_above_the_whole():
 
 def test_the_region_shrinks_until_the_update_fits_and_gives_up_on_a_nan():
     region = TrustRegion()
-    share, kl = region.enforce(3.0, lambda share: 3 * share**2, competence=1)
+    share, kl = region.enforce(3.0, lambda share: 3 * share**2, region_width(competence=1))
     assert kl <= MAX_KL and kl == 3 * share**2 and region.scale < 0.15
     assert TrustRegion().enforce(math.nan, lambda share: math.nan if share else 0.0, 1) == (0.0, 0.0)
-    assert TrustRegion().enforce(5 * MAX_KL, pytest.fail, competence=0) == (1.0, 5 * MAX_KL)
+    assert TrustRegion().enforce(5 * MAX_KL, pytest.fail, region_width(competence=0)) == (1.0, 5 * MAX_KL)
     for _ in range(50):
         region.enforce(3 * region.scale**2, pytest.fail, 1)
     assert 3 * region.scale**2 == pytest.approx(TARGET_KL, rel=0.01)
+
+
+def test_a_policy_that_is_sure_of_most_tokens_gets_a_narrower_region():
+    assert region_width(1, entropy=2.0) == 1 > region_width(1, entropy=0.05) > region_width(1, entropy=0.0) > 0
+    share, kl = TrustRegion().enforce(TARGET_KL, lambda share: TARGET_KL * share**2, region_width(1, entropy=0.05))
+    assert share < 0.5 and kl < 0.1 * 0.05
 
 
 def test_a_planted_step_of_ten_times_the_size_is_taken_back(tmp_path):

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 TARGET_KL = 0.02
 MAX_KL = 0.08
+_OF_THE_ENTROPY = 0.03
+_LEAST_KL = 2e-4  # well above what rounding to bfloat16 adds
 _WIDEST = 10  # times those, for a model that has nothing to lose
 _TRIES = 4
 # From one step to the next, as one batch's KL is noisy.
@@ -34,6 +36,17 @@ def cooled(steps_done: int, last_step: int) -> float:
     return min(1.0, (last_step - steps_done) / (_COOLING * last_step))
 
 
+def region_width(competence: float, entropy: float = math.inf) -> float:
+    """The factor on `TARGET_KL` and `MAX_KL`.
+
+    `competence` is the share of episodes that call a tool or are correct. A model that does neither has far to go, and
+    may go faster. Most tokens of a call are certain, so a KL that is small for the mean token can overturn the few that
+    choose. Those tokens dilute the `entropy` just as much, so the target is at most a share of that.
+    """
+    target = min(TARGET_KL, max(_LEAST_KL, _OF_THE_ENTROPY * entropy))
+    return _WIDEST ** (1 - competence) * target / TARGET_KL
+
+
 @dataclass
 class TrustRegion:
     """`scale` is the share of the highest learning rate that the next update takes."""
@@ -41,16 +54,14 @@ class TrustRegion:
     scale: float = 1.0
 
     def enforce(
-        self, kl: float, resize: Callable[[float], float], competence: float, may_grow: bool = True
+        self, kl: float, resize: Callable[[float], float], width: float, may_grow: bool = True
     ) -> tuple[float, float]:
         """Takes an update that went too far back, to a share of itself. Returns the share kept, and its KL.
 
-        `resize(share)` makes the update that share of what it first was, and measures it again. `competence` is the
-        share of episodes that call a tool or are correct. A model that does neither has far to go, and may go faster.
+        `resize(share)` makes the update that share of what it first was, and measures it again.
         """
         share = 1.0
         tries = 0
-        width = _WIDEST ** (1 - competence)
         target = TARGET_KL * width
         while not kl <= MAX_KL * width and share:  # a NaN is too far as well
             tries += 1

@@ -22,7 +22,7 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import use_adapter
 
 from toolrl.algorithms.losses import TOKEN_LOSSES, LossInputs, LossKind
-from toolrl.algorithms.step_size import TrustRegion, cooled, imitation_rate
+from toolrl.algorithms.step_size import TrustRegion, cooled, imitation_rate, region_width
 from toolrl.distributed.fsdp import full_tensor, load_optimizer, save_model, save_optimizer, shard
 from toolrl.distributed.process_group import ProcessGroup
 from toolrl.episode import Episode
@@ -150,7 +150,9 @@ class Learner(GRPOTrainer):
         kl = self._update_kl() if self._pace.measures_kl and batch.samples else 0.0
         if self.trust_region and is_limited and batch.samples:
             may_grow = self._cooled(self.state.global_step) == 1
-            share, kl = self.trust_region.enforce(kl, self._resizer(update), batch.competence, may_grow)
+            # Imitation is meant to overturn choices, so the entropy doesn't limit it.
+            width = region_width(batch.competence, math.inf if batch.imitation else metrics.get("entropy", math.inf))
+            share, kl = self.trust_region.enforce(kl, self._resizer(update), width, may_grow)
         metrics |= {"update_kl": kl} if self._pace.measures_kl else {}
         metrics |= {"learning_rate": self.lr_scheduler.get_last_lr()[0] * scale * share, "taken_back": 1 - share}
         self.lr_scheduler.step()
