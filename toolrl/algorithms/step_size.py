@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 TARGET_KL = 0.02
 MAX_KL = 0.08
+_WIDEST = 10  # times those, for a model that has nothing to lose
 _OF_THE_ENTROPY = 0.03
 _LEAST_KL = 2e-4  # well above what rounding to bfloat16 adds
-_WIDEST = 10  # times those, for a model that has nothing to lose
 _TRIES = 4
 # From one step to the next, as one batch's KL is noisy.
 _MOST_SHRINKING = 0.7
