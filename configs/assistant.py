@@ -263,6 +263,11 @@ def progress(user: Row, calls: list[Row], messages: list[Row], search: Row | Non
         "BookAppointment": (user["booking"], user["agreed_in"]),
     }
     arguments, due_from = due.get(calls[0]["name"], (None, None))
-    is_due = due_from is not None and heard >= due_from and calls[0]["arguments"] == arguments
+    is_due = due_from is not None and heard >= due_from
     made = [call["function"]["arguments"] for message in messages[:own] for call in message.get("tool_calls", ())]
-    return 1.0 if is_due and arguments not in made and len(calls) == 1 else _SLIP
+    if not (arguments and is_due and arguments not in made and len(calls) == 1):
+        return _SLIP
+    given = calls[0]["arguments"]
+    names = arguments.keys() | given.keys()
+    wrong = sum(arguments.get(name) != given.get(name) for name in names)
+    return _SLIP * (1 + wrong / len(names)) / 2 if wrong else 1.0  # so that search can mend one argument at a time

@@ -55,7 +55,10 @@ warm_start:
     generator: convert_sgd.py:logs
     options: {folder: *folder, split: train, brief: true}
     conversations: messages
+  epochs: 2
 train:
-  minutes: 60
-  tasks_per_step: 4 # conversations are long
+  minutes: 55
+  tasks_per_step: 6
+  group_size: 2 # conversations are long, and more goals teach more than more tries at one
+  guidance: {max_share: 0.8} # a retry repeats most of its conversation, and so is cheap
   alpha: 0.5 # a turn answers mostly for how the customer took it

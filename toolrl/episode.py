@@ -231,6 +231,8 @@ class Turn:
     """The agent's request that it answers."""
     distilled: list[float] = field(default_factory=list)
     """What its environment's teacher adds to the advantage of each output id."""
+    emphasis: list[int] = field(default_factory=list)
+    """The factor on each output id's weight in imitation. Empty if all are 1."""
 
     @property
     def malformed(self) -> bool:
@@ -365,6 +367,11 @@ class Episode:
     @property
     def guided(self) -> bool:
         return self.origin == Origin.GUIDED
+
+    def join_states(self) -> None:
+        """The user's attributes join the world's in the state, where the world's come first."""
+        if self.user_state and isinstance(self.state, dict | None):
+            self.state = self.user_state | (self.state or {})
 
     @property
     def is_success(self) -> bool:

@@ -8,6 +8,7 @@ import pytest
 import toolrl
 from tests.support.logs import visit
 from tests.support.recipes import call
+from toolrl.chat.emphasis import IN_A_CALL
 from toolrl.evaluation.evaluate import Evaluation
 from toolrl.evaluation.failures import cause_of, group_failures
 from toolrl.recipe.schema import WarmStart
@@ -133,6 +134,20 @@ def test_four_times_the_turns_compute_about_four_times_the_tokens(visits):
         return sum(line["tokens_computed"] for line in visits.metrics(f"run{turns}", "warm_start"))
 
     assert 3 < computed(16) / computed(4) <= 4.6
+
+
+def test_a_call_counts_for_more_than_a_reply_and_its_closing_quotes_stand_alone(visits):
+    with open_context(toolrl.load_recipe(visits.recipe())) as context:
+        chat, (env,) = context.chat, context.envs
+        episodes = logged_episodes(context, WarmStart(), LeftOut())[:3]
+        (row,) = tokenized_rows(context, episodes, LeftOut())
+        last = context.with_tokens(env, episodes[-1]).turns[-1]
+    usual = last.prompt_ids + last.output_ids
+    assert chat.decode(row.ids) == chat.decode(usual) and len(row.ids) > len(usual)
+    heavy = [chat.decode([row.ids[n]]) for n, weight in zip(row.trained, row.weights, strict=True) if weight > 1]
+    first = chat.decode(chat.encode(RIGHT)[:1])
+    assert first + "".join(heavy[:-1]) == RIGHT and set(row.weights) == {1, IN_A_CALL}
+    assert not any(each.startswith(('",', '"}')) for each in heavy)
 
 
 def test_init_finds_the_conversations_and_its_recipe_runs(visits, plain_model):

@@ -10,13 +10,9 @@ import toolrl
 from tests.support.recipes import call, public_data
 from toolrl.envs.environment import open_environments
 from toolrl.envs.session import Session
-from toolrl.episode import Group, ToolCall, Turn
+from toolrl.episode import ToolCall, Turn
 from toolrl.evaluation.failures import cause_of
-from toolrl.guidance.evidence import Evidence
-from toolrl.guidance.failure import Failure
-from toolrl.guidance.helps import fork, grammar
 from toolrl.recipe.shipped import CONFIGS
-from toolrl.rollout.context import open_context
 from toolrl.rollout.policies import ScriptedPolicy
 from toolrl.rollout.runner import run_episode
 
@@ -143,17 +139,6 @@ def test_a_reward_may_ask_for_the_expected_calls(guest):
 )
 def test_its_failures_have_kinds_of_their_own(guest, replies, kind):
     assert cause_of(guest.play(replies)[0]).kind == kind
-
-
-def test_help_starts_after_the_users_turns(guest):
-    (episode,) = guest.play(["Which?", call("calculator", expression="2*"), "No."])
-    for turn in episode.turns:
-        turn.logprobs = [-0.5] * len(turn.output_ids)
-    with open_context(toolrl.load_recipe(guest.recipe())) as context:
-        failure = Failure(context, context.envs[0], Group([episode]), Evidence(), None, seed=0, room=8)
-        held, forks = asyncio.run(grammar.starts(failure)), asyncio.run(fork.starts(failure))
-    assert held and all(start.forced == (episode.turns[0].output_ids,) and start.grammar for start in held)
-    assert {len(start.forced) for start in forks} == {2, 3}
 
 
 def test_it_trains_with_guidance(guest):

@@ -193,7 +193,6 @@ class Session:
             await self.env.rubric.score(episode, rewards)
 
     async def _finish_user(self) -> None:
-        """Its attributes join the world's in the state, where the world's come first."""
         episode = self.episode
         if self._speaker is None or self._speaker.finish is None:
             return
@@ -201,8 +200,7 @@ class Session:
             episode.user_state = await self._speaker.finish()
         except Exception as error:
             self._fail("the user failed to finish", error)
-        if episode.user_state and isinstance(episode.state, dict | None):
-            episode.state = episode.user_state | (episode.state or {})
+        episode.join_states()
 
     async def close(self) -> None:
         """Frees the episode's world and user. It may be called twice."""

@@ -17,6 +17,7 @@ from toolrl.guidance.further import SEARCH_ALONE, can_search_alone, further_coun
 from toolrl.guidance.helps import HELPS
 from toolrl.guidance.imitation import is_worth_imitating
 from toolrl.guidance.rehearsal import Rehearsal
+from toolrl.guidance.search.conversation import ConversationSearch
 from toolrl.guidance.search.search import REACHED_OUT, Search, why_search_is_off
 from toolrl.guidance.yields import ANY_HELP, Yields
 from toolrl.recipe.schema import Guidance
@@ -201,9 +202,10 @@ class Explorer:
     def _failure(self, group: Group, seed: int) -> Failure:
         """It has room for so many guided episodes that they are `max_share` of its group, on average."""
         own = self._envs[group.episodes[0].env]
-        search = None
+        search: Search | ConversationSearch | None = None
         if self._settings.search and self._searches(own):
-            search = Search(own.env, group.episodes[0].task, own.evidence, self._settings.search)
+            kind = ConversationSearch if own.env.user else Search
+            search = kind(own.env, group.episodes[0].task, own.evidence, self._settings.search)
         failure = Failure(self._context, own.env, group, own.evidence, search, seed)
         room = len(group.episodes) * self._settings.max_share / (1 - self._settings.max_share)
         failure.room = math.floor(room + failure.draw())

@@ -5,12 +5,17 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from toolrl.envs.environment import Environment
-from toolrl.episode import Episode, Group, Origin, StopReason, Task
+from toolrl.episode import Episode, Group, Origin, StopReason, Task, Turn
 from toolrl.guidance.evidence import Evidence
+from toolrl.guidance.search.conversation import ConversationSearch
 from toolrl.guidance.search.search import Search
 from toolrl.rollout.context import RolloutContext
 from toolrl.rollout.policies import Start
 from toolrl.runtime.seeds import seed_of
+
+
+def has_failed(turn: Turn) -> bool:
+    return turn.malformed or turn.cut_off or any(call.error for call in turn.calls)
 
 
 def has_answered(episode: Episode) -> bool:
@@ -21,6 +26,20 @@ def has_answered(episode: Episode) -> bool:
     return has_ended and any(call.succeeded for call in episode.tool_calls)
 
 
+def slips(episode: Episode) -> list[int]:
+    """The turns of a conversation that failed, or were penalised. In a success, a cost that all bear is none."""
+    if not any(said["role"] == "user" for turn in episode.turns for said in turn.observations):
+        return []
+    usual = min(0.0, max(turn.reward for turn in episode.turns)) if episode.correct else 0.0
+    return [n for n, turn in enumerate(episode.turns) if has_failed(turn) or turn.reward < usual]
+
+
+def sound_pay(episode: Episode) -> list[float]:
+    """What each turn earned, up to any slip. Penalties don't count: a failure that costs less is no progress."""
+    turns = episode.turns[: min(slips(episode), default=None)]
+    return [sum(max(value or 0.0, 0.0) for value in turn.rewards.values()) for turn in turns]
+
+
 @dataclass
 class Failure:
     """One task of a step. Its `group` grows by the episodes of each help that is tried."""
@@ -29,7 +48,7 @@ class Failure:
     env: Environment
     group: Group
     evidence: Evidence
-    search: Search | None  # None where search is off.
+    search: Search | ConversationSearch | None  # None where search is off.
     seed: int
     room: int = 0  # How many more guided episodes it may have.
     _draws: int = 0
@@ -49,6 +68,16 @@ class Failure:
         return [episode for episode in self.group.episodes if episode.unscored is None]
 
     @property
+    def furthest(self) -> Episode:
+        """The conversation that earned most before its first slip. Of equals, the one that went on longest."""
+
+        def reach(episode: Episode) -> tuple[float, int]:
+            sound = sound_pay(episode)
+            return round(sum(sound), 6), len(sound)
+
+        return max(reversed(self.episodes), key=reach)
+
+    @property
     def room_to_sample(self) -> int:
         """One episode is kept for search to go on from the samples."""
         return max(1, self.room - (self.search is not None))
@@ -56,7 +85,12 @@ class Failure:
     @property
     def knows_the_form(self) -> bool:
         """Whether the model gets as far as a wrong solution by itself."""
-        return any(map(has_answered, self.group.of(Origin.POLICY)))
+        return any(map(has_answered, self.group.of(Origin.POLICY))) or self.is_under_way
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether it is a conversation that a warm start has shown the model how to hold."""
+        return self.env.user is not None and self.context.recipe.warm_start is not None
 
 
 Help = Callable[[Failure], Awaitable[list[Start]]]

@@ -21,14 +21,14 @@ _LEAST_YIELD = 0.4  # below this it would teach only the easy tasks
 
 
 def can_search_alone(context: RolloutContext, env: Environment) -> bool:
-    """Search writes no reasoning, and would drown other environments and the tasks that it has nothing to say about.
+    """Search writes no reasoning or talk, and would drown other environments and the tasks that need no call.
 
     Further updates would also make the weights of an asynchronous sampler older than `max_staleness`.
     """
     if len(context.envs) > 1 or context.recipe.train.max_staleness:
         return False
     calls_are_named = all(task.expected_calls is None or _has_a_call_to_find(task) for task in env.train_tasks)
-    return calls_are_named and not (context.chat.reasons or env.has_scratchpad or env.references)
+    return calls_are_named and not (context.chat.reasons or env.has_scratchpad or env.references or env.user)
 
 
 def _has_a_call_to_find(task: Task) -> bool:

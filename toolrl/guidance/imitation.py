@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from toolrl.episode import Episode, Group, Origin
-from toolrl.guidance.failure import has_answered
+from toolrl.guidance.failure import has_answered, has_failed, slips, sound_pay
 
 WEIGHT = 2.0
 """Of an imitated token: about the advantage of a group's only success, so that neither signal drowns the other."""
@@ -24,19 +24,24 @@ def mark_imitated(groups: list[Group], log_likelihoods: LogLikelihoods) -> None:
     likelihood = dict(zip(map(id, rivals), log_likelihoods(rivals) if rivals else (), strict=True))
     for group, best in zip(groups, by_group, strict=True):
         if chosen := max(best, key=lambda episode: likelihood.get(id(episode), 0.0), default=None):
-            for turn in chosen.turns[: _turns_to_imitate(chosen, group)]:
-                # A failed call stays in the context, so that what follows it is learned, but is not itself taught.
-                has_failed = turn.malformed or turn.cut_off or any(call.error for call in turn.calls)
-                turn.advantage = 0.0 if has_failed else WEIGHT
+            mistakes = slips(chosen)
+            for number, turn in enumerate(chosen.turns[: _turns_to_imitate(chosen, group)]):
+                # A mistake stays in the context, so that what follows it is learned, but is not itself taught.
+                turn.advantage = 0.0 if has_failed(turn) or number in mistakes else WEIGHT
 
 
 def _best_guided(group: Group) -> list[Episode]:
     """Those that are equally good, without repeats."""
     candidates = [each for each in group.of(Origin.GUIDED) if is_worth_imitating(each, group)]
     candidates = [each for each in candidates if each.correct] or candidates
-    most = max((each.total_reward for each in candidates), default=0.0)
-    best = [each for each in candidates if each.total_reward > most - _ROUNDING]
+    most = max(map(_merit, candidates), default=0.0)
+    best = [each for each in candidates if _merit(each) > most - _ROUNDING]
     return list({tuple(turn.text for turn in each.turns): each for each in best}.values())
+
+
+def _merit(guided: Episode) -> float:
+    """What follows the first slip of a failed conversation is not imitated, and so doesn't count."""
+    return sum(sound_pay(guided)) if slips(guided) and not guided.correct else guided.total_reward
 
 
 def is_worth_imitating(guided: Episode, group: Group) -> bool:
@@ -51,13 +56,8 @@ def _turns_to_imitate(guided: Episode, group: Group) -> int:
     own = [each for each in group.of(Origin.POLICY) if each.unscored is None]
     # A wrong episode with partial credit is taught whole only to a model that can't yet call and then finish.
     shows_the_form = has_answered(guided) and guided.outcome_reward > 0 and not any(map(has_answered, own))
-    if guided.correct or shows_the_form:
+    if guided.correct or (shows_the_form and not slips(guided)):
         return len(guided.turns)
-    if sum(_turn_pay(guided)) <= max((sum(_turn_pay(each)) for each in own), default=0.0) + _ROUNDING:
+    if sum(sound_pay(guided)) <= max((sum(sound_pay(each)) for each in own), default=0.0) + _ROUNDING:
         return 0
-    return max(number for number, pay in enumerate(_turn_pay(guided), 1) if pay)
-
-
-def _turn_pay(episode: Episode) -> list[float]:
-    """Without penalties: a failure that costs a little less is no progress."""
-    return [sum(max(value or 0.0, 0.0) for value in turn.rewards.values()) for turn in episode.turns]
+    return max(number for number, pay in enumerate(sound_pay(guided), 1) if pay)

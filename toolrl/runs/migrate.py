@@ -31,8 +31,11 @@ def migrate_recipe(text: str, recipe: dict[str, Any]) -> list[str]:
 
 
 def migrate_teacher_rows(rows: list[dict[str, Any]], envs: list[str]) -> list[dict[str, Any]]:
-    """They once lacked their environment. The teacher played each in turn, for about as many tasks."""
-    return [{"env": envs[n * len(envs) // len(rows)]} | row for n, row in enumerate(rows)]
+    """They once lacked their weights and environment. The teacher played each in turn, for about as many tasks."""
+    return [
+        {"env": envs[n * len(envs) // len(rows)], "weights": [1.0] * len(row["trained"])} | row
+        for n, row in enumerate(rows)
+    ]
 
 
 def _migrate_optimizer(section: dict[str, Any], keys: tuple[str, ...], fixed_rate: float) -> None:

@@ -19,9 +19,9 @@ def token_losses(episode: Episode, turn: Turn) -> list[tuple[LossKind, float]]:
             from_teacher = turn.distilled or [0.0] * count
             return [(LossKind.POLICY_GRADIENT, turn.advantage + each) for each in from_teacher]
         case Origin.GUIDED:  # the weight is 0 unless `mark_imitated` chose this episode
-            return [(LossKind.IMITATION, turn.advantage)] * count
+            return [(LossKind.IMITATION, turn.advantage * each) for each in turn.emphasis or [1] * count]
         case Origin.DEMONSTRATION:
-            return [(LossKind.IMITATION, 1.0)] * count
+            return [(LossKind.IMITATION, float(each)) for each in turn.emphasis or [1] * count]
 
 
 @dataclass
@@ -64,13 +64,19 @@ def to_training_batch(groups: list[Group], keep_zeros: bool = False) -> Training
     samples = [row for each in scored for row in episode_samples(each, skip_zeros=each.guided or not keep_zeros)]
     if not any(weight for sample in samples for weight in sample.weights):  # every group is flat
         return TrainingBatch([], 0)
-    tokens = sum(turn.sampled_tokens for each in episodes for turn in each.turns if turn.advantage or not each.guided)
+    tokens = sum(_size(turn) for each in episodes for turn in each.turns if turn.advantage or not each.guided)
     if not (tasks := [own for group in groups if (own := group.of(Origin.POLICY))]):
         return TrainingBatch(samples, tokens)
     competence = fmean(bool(each.tool_calls or each.correct) for own in tasks for each in own)
     failed = sum(not any(each.is_success for each in own) for own in tasks)
     imitated = sum(group.is_imitated or bool(group.of(Origin.DEMONSTRATION)) for group in groups)
     return TrainingBatch(samples, tokens, competence, math.sqrt(failed * min(imitated, failed)) / len(tasks))
+
+
+def _size(turn: Turn) -> int:
+    """A token counts as often as it is emphasised, so that the loss stays a mean."""
+    pairs = zip(turn.emphasis, turn.logprobs, strict=False)
+    return turn.sampled_tokens + sum(each - 1 for each, logprob in pairs if logprob is not None)
 
 
 def episode_samples(episode: Episode, skip_zeros: bool = False) -> list[TrainingSample]:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+from toolrl.chat.emphasis import quote_apart
 from toolrl.envs.replay import logged_episode, names_its_calls
 from toolrl.episode import Episode, Origin, Task, Turn
 from toolrl.errors import InputError, WorkError
@@ -27,6 +28,7 @@ from toolrl.training.batch import TrainingSample, episode_samples
 
 ASKS_AN_UNSEEN_TASK = "its conversation asks a held-out or validation task"
 _TEACHER_ROWS = "teacher_rows.json"
+_COLUMNS = ("weights", "logprobs", "kinds", "versions")  # of a row, with an entry for each trained token
 EXAMPLES_AN_EPOCH = 64  # they are repeated to that, as one update on a handful teaches nothing
 
 
@@ -101,7 +103,7 @@ def tokenized_rows(context: RolloutContext, episodes: list[Episode], left_out: L
     by_conversation: dict[str, list[TrainingSample]] = defaultdict(list)
     for episode in episodes:
         try:
-            own = episode_samples(context.with_tokens(envs[episode.env], episode))
+            own = episode_samples(context.with_tokens(envs[episode.env], replace(episode, origin=Origin.DEMONSTRATION)))
         except InputError as error:
             left_out.add(str(error)[:200], episode.task.origin)
             continue
@@ -111,7 +113,25 @@ def tokenized_rows(context: RolloutContext, episodes: list[Episode], left_out: L
             rows += own
         else:
             by_conversation[episode.task.conversation] += own
-    return rows + [row for own in by_conversation.values() for row in _joined(own)]
+    rows += [row for own in by_conversation.values() for row in _joined(own)]
+    return [_with_quotes_apart(context, row) for row in rows]
+
+
+def _with_quotes_apart(context: RolloutContext, row: TrainingSample) -> TrainingSample:
+    """In its emphasised calls. It comes after the joining, as a later exchange's history has the usual tokens."""
+    if max(row.weights, default=1) <= 1:
+        return row
+    places = {position: n for n, position in enumerate(row.trained)}
+    new = TrainingSample()
+    for position, token in enumerate(row.ids):
+        n = places.get(position)
+        for part in [token] if n is None or row.weights[n] <= 1 else quote_apart(context.chat, token):
+            if n is not None:
+                new.trained.append(len(new.ids))
+                for column in _COLUMNS:
+                    getattr(new, column).append(getattr(row, column)[n])
+            new.ids.append(part)
+    return new if len(new.ids) <= context.max_context else row
 
 
 def _joined(rows: list[TrainingSample]) -> list[TrainingSample]:
@@ -125,7 +145,7 @@ def _joined(rows: list[TrainingSample]) -> list[TrainingSample]:
         if whole is None:
             longest_first.append(row)
             continue
-        for column in ("trained", "weights", "logprobs", "kinds", "versions"):
+        for column in ("trained", *_COLUMNS):
             getattr(whole, column)[:0] = getattr(row, column)
     return longest_first
 
@@ -136,18 +156,20 @@ def _is_start_of(row: TrainingSample, whole: TrainingSample) -> bool:
 
 def _rows_by_env(context: RolloutContext, episodes: list[Episode], left_out: LeftOut) -> list[dict[str, Any]]:
     return [
-        {"env": env.name, "ids": row.ids, "trained": row.trained}
+        {"env": env.name, "ids": row.ids, "trained": row.trained, "weights": row.weights}
         for env in context.envs
         for row in tokenized_rows(context, [each for each in episodes if each.env == env.name], left_out)
     ]
 
 
-def _as_episode(env: str, ids: list[int], trained: list[int]) -> Episode:
+def _as_episode(env: str, ids: list[int], trained: list[int], weights: list[float]) -> Episode:
     """Each row is an episode of one turn, with its tool results forced in."""
     logprobs: list[float | None] = [None] * (len(ids) - trained[0])
-    for position in trained:
+    factors = [1] * len(logprobs)
+    for position, weight in zip(trained, weights, strict=True):
         logprobs[position - trained[0]] = 0.0
-    turn = Turn("", prompt_ids=ids[: trained[0]], output_ids=ids[trained[0] :], logprobs=logprobs)
+        factors[position - trained[0]] = round(weight)
+    turn = Turn("", prompt_ids=ids[: trained[0]], output_ids=ids[trained[0] :], logprobs=logprobs, emphasis=factors)
     return Episode(Task(0, []), env, turns=[turn], origin=Origin.DEMONSTRATION)
 
 

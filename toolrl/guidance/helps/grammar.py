@@ -27,7 +27,7 @@ async def starts(failure: Failure) -> list[Start]:
     count = (failure.room_to_sample + 1) // 2 if tools else 0
     if failure.env.user is None:
         return [_start(failure, tools, episodes[0], 0)] * count
-    return [_start(failure, tools, *_due_turn(failure)) for _ in range(count)]
+    return [] if failure.is_under_way else [_start(failure, tools, *_due_turn(failure)) for _ in range(count)]
 
 
 def _due_turn(failure: Failure) -> tuple[Episode, int]:

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+from toolrl.chat.emphasis import quote_apart
 from toolrl.envs.replay import names_its_calls
 from toolrl.episode import Episode, Turn
 from toolrl.errors import InputError
 from toolrl.guidance.failure import Failure
+from toolrl.guidance.search.conversation import ConversationSearch
 from toolrl.rollout.policies import Start
 
 _LONGEST_REPLY = 60  # characters
@@ -17,11 +19,24 @@ async def starts(failure: Failure) -> list[Start]:
     # Where no call is right there is nothing to find, and where any is, what it found would be nonsense.
     if failure.search is None or (expected is not None and not (expected and names_its_calls(failure.task))):
         return []
-    found = await failure.search.improve(failure.episodes)
     try:
-        return [_start(failure, tried) for tried in found]
+        if isinstance(failure.search, ConversationSearch):
+            return await _mended(failure, failure.search)
+        return [_start(failure, tried) for tried in await failure.search.improve(failure.episodes)]
     except InputError:  # the chat template refuses it
         return []
+
+
+async def _mended(failure: Failure, search: ConversationSearch) -> list[Start]:
+    """The conversation up to the call that was mended. What was said after that may no longer be true."""
+    base = failure.furthest
+    if (found := await search.mend(base)) is None:
+        return []
+    number, calls = found
+    turn = replace(base.turns[number], calls=calls)
+    chat = failure.context.chat
+    ids = [part for each in chat.ids_of(turn, failure.env.schemas(failure.task)) for part in quote_apart(chat, each)]
+    return [Start(forced=(*(each.output_ids for each in base.turns[:number]), ids))]
 
 
 def _turns_to_force(tried: Episode) -> list[Turn]:

@@ -2,17 +2,15 @@
 
 import functools
 import itertools
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from toolrl.envs.environment import Environment
-from toolrl.episode import Episode, StopReason, Task, ToolCall, ToolSchema
+from toolrl.episode import Episode, StopReason, Task, ToolCall
 from toolrl.guidance.evidence import Evidence
 from toolrl.guidance.search.edits import Editor
 from toolrl.guidance.search.ranked import Ranked, dearer, mapped, merged
-from toolrl.guidance.search.tries import Play, Tries, why_no_search
-from toolrl.guidance.spans import Context
+from toolrl.guidance.search.tries import Play, Tries, context_at, editable_tools, key_of, why_no_search
 from toolrl.rewards.matching import contains
 from toolrl.runtime.workers.batching import ReachedOut
 
@@ -53,16 +51,8 @@ def play_of(episode: Episode) -> Play:
     return tuple(tuple(turn.calls) for turn in itertools.takewhile(lambda turn: turn.calls, episode.turns))
 
 
-def _key(play: Play) -> str:
-    return json.dumps([[(call.name, call.arguments) for call in calls] for calls in play], sort_keys=True, default=str)
-
-
 def _log_likelihood(episode: Episode) -> float:
     return sum(logprob or 0.0 for turn in episode.turns if turn.calls for logprob in turn.logprobs)
-
-
-def _context(episode: Episode, turn: int) -> Context:
-    return Context([*episode.opening, *(said for earlier in episode.turns[:turn] for said in earlier.observations)])
 
 
 def _with_call(play: Play, number: int, position: int, call: ToolCall) -> Play:
@@ -74,18 +64,12 @@ def _without_an_argument(episode: Episode) -> Iterator[Play]:
     """Each play that lacks one plain argument which was not copied."""
     play = play_of(episode)
     for number, calls in enumerate(play):
-        context = _context(episode, number)
+        context = context_at(episode, number)
         for position, call in enumerate(calls):
             for name, value in () if call.is_thought else call.arguments.items():
                 if not isinstance(value, dict | list) and not context.sources(str(value)):
                     shorter = ToolCall(call.name, {key: each for key, each in call.arguments.items() if key != name})
                     yield _with_call(play, number, position, shorter)
-
-
-def _editable_tools(env: Environment, task: Task) -> list[ToolSchema]:
-    denied = {name for name, executor in env.executors.items() if executor.mode == "deny"}
-    tools = {tool["function"]["name"]: tool for tool in env.schemas(task)}
-    return [tool for name, tool in tools.items() if name not in denied and not env.is_scratchpad(name)]
 
 
 class Search:
@@ -94,7 +78,7 @@ class Search:
     def __init__(self, env: Environment, task: Task, evidence: Evidence, most_tries: int) -> None:
         self._env = env
         self._evidence = evidence
-        self._tools = _editable_tools(env, task)
+        self._tools = editable_tools(env, task)
         self._tries = Tries(env, task)
         self._most_tries = most_tries
         self._tried: set[str] = set()
@@ -162,7 +146,7 @@ class Search:
                 if not (simpler := [each for each in tried if Progress.of(each) >= self._best]):
                     break
                 success = simpler[0]
-            simplest.setdefault(_key(play_of(success)), success)
+            simplest.setdefault(key_of(play_of(success)), success)
         return list(simplest.values())
 
     async def _climb(self, bases: list[Episode]) -> list[Episode]:
@@ -189,7 +173,7 @@ class Search:
         """Several edits may give one play. A long run of those ends the list, or it might never yield again."""
         repeats = 0
         for cost, play in plays:
-            if (key := _key(play)) not in self._tried:
+            if (key := key_of(play)) not in self._tried:
                 self._tried.add(key)
                 repeats = 0
                 yield cost, play
@@ -202,7 +186,7 @@ class Search:
 
     def _editor(self, base: Episode, turn: int, others: list[Episode]) -> Editor:
         sampled = [call for other in others for each in other.turns[turn : turn + 1] for call in each.tool_calls]
-        return Editor(self._tools, self._evidence, _context(base, turn), sampled)
+        return Editor(self._tools, self._evidence, context_at(base, turn), sampled)
 
     def _edits(self, base: Episode, bases: list[Episode]) -> Ranked[Play]:
         """Of one turn at a time. The later turns keep their calls."""

@@ -4,11 +4,14 @@ This only screens them. What search finds is played again as an ordinary episode
 """
 
 import asyncio
+import json
 import time
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 
 from toolrl.envs.environment import Environment
-from toolrl.episode import Episode, StopReason, Task, ToolCall, Turn, tool_message
+from toolrl.episode import Episode, StopReason, Task, ToolCall, ToolSchema, Turn, tool_message
+from toolrl.guidance.spans import Context
 from toolrl.rollout.outages import play_through_outages
 from toolrl.runtime.workers.batching import batched_jobs
 from toolrl.tools.executor import ArgumentCheck, unknown_tool
@@ -18,12 +21,26 @@ Play = tuple[tuple[ToolCall, ...], ...]
 _SLOWEST_TRY = 0.005  # seconds
 
 
+def key_of(play: Play) -> str:
+    return json.dumps([[(call.name, call.arguments) for call in calls] for calls in play], sort_keys=True, default=str)
+
+
+def context_at(episode: Episode, turn: int) -> Context:
+    return Context([*episode.opening, *(said for earlier in episode.turns[:turn] for said in earlier.observations)])
+
+
+def editable_tools(env: Environment, task: Task) -> list[ToolSchema]:
+    denied = {name for name, executor in env.executors.items() if executor.mode == "deny"}
+    tools = {tool["function"]["name"]: tool for tool in env.schemas(task)}
+    return [tool for name, tool in tools.items() if name not in denied and not env.is_scratchpad(name)]
+
+
 def why_no_search(env: Environment) -> str | None:
     """Search makes thousands of calls, so everything that a try runs must be safe, and on this machine."""
     if env.agent:
         return "an agent runs its own tools"
-    if env.user or any(task.logged for task in env.train_tasks):
-        return "its tasks are conversations"
+    if any(task.logged for task in env.train_tasks):
+        return "its tasks are logs"
     if not env.rubric.check.spec.is_local:
         return f"its check, `{env.rubric.check.spec.label}`, may call a server"
     if env.spec.tasks.expects_calls:  # nothing runs
@@ -61,10 +78,26 @@ class Tries:
         return await play_through_outages(plays, self._run_once, [self._env])
 
     async def _run_once(self, plays: list[Play]) -> list[Episode]:
-        episodes = [self._unplayed(play) for play in plays]
+        return await self._scored([self._unplayed(play) for play in plays], self._play_alone)
+
+    async def run_within(self, conversation: Episode, number: int, edits: list[tuple[ToolCall, ...]]) -> list[Episode]:
+        """As `run`, for that conversation with each of the edits in the place of one turn's calls."""
+
+        def edited(calls: tuple[ToolCall, ...]) -> Episode:
+            turns = [
+                replace(turn, calls=self._unmade(calls if n == number else turn.calls), rewards={})
+                for n, turn in enumerate(conversation.turns)
+            ]
+            return replace(conversation, turns=turns, rewards={}, rules={})
+
+        return await play_through_outages(
+            edits, lambda some: self._scored(list(map(edited, some)), self._play), [self._env]
+        )
+
+    async def _scored(self, episodes: list[Episode], play: Callable[[list[Episode]], Awaitable[None]]) -> list[Episode]:
         with batched_jobs() as batches:
             if self._task.expected_calls is None:
-                await self._play(episodes)
+                await play(episodes)
                 batches.raise_if_reached_out()
             await asyncio.gather(*(self._rubric.score(each) for each in episodes if each.unscored is None))
             batches.raise_if_reached_out()
@@ -87,13 +120,21 @@ class Tries:
             f"a try takes {1000 * quickest:.0f} ms, over {1000 * _SLOWEST_TRY:g}" if quickest > _SLOWEST_TRY else None
         )
 
+    def _unmade(self, calls: Iterable[ToolCall]) -> list[ToolCall]:
+        return [ToolCall(each.name, each.arguments, is_thought=self._env.is_scratchpad(each.name)) for each in calls]
+
     def _unplayed(self, play: Play) -> Episode:
-        turns = [
-            Turn("", calls=[ToolCall(c.name, c.arguments, is_thought=self._env.is_scratchpad(c.name)) for c in calls])
-            for calls in play
-        ]
+        turns = [Turn("", calls=self._unmade(calls)) for calls in play]
         opening = self._env.opening(self._task)
         return Episode(self._task, self._env.name, opening, turns, StopReason.CALLED, tools=self._tools)
+
+    async def _play_alone(self, episodes: list[Episode]) -> None:
+        """With no user."""
+        for episode in episodes:
+            episode.stop_reason = StopReason.ANSWERED
+        await self._play(episodes)
+        for episode in episodes:
+            self._finish(episode)
 
     async def _play(self, episodes: list[Episode]) -> None:
         calls = [call for episode in episodes for turn in episode.turns for call in turn.calls]
@@ -106,12 +147,11 @@ class Tries:
             except Exception:  # data sets hold schemas that are not valid JSON Schema
                 call.error = "the arguments could not be checked"
             call.result = None if call.error else "Done."
-        for episode in episodes:
-            episode.stop_reason = StopReason.ANSWERED
         if self._env.world:
             await self._play_in_worlds(episodes)
-        for episode in episodes:
-            self._finish(episode)
+        for turn in (turn for episode in episodes for turn in episode.turns if turn.calls):
+            said = [f"Error: {call.error}" if call.error else call.result or "" for call in turn.calls]
+            turn.observations = [tool_message(n, turn.calls[n].name, text) for n, text in enumerate(said)]
 
     async def _play_in_worlds(self, episodes: list[Episode]) -> None:
         assert self._env.world and self._env.world.try_plays
@@ -124,6 +164,7 @@ class Tries:
             episode.opening = self._env.opening(self._task, self._env.secrets.hide(outcome["opening"] or ""))
             episode.env_score = outcome["score"]
             episode.state = outcome["state"]
+            episode.join_states()
             for call, (result, error) in zip(calls, outcome["calls"], strict=False):
                 call.result = result and self._env.secrets.hide(result)
                 call.error = error and self._env.secrets.hide(error)
@@ -132,9 +173,6 @@ class Tries:
                 _end_at(episode, calls[len(outcome["calls"]) - 1] if outcome["calls"] else None)
 
     def _finish(self, episode: Episode) -> None:
-        for turn in episode.turns:
-            said = [f"Error: {call.error}" if call.error else call.result or "" for call in turn.calls]
-            turn.observations = [tool_message(n, turn.calls[n].name, text) for n, text in enumerate(said)]
         if episode.stop_reason == StopReason.ENV_DONE:
             return
         if len(episode.turns) >= self._env.spec.max_turns:
