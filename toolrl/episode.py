@@ -215,6 +215,8 @@ class Turn:
     observations: list[Message] = field(default_factory=list)
     """What the tools or the user said back."""
     rewards: dict[str, float | None] = field(default_factory=dict)
+    is_faulted: bool = False
+    """Its rewards add up to less than 0, without the built-in penalties."""
     advantage: float = 0.0
     """The weight of its tokens' loss: in the policy gradient, or for a guided turn in imitation."""
     prompt_ids: list[int] = field(default_factory=list)
@@ -340,6 +342,7 @@ class Episode:
     """The kind that a guided episode had, such as `search`."""
     state: Any = None
     """The final state of a stateful environment."""
+    has_user: bool = False
     user_state: dict[str, Any] | None = None
     """The public attributes of a user in Python."""
     env_score: float | None = None

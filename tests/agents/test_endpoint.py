@@ -200,7 +200,9 @@ def test_requests_are_batched_and_a_dropped_stream_stops_its_work(plain_model, m
         assert sizes[-1] == 1
 
 
-def test_the_prompt_stays_cached_while_others_fill_the_cache(random):
+def test_the_prompt_stays_cached_while_others_fill_the_cache(random, monkeypatch):
+    monkeypatch.setattr("toolrl.engines.local.kv_cache._KEPT_SLOTS", 0)
+
     def cached(n):
         messages = [{"role": "system", "content": "Rules. " * 100}, {"role": "user", "content": f"{n} " * 150}]
         return chat(random, False, messages=messages, max_tokens=1).usage.prompt_tokens_details.cached_tokens

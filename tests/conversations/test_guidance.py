@@ -8,7 +8,7 @@ import toolrl
 from tests.support.recipes import call
 from toolrl.episode import Group, Origin
 from toolrl.guidance.evidence import Evidence
-from toolrl.guidance.failure import Failure
+from toolrl.guidance.failure import Failure, slips
 from toolrl.guidance.helps import grammar, retry, search
 from toolrl.guidance.imitation import WEIGHT, mark_imitated
 from toolrl.guidance.search.conversation import ConversationSearch
@@ -28,6 +28,9 @@ class Guest:
 def book(day: Literal["mon", "tue", "fri"], seats: Literal[1, 2, 3]) -> str:
     '''Book a table.'''
     return "ok"
+
+def price(dish: Literal["tea", "pie"]) -> int:
+    return 22 if dish == "pie" else 21
 
 WANTED = {"day": "fri", "seats": 2}
 
@@ -117,3 +120,16 @@ def test_a_slip_is_never_imitated(desk, guided, taught):
         turn.advantage = 0.0
     mark_imitated([Group([own, replace(helped, origin=Origin.GUIDED)])], log_likelihoods=None)
     assert [turn.advantage / WEIGHT for turn in helped.turns] == taught
+
+
+def test_a_cost_is_no_slip(desk):
+    env = {"rewards": {"turn": ["call_cost"], "outcome": ["desk.py:served"]}}
+    (failed,) = desk.play(["When?", WRONG, "It is booked."], env=env)
+    assert failed.turns[1].reward < 0 and slips(failed) == []
+
+
+def test_search_mends_a_call_whose_result_only_the_reply_can_use(desk):
+    env = {"tools": [{"type": "function", "ref": "desk.py:price", "side_effects": False}], "check": "exact_match"}
+    env["tasks"] = desk.tasks([{"prompt": f"A pie for {name}.", "answer": 22} for name in "abcdefghijklmnop"])
+    (start,), _, chat = starts_of(search, desk, ["When?", call("price", dish="tea"), "21, booked"], env=env)
+    assert chat.decode(start.forced[1][:-1]) == call("price", dish="pie")

@@ -110,12 +110,18 @@ def signals(rows):
     return sorted(tuple(row.ids[: position + 1]) for row in rows for position in row.trained)
 
 
-def test_a_dialogue_is_one_row_that_teaches_what_its_exchanges_would(visits):
+@pytest.fixture
+def usual_quotes(monkeypatch):
+    """Otherwise a call has other tokens in its own row than in a later exchange's history."""
+    monkeypatch.setattr("toolrl.training.sft_data.quote_apart", lambda chat, token: [token])
+
+
+def test_a_dialogue_is_one_row_that_teaches_what_its_exchanges_would(visits, usual_quotes):
     whole, apart = rows_of(visits)
     assert len(apart) == 3 * len(whole) and signals(whole) == signals(apart)
 
 
-def test_exchanges_stay_apart_where_the_template_rewrites_its_history(visits, caller):
+def test_exchanges_stay_apart_where_the_template_rewrites_its_history(visits, caller, usual_quotes):
     whole, apart = rows_of(visits, model={"name": caller})
     assert len(whole) > len(apart) / 3 and signals(whole) == signals(apart)
 
@@ -145,8 +151,7 @@ def test_a_call_counts_for_more_than_a_reply_and_its_closing_quotes_stand_alone(
     usual = last.prompt_ids + last.output_ids
     assert chat.decode(row.ids) == chat.decode(usual) and len(row.ids) > len(usual)
     heavy = [chat.decode([row.ids[n]]) for n, weight in zip(row.trained, row.weights, strict=True) if weight > 1]
-    first = chat.decode(chat.encode(RIGHT)[:1])
-    assert first + "".join(heavy[:-1]) == RIGHT and set(row.weights) == {1, IN_A_CALL}
+    assert "".join(heavy[:-1]) == RIGHT[RIGHT.index("book") :] and set(row.weights) == {1, IN_A_CALL}
     assert not any(each.startswith(('",', '"}')) for each in heavy)
 
 

@@ -49,6 +49,7 @@ def test_logprobs_equal_a_plain_pass_across_turns(kind):
 )
 def test_long_prompts_and_a_cache_that_is_swept_and_grown(monkeypatch, kind):
     monkeypatch.setattr(kv_cache, "_FIRST_SLOTS", 64)
+    monkeypatch.setattr(kv_cache, "_KEPT_SLOTS", 0)
     monkeypatch.setitem(local._TOKENS_A_PASS, "cpu", 290)
     model = tiny.model(kind, **FAST[kind])
     engine = LocalEngine(model, torch.float32)
@@ -63,6 +64,7 @@ def test_a_gpus_plan_is_kept_from_token_to_token(monkeypatch, kind, temperature)
     monkeypatch.setitem(local._KEEPS_PLANS, "cpu", True)
     monkeypatch.setitem(local._PASS_COST, "cpu", 1000)
     monkeypatch.setattr(kv_cache, "_FIRST_SLOTS", 64)
+    monkeypatch.setattr(kv_cache, "_KEPT_SLOTS", 0)
     monkeypatch.setattr(tiles, "_LONGEST_TAIL", 32)
     used, buckets = [], tiles.GrowingPlan.buckets
     monkeypatch.setattr(tiles.GrowingPlan, "buckets", lambda plan, new: used.append(plan) or buckets(plan, new))

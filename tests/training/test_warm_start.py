@@ -122,14 +122,16 @@ def test_a_stopped_warm_start_goes_on_from_its_checkpoint_bit_for_bit(logged, lo
     assert ours == theirs and [path.name for path in (run / "checkpoints").iterdir()] == ["step-1"]
 
 
-def test_an_update_is_the_mean_cross_entropy_and_computes_shared_prefixes_once(logged):
+def test_an_update_is_the_weighted_mean_cross_entropy_and_computes_shared_prefixes_once(logged):
     logged.base["warm_start"] = {"epochs": 1, "batch_size": 99, "learning_rate": 0.1}
     logged.base["generation"]["temperature"] = 0.5  # which is RL's alone
     run = logged.train(warm_start={"trl": {"optim": "sgd", "max_grad_norm": 0}}).run
     with open_context(recipe := toolrl.load_recipe(run)) as context:
         rows = tokenized_rows(context, logged_episodes(context, recipe.warm_start, LeftOut()), LeftOut())
     model, (line,) = AutoModelForCausalLM.from_pretrained(recipe.model.name), logged.metrics(kind="warm_start")
-    loss = -torch.cat([tiny.plain_logprobs(model, row.ids)[[n - 1 for n in row.trained]] for row in rows]).mean()
+    logprobs = torch.cat([tiny.plain_logprobs(model, row.ids)[[n - 1 for n in row.trained]] for row in rows])
+    emphasis = torch.tensor([weight for row in rows for weight in row.weights])
+    loss = -(logprobs * emphasis).sum() / emphasis.sum()
     loss.backward()
     expected = {name: weight.detach() - 0.1 * weight.grad for name, weight in model.named_parameters()}
     torch.testing.assert_close(weights(run / "warm_start"), expected, atol=1e-5, rtol=0)

@@ -1,23 +1,26 @@
 """How a conversation's calls are imitated, so that a small model learns the few tokens that decide them."""
 
+import bisect
 import re
-from dataclasses import replace
+from collections.abc import Callable
 
 from toolrl.chat.format import ChatFormat
-from toolrl.episode import ToolSchema, Turn
+from toolrl.episode import Turn
 
 IN_A_CALL = 8  # A reply can be worded in many ways, and that noise would drown a call's gradient.
 _QUOTE_AND_MORE = re.compile(r'"[,}\]]')
 
 
-def emphasis(chat: ChatFormat, turn: Turn, tools: list[ToolSchema]) -> list[int]:
-    """A factor for each output id. A call's first token stays at 1, or calling would be favoured over replying."""
-    if not turn.tool_calls:
-        return []
+def emphasis(chat: ChatFormat, turn: Turn, is_scratchpad: Callable[[str], bool]) -> list[int]:
+    """A factor for each output id. It rises at the tool's name, as any sooner would favour calling over replying."""
     ids = turn.output_ids
-    said = chat.ids_of(replace(turn, calls=[]), tools) if turn.content or turn.reasoning else []
-    first = next((n for n, (own, other) in enumerate(zip(ids, said, strict=False)) if own != other), 0)
-    return [1] * (first + 1) + [IN_A_CALL] * (len(ids) - first - 1)
+    text = chat.decode(ids)
+    name = next((call.name for call in turn.calls if not is_scratchpad(call.name)), None)
+    said = max((text.find(each) + len(each) for each in (turn.reasoning, turn.content) if each in text), default=0)
+    if name is None or (start := text.find(name, said)) < 0:
+        return []
+    before = max(1, bisect.bisect_right(range(1, len(ids) + 1), start, key=lambda n: len(chat.decode(ids[:n]))))
+    return [1] * before + [IN_A_CALL] * (len(ids) - before)
 
 
 def quote_apart(chat: ChatFormat, token: int) -> list[int]:

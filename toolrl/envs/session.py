@@ -32,6 +32,7 @@ class Session:
         self._scored = scored
         self._world_lost = False
         self._user = env.user if with_user else None
+        self.episode.has_user = self._user is not None
         self._speaker: Speaker | None = None
         self._executors = dict(env.executors)
         self._instance: Instance | None = None

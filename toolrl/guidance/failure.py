@@ -27,11 +27,12 @@ def has_answered(episode: Episode) -> bool:
 
 
 def slips(episode: Episode) -> list[int]:
-    """The turns of a conversation that failed, or were penalised. In a success, a cost that all bear is none."""
-    if not any(said["role"] == "user" for turn in episode.turns for said in turn.observations):
-        return []
-    usual = min(0.0, max(turn.reward for turn in episode.turns)) if episode.correct else 0.0
-    return [n for n, turn in enumerate(episode.turns) if has_failed(turn) or turn.reward < usual]
+    """The turns of a conversation that failed, or that a reward found fault with. A success's calls were needed."""
+
+    def is_slip(turn: Turn) -> bool:
+        return has_failed(turn) or (turn.is_faulted and not (episode.correct and turn.tool_calls))
+
+    return [n for n, turn in enumerate(episode.turns) if is_slip(turn)] if episode.has_user else []
 
 
 def sound_pay(episode: Episode) -> list[float]:

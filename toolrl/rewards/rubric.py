@@ -73,6 +73,9 @@ class Rubric:
             for turn in episode.turns:
                 by_turn.append(0.0 if reward.spec.once and any(by_turn) else await self._value(reward, episode, turn))
                 turn.rewards[reward.spec.label] = _weighted(by_turn[-1], reward.spec)
+        judging = [reward.spec.label for reward in self.turn if not reward.spec.is_penalty]
+        for turn in episode.turns:
+            turn.is_faulted = sum(turn.rewards.get(label) or 0.0 for label in judging) < 0
         if episode.unscored is None:
             episode.rules = {spec.label: _is_kept(spec, values[spec.label]) for spec in self._rules}
             self._close_gates(episode)

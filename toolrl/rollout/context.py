@@ -110,7 +110,7 @@ class RolloutContext:
             prompt = of_requests.prompt(turn.request, turns) if turn.request else transcript.ids
             turns.append(replace(turn, text=text, prompt_ids=prompt, output_ids=ids, logprobs=[*logprobs]))
             if episode.task.logged or env.user:
-                turns[-1].emphasis = emphasis(self.chat, turns[-1], env.schemas(episode.task))
+                turns[-1].emphasis = emphasis(self.chat, turns[-1], env.is_scratchpad)
             if turn.observations and not turn.request:
                 transcript.add(turns[-1])
         return replace(episode, turns=turns)

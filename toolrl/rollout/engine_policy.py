@@ -155,7 +155,7 @@ class EnginePolicy(Policy):
             ).finish()
         if self._request.start:
             self._mark_for_imitation(turn, len(start.forced[turn_index]) if turn_index < len(start.forced) else 0)
-            turn.emphasis = emphasis(chat, turn, tools) if self._request.task.logged or env.user else []
+            turn.emphasis = emphasis(chat, turn, env.is_scratchpad) if self._request.task.logged or env.user else []
         turn.policy_version = completion.policy_version
         turn.thinking_tokens = thinking_tokens(chat, turn, tools, env.has_scratchpad)
         return turn

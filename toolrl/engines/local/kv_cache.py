@@ -7,7 +7,9 @@ import torch
 
 ROOT = -1
 _FIRST_SLOTS = 4096
-_KEPT_SLOTS = 16384  # Up to these it grows and frees nothing, as guided episodes repeat the start of ended ones.
+# Up to both of these it frees nothing, as guided episodes repeat the start of ended ones.
+_KEPT_SLOTS = 16384
+_KEPT_BYTES = 2**29
 
 
 class KVCache:
@@ -40,7 +42,7 @@ class KVCache:
     def make_room(self, incoming: int, running: list[list[int]], waiting: list[list[int]]) -> bool:
         """Free slots for about `incoming` nodes. Returns whether the paths of the `waiting` episodes were kept."""
         is_small = self._slots - len(self._free) + incoming <= min(_KEPT_SLOTS, self._limit // 2)
-        if is_small or len(self._free) >= max(self._slots // 4, incoming):
+        if (is_small and self.bytes <= _KEPT_BYTES) or len(self._free) >= max(self._slots // 4, incoming):
             return True
         live = set[int]().union(*running, *waiting)
         if not (kept := len(live) + max(self._limit // 4, incoming) <= self._limit):

@@ -6,9 +6,11 @@ from toolrl.guidance.helps import examples, fork, grammar, reference, retry, sea
 HELPS: list[tuple[str, Help]] = [
     ("reference", reference.starts),
     ("search", search.starts),
-    *[("retry", retry.starts), ("search", search.starts)] * 2,  # a conversation may go wrong more than once
     ("examples", examples.starts),
     ("grammar", grammar.starts),
     ("fork", fork.starts),
+    ("retry", retry.starts),
     ("search", search.starts),  # again, from the episodes that the others have added
+    ("retry", retry.starts),  # a conversation may go wrong more than once
+    ("search", search.starts),
 ]

@@ -11,6 +11,7 @@ from toolrl.episode import Episode, Task, ToolCall
 from toolrl.guidance.evidence import Evidence
 from toolrl.guidance.search.edits import Editor
 from toolrl.guidance.search.tries import Tries, context_at, editable_tools, key_of
+from toolrl.rewards.matching import contains
 
 _BATCH = 48
 _MOST_TURNS_TRIED = 2
@@ -18,11 +19,19 @@ _MOST_TURNS_TRIED = 2
 _COST_OF_A_TRY = 5
 
 
+def _is_right(tried: Episode, number: int) -> bool:
+    """The replies are still the old ones, so a result that holds the answer is enough."""
+    turn = tried.turns[number]
+    results = [call.result for call in turn.tool_calls if call.result]
+    holds_answer = any(contains(result, each) for result in results for each in tried.task.accepted_answers)
+    return bool(tried.correct) or turn.reward > 0 or holds_answer
+
+
 def _progress(tried: Episode, number: int) -> tuple[bool, float]:
-    """Whether it is right, and what the turn under repair earns."""
+    """Whether the turn under repair is right, and what it earns."""
     if tried.unscored or tried.broken_rules or any(call.error for call in tried.turns[number].calls):
         return False, -math.inf
-    return bool(tried.correct), round(tried.turns[number].reward, 6)
+    return _is_right(tried, number), round(tried.turns[number].reward, 6)
 
 
 class ConversationSearch:
@@ -32,13 +41,13 @@ class ConversationSearch:
         self._evidence = evidence
         self._tools = editable_tools(env, task)
         self._tries = Tries(env, task)
-        self._tries_a_turn = max(1, most_tries // _COST_OF_A_TRY)
+        self._most_tries = max(1, most_tries // _COST_OF_A_TRY)
         self._searched: set[tuple[str, ...]] = set()
         self.tries = 0
 
     async def mend(self, episode: Episode) -> tuple[int, list[ToolCall]] | None:
         """The number of the first unpaid turn whose calls can do better, and those calls."""
-        unpaid = [n for n, turn in enumerate(episode.turns) if turn.tool_calls and turn.reward <= 0]
+        unpaid = [n for n, turn in enumerate(episode.turns) if turn.tool_calls and not _is_right(episode, n)]
         for number in unpaid[:_MOST_TURNS_TRIED]:
             if (said := tuple(turn.text for turn in episode.turns[: number + 1])) not in self._searched:
                 self._searched.add(said)
@@ -51,9 +60,9 @@ class ConversationSearch:
         best = episode
         seen = {key_of((tuple(episode.turns[number].calls),))}
         edits = iter(editor.turns(best.turns[number].tool_calls))
-        while not (best.correct or best.turns[number].reward > 0 or self._tries.has_hung):
-            untried = (calls for _, calls in edits if key_of((calls,)) not in seen)
-            batch = list(itertools.islice(untried, max(0, min(_BATCH, self._tries_a_turn + 1 - len(seen)))))
+        while not (_is_right(best, number) or self._tries.has_hung):
+            untried = (calls for _, calls in edits if calls and key_of((calls,)) not in seen)
+            batch = list(itertools.islice(untried, max(0, min(_BATCH, self._most_tries - self.tries))))
             if not batch:
                 break
             seen.update(key_of((calls,)) for calls in batch)
@@ -65,5 +74,4 @@ class ConversationSearch:
                 best = better
                 edits = iter(editor.turns(best.turns[number].tool_calls))
         # A call that is only less wrong would be taught as if it were right.
-        is_right = best is not episode and (best.correct or best.turns[number].reward > 0)
-        return best.turns[number].calls if is_right else None
+        return best.turns[number].calls if _is_right(best, number) else None
