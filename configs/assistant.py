@@ -10,6 +10,7 @@ _SALONS_SHOWN = 3
 _SHOWN = ("stylist_name", "phone_number", "street_address", "average_rating", "is_unisex")
 _PATIENCE = 2  # replies that make no sense, or are wrong
 _SLIP = -0.5
+_WORTH_LEARNING = 0.1  # in reward
 _LONGEST_REPLY = 60  # words
 
 _ASKS_FOR = {
@@ -271,3 +272,19 @@ def progress(user: Row, calls: list[Row], messages: list[Row], search: Row | Non
     names = arguments.keys() | given.keys()
     wrong = sum(arguments.get(name) != given.get(name) for name in names)
     return _SLIP * (1 + wrong / len(names)) / 2 if wrong else 1.0  # so that search can mend one argument at a time
+
+
+def credit(group: list[Any], alpha: float, scale: bool) -> list[list[float]]:
+    """The better conversation's sound turns are made likelier, and no turn is pushed down.
+
+    Pushing down a reply for one wrong date pushes down its wording too, and a small model's language then falls apart.
+    """
+    best = max(group, key=lambda episode: episode.total)
+    is_better = best.total > min(episode.total for episode in group) + _WORTH_LEARNING
+    is_success = best.outcome >= 1
+    first_slip = next((n for n, reward in enumerate(best.turns) if reward < 0), len(best.turns))
+    last_paid = max((n for n, reward in enumerate(best.turns[:first_slip]) if reward > 0), default=-1)
+    taught = [reward >= 0 and (is_success or n <= last_paid) for n, reward in enumerate(best.turns)]
+    return [
+        [float(is_better and episode is best and taught[n]) for n in range(len(episode.turns))] for episode in group
+    ]

@@ -234,7 +234,7 @@ class Turn:
     distilled: list[float] = field(default_factory=list)
     """What its environment's teacher adds to the advantage of each output id."""
     emphasis: list[int] = field(default_factory=list)
-    """The factor on each output id's weight in imitation. Empty if all are 1."""
+    """The factor on each output id's weight, in a demonstration. Empty if all are 1."""
 
     @property
     def malformed(self) -> bool:

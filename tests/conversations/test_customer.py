@@ -5,6 +5,7 @@ import runpy
 import pytest
 
 from tests.support.recipes import public_data
+from toolrl.algorithms.advantages import Scored, load_estimator
 from toolrl.recipe.shipped import CONFIGS
 
 ASSISTANT = runpy.run_path(str(CONFIGS / "assistant.py"))
@@ -79,3 +80,16 @@ def test_a_turn_is_paid_for_a_new_stage_alone():
         -0.5,
     ]
     assert turns(right, "Which city?", {"city": "Napa"}) == [-0.5, 1, -0.5]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "credits"),
+    [
+        (([0.25, -0.1, 0.0], 1.2), ([0.25, -0.1], 0.2), [[1, 0, 1], [0, 0]]),  # a success, but for its slip
+        (([-0.1], 0.2), ([0.0, 0.25, 0.0, -0.1, 0.25], 0.2), [[0], [1, 1, 0, 0, 0]]),  # as far as it was sound and paid
+        (([0.25], 1.2), ([0.25], 1.15), [[0], [0]]),  # nothing to choose between them
+    ],
+)
+def test_the_recipe_credits_the_better_conversations_sound_turns_and_no_others(first, second, credits):
+    credit = load_estimator(f"{CONFIGS / 'assistant.py'}:credit")
+    assert credit([Scored(*first), Scored(*second)], 1.0, True) == credits

@@ -8,7 +8,7 @@ import pytest
 import toolrl
 from tests.support.logs import visit
 from tests.support.recipes import call
-from toolrl.chat.emphasis import IN_A_CALL
+from toolrl.chat.quotes import AFTER_A_QUOTE
 from toolrl.evaluation.evaluate import Evaluation
 from toolrl.evaluation.failures import cause_of, group_failures
 from toolrl.recipe.schema import WarmStart
@@ -142,7 +142,7 @@ def test_four_times_the_turns_compute_about_four_times_the_tokens(visits):
     assert 3 < computed(16) / computed(4) <= 4.6
 
 
-def test_a_call_counts_for_more_than_a_reply_and_its_closing_quotes_stand_alone(visits):
+def test_a_calls_closing_quotes_stand_alone_and_the_mark_after_each_counts_for_more(visits):
     with open_context(toolrl.load_recipe(visits.recipe())) as context:
         chat, (env,) = context.chat, context.envs
         episodes = logged_episodes(context, WarmStart(), LeftOut())[:3]
@@ -150,9 +150,10 @@ def test_a_call_counts_for_more_than_a_reply_and_its_closing_quotes_stand_alone(
         last = context.with_tokens(env, episodes[-1]).turns[-1]
     usual = last.prompt_ids + last.output_ids
     assert chat.decode(row.ids) == chat.decode(usual) and len(row.ids) > len(usual)
-    heavy = [chat.decode([row.ids[n]]) for n, weight in zip(row.trained, row.weights, strict=True) if weight > 1]
-    assert "".join(heavy[:-1]) == RIGHT[RIGHT.index("book") :] and set(row.weights) == {1, IN_A_CALL}
-    assert not any(each.startswith(('",', '"}')) for each in heavy)
+    trained = [chat.decode([row.ids[n]]) for n in row.trained]
+    assert RIGHT in "".join(trained) and not any(each.startswith(('",', '"}')) for each in trained)
+    heavy = [piece[0] for piece, weight in zip(trained, row.weights, strict=True) if weight > 1]
+    assert heavy == [",", ",", "}"] and set(row.weights) == {1, AFTER_A_QUOTE}
 
 
 def test_init_finds_the_conversations_and_its_recipe_runs(visits, plain_model):

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from toolrl.chat.emphasis import emphasis
 from toolrl.chat.format import ChatFormat
 from toolrl.chat.templates import saved_tool_prompt
 from toolrl.chat.transcript import RequestTranscripts, Transcript
@@ -109,8 +108,6 @@ class RolloutContext:
             logprobs = [0.0] * len(ids)
             prompt = of_requests.prompt(turn.request, turns) if turn.request else transcript.ids
             turns.append(replace(turn, text=text, prompt_ids=prompt, output_ids=ids, logprobs=[*logprobs]))
-            if episode.task.logged or env.user:
-                turns[-1].emphasis = emphasis(self.chat, turns[-1], env.is_scratchpad)
             if turn.observations and not turn.request:
                 transcript.add(turns[-1])
         return replace(episode, turns=turns)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from toolrl.chat.calls import CLOSE_THINK
-from toolrl.chat.emphasis import emphasis
 from toolrl.chat.format import closing_ids, thinking_tokens
 from toolrl.chat.transcript import RequestTranscripts, Transcript
 from toolrl.engines.base import Completion, Engine, GenerationRequest, ScriptEnded
@@ -155,7 +154,6 @@ class EnginePolicy(Policy):
             ).finish()
         if self._request.start:
             self._mark_for_imitation(turn, len(start.forced[turn_index]) if turn_index < len(start.forced) else 0)
-            turn.emphasis = emphasis(chat, turn, env.is_scratchpad) if self._request.task.logged or env.user else []
         turn.policy_version = completion.policy_version
         turn.thinking_tokens = thinking_tokens(chat, turn, tools, env.has_scratchpad)
         return turn

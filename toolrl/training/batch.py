@@ -19,7 +19,7 @@ def token_losses(episode: Episode, turn: Turn) -> list[tuple[LossKind, float]]:
             from_teacher = turn.distilled or [0.0] * count
             return [(LossKind.POLICY_GRADIENT, turn.advantage + each) for each in from_teacher]
         case Origin.GUIDED:  # the weight is 0 unless `mark_imitated` chose this episode
-            return [(LossKind.IMITATION, turn.advantage * each) for each in turn.emphasis or [1] * count]
+            return [(LossKind.IMITATION, turn.advantage)] * count
         case Origin.DEMONSTRATION:
             return [(LossKind.IMITATION, float(each)) for each in turn.emphasis or [1] * count]
 

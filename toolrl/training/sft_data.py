@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from toolrl.chat.emphasis import quote_apart
+from toolrl.chat.quotes import emphasis, quote_apart
 from toolrl.envs.replay import logged_episode, names_its_calls
 from toolrl.episode import Episode, Origin, Task, Turn
 from toolrl.errors import InputError, WorkError
@@ -110,27 +110,27 @@ def tokenized_rows(context: RolloutContext, episodes: list[Episode], left_out: L
         if any(len(row.ids) > context.max_context for row in own):
             left_out.add("it is longer than the context", episode.task.origin)
         elif episode.task.conversation is None:
-            rows += own
+            is_talk = episode.task.logged or envs[episode.env].user
+            rows += [_with_quotes_apart(context, row) for row in own] if is_talk else own
         else:
             by_conversation[episode.task.conversation] += own
-    rows += [row for own in by_conversation.values() for row in _joined(own)]
-    return [_with_quotes_apart(context, row) for row in rows]
+    return rows + [_with_quotes_apart(context, row) for own in by_conversation.values() for row in _joined(own)]
 
 
 def _with_quotes_apart(context: RolloutContext, row: TrainingSample) -> TrainingSample:
-    """In its emphasised calls. It comes after the joining, as a later exchange's history has the usual tokens."""
-    if max(row.weights, default=1) <= 1:
-        return row
+    """In the model's turns. It comes after the joining, as a later exchange's history has the usual tokens."""
     places = {position: n for n, position in enumerate(row.trained)}
     new = TrainingSample()
     for position, token in enumerate(row.ids):
-        n = places.get(position)
-        for part in [token] if n is None or row.weights[n] <= 1 else quote_apart(context.chat, token):
-            if n is not None:
-                new.trained.append(len(new.ids))
-                for column in _COLUMNS:
-                    getattr(new, column).append(getattr(row, column)[n])
+        if position not in places:
+            new.ids.append(token)
+            continue
+        for part in quote_apart(context.chat, token):
+            new.trained.append(len(new.ids))
             new.ids.append(part)
+            for column in _COLUMNS:
+                getattr(new, column).append(getattr(row, column)[places[position]])
+            new.weights[-1] *= emphasis(context.chat, *new.ids[-2:])
     return new if len(new.ids) <= context.max_context else row
 
 

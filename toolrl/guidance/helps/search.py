@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from toolrl.chat.emphasis import quote_apart
+from toolrl.chat.quotes import quote_apart
 from toolrl.envs.replay import names_its_calls
 from toolrl.episode import Episode, Turn
 from toolrl.errors import InputError
