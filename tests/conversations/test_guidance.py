@@ -10,7 +10,7 @@ from toolrl.episode import Group, Origin
 from toolrl.guidance.evidence import Evidence
 from toolrl.guidance.failure import Failure, slips
 from toolrl.guidance.helps import grammar, retry, search
-from toolrl.guidance.imitation import WEIGHT, mark_imitated
+from toolrl.guidance.imitation import MENDED, WEIGHT, mark_imitated
 from toolrl.guidance.search.conversation import ConversationSearch
 from toolrl.rollout.context import open_context
 
@@ -110,11 +110,12 @@ def test_without_turn_rewards_help_starts_at_a_call_or_the_last_turn(desk):
     ("guided", "taught"),
     [
         (["When?", "Hm.", RIGHT, "It is booked."], [1, 0, 1, 1]),  # a success, but for its slip
-        (["When?", RIGHT, "Hm.", "When?", "Hm.", "Hm."], [1, 1, 0, 0, 0, 0]),  # further, until it slipped
+        (["When?", RIGHT, "It is booked."], [1, MENDED, 1]),
+        (["When?", RIGHT, "Hm.", "When?", "Hm.", "Hm."], [1, MENDED, 0, 0, 0, 0]),  # further, until it slipped
         (["When?", WRONG, "When?", "When?", "It is booked."], [0] * 5),  # more pay, but only after a slip
     ],
 )
-def test_a_slip_is_never_imitated(desk, guided, taught):
+def test_a_slip_is_never_imitated_and_the_turn_that_mends_one_counts_most(desk, guided, taught):
     own, helped = desk.play(["When?", WRONG, "It is booked."], guided, env=WITH_TURN_REWARDS)
     for turn in helped.turns:
         turn.advantage = 0.0

@@ -104,6 +104,31 @@ def test_a_seed_fixes_the_sample_whatever_the_batch_or_the_hints():
     assert generate(LocalEngine(model, torch.float32), [prompt], seeds=[10])[0].ids != alone.ids
 
 
+def test_earlier_outputs_save_passes_and_change_no_sample(monkeypatch):
+    model, passes = tiny.model(), []
+    step = LocalEngine._step
+    monkeypatch.setattr(LocalEngine, "_step", lambda engine: passes.append(1) or step(engine))
+
+    def sample(engine):
+        passes.clear()
+        engine.start_afresh()
+        return generate(engine, [[1, 2]], max_tokens=24)[0].ids, len(passes)
+
+    engine = LocalEngine(model, torch.float32)
+    ids, at_first = sample(engine)
+    engine.expect([ids])
+    again, later = sample(engine)
+    assert again == ids and later < at_first / 3
+    engine.load_weights(model, 1)
+    assert sample(engine) == (ids, at_first)
+
+
+def test_plain_products_decode_as_the_plain_pass_does(monkeypatch):
+    monkeypatch.setattr("toolrl.modeling.tree_attention._AS_PRODUCTS", {("cpu", torch.float32)})
+    model = tiny.model()
+    assert_plain_pass_agrees(model, prompts(300), generate(LocalEngine(model, torch.float32), prompts(300)))
+
+
 @pytest.mark.parametrize("kind", [LocalEngine, HFGenerateEngine])
 def test_any_stop_id_finishes_and_keeps_its_logprob(kind):
     model = tiny.model()

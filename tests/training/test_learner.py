@@ -120,6 +120,19 @@ def test_attention_that_is_computed_again_to_save_memory_gives_the_same_gradient
     assert_same(make_learner(model, tiny.tokenizer(), tmp_path), batch, expected)
 
 
+@pytest.mark.parametrize("kind", tiny.FAST)
+@pytest.mark.parametrize("limits", [{}, {"tree_attention._PAIRS_KEPT": 0, "tiles._LONGEST_BRANCH": 8}])
+def test_attention_as_plain_products_gives_the_same_gradient(tmp_path, monkeypatch, kind, limits):
+    """It is for bfloat16, whose rounding would hide a small fault."""
+    model = tiny.model(kind, **tiny.FAST[kind])
+    batch = make_batch(model)
+    expected = by_hand(model, batch)
+    for name, value in ({"tree_attention._AS_PRODUCTS": {("cpu", torch.float32)}} | limits).items():
+        monkeypatch.setattr(f"toolrl.modeling.{name}", value)
+    assert fast_path(model)
+    assert_same(make_learner(model, tiny.tokenizer(), tmp_path, micro_batch_tokens=64), batch, expected)
+
+
 def test_bfloat16_stays_close(tmp_path):
     model = tiny.model("qwen3")
     batch = make_batch(model)

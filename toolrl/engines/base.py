@@ -104,6 +104,9 @@ class Engine(ABC):
     def start_afresh(self) -> None:  # noqa: B027
         """Forget earlier requests, unless some are still open. What it has cached changes how it rounds."""
 
+    def expect(self, outputs: list[list[int]]) -> None:  # noqa: B027
+        """Outputs like those to come, for `start_afresh` until the next `load_weights`. They only make it faster."""
+
     def keep_prompts(self, count: int) -> None:  # noqa: B027
         """Keep this many ended episodes in the cache while there is room, for the requests that will follow them."""
 

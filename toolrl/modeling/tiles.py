@@ -4,6 +4,7 @@ One mask over the whole tree would cost its size squared. Instead, neighbouring 
 just the nodes on their paths, and tiles of like size form a bucket, which is one call of PyTorch's fused kernel.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -101,14 +102,30 @@ class Bucket:
         """Tiles, height and width."""
         return self.queries.shape[1], self.queries.shape[2], self.keys.shape[2]
 
-    def bias(self, window: int | None, groups: int, dtype: torch.dtype) -> Tensor:
-        """(tiles, 1, height * groups, width): 0 where a query sees a key, and else -inf."""
-        (_, position, branch), (_, key_position, first, last) = self.queries[..., None], self.keys[:, :, None]
+    def _bias(self, start: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        _, position, branch = self.queries[..., None]
+        _, key_position, first, last = self.keys[:, :, None, start:]
         seen = (first <= branch) & (branch <= last) & (key_position <= position)
         if window is not None:
             seen &= key_position > position - window
-        bias = torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
-        return bias[:, None, :, None].expand(-1, -1, -1, groups, -1).flatten(2, 3)
+        return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)[:, None, :, None]
+
+    def bias(self, window: int | None, groups: int, dtype: torch.dtype) -> Tensor:
+        """(tiles, 1, height * groups, width): 0 where a query sees a key, and else -inf."""
+        return self._bias(0, window, dtype).expand(-1, -1, -1, groups, -1).flatten(2, 3)
+
+    @functools.cached_property
+    def open_keys(self) -> int:
+        """How many of the first keys every query sees, if there is no window. Padding may see what it likes."""
+        _, position, branch = self.queries
+        _, key_position, first, last = self.keys
+        earliest = position.masked_fill(~self.filled, position.max()).amin(1, keepdim=True)
+        is_open = (first == 0) & (branch.amax(1, keepdim=True) <= last) & (key_position <= earliest)
+        return int(is_open.all(0).cumprod(0).sum())
+
+    def last_bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        """(tiles, 1, height, 1, columns): the same, less any first columns that would be 0 throughout."""
+        return self._bias(0 if window else self.open_keys, window, dtype)
 
 
 def _blank_keys(tiles: list[_Tile], most: int) -> NDArray[np.int64]:

@@ -14,12 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from toolrl.modeling.prefix_tree import Branch
+from toolrl.modeling.product_attention import Block, product_attention
 from toolrl.modeling.tiles import Bucket, plan_buckets
 from toolrl.modeling.tree_cache import TreeCache
 
 ATTENTION_NAME = "toolrl_tree"
-# In bfloat16 on a CPU, two plain products are over twice as fast as the fused kernel. They keep every score, though.
-_NARROW = 1024
+_AS_PRODUCTS = {("cpu", torch.bfloat16)}
 # Past these, memory would grow faster than the context does.
 _PAIRS_KEPT = 2**22
 _COPIES_KEPT = 2.5
@@ -45,8 +45,6 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: floa
     if softcap:
         scores = (query @ key.mT).mul_(scale / softcap).tanh() * softcap + bias
         return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
-    if query.device.type == "cpu" and query.dtype == torch.bfloat16 and key.shape[2] <= _NARROW:
-        return torch.add(bias, query @ key.mT, alpha=scale).softmax(-1) @ value
     return scaled_dot_product_attention(query, key, value, bias, scale=scale)
 
 
@@ -66,6 +64,7 @@ class TreeAttention:
         self._copies = sum(tiles * width for tiles, _, width in (each.shape for each in self._buckets))
         self._layouts: dict[int, _Layout] = {}
         self._bias = functools.cache(Bucket.bias) if self._pairs <= _PAIRS_KEPT else Bucket.bias
+        self._blocks: dict[tuple[int, int | None], list[Block]] = {}
 
     def attend(
         self,
@@ -79,11 +78,16 @@ class TreeAttention:
     ) -> Tensor:
         """Takes and returns (nodes, heads, size)."""
         self.windows.add(window)
-        query, key = query.to(value.dtype), key.to(value.dtype)
-        key, value = self.cache.extend(("key", layer), key), self.cache.extend(("value", layer), value)
+        key, value = self.cache.extend(("key", layer), key.to(value.dtype)), self.cache.extend(("value", layer), value)
         (nodes, heads, size), key_heads = query.shape, key.shape[1]
         if (layout := self._layouts.get(key_heads)) is None:
             layout = self._layouts[key_heads] = _Layout(self._buckets, nodes, key_heads)
+        key, value = key.reshape(-1, size), value.reshape(-1, size)
+        if (self.device.type, value.dtype) in _AS_PRODUCTS and not softcap:
+            scaled = (query * scale).to(value.dtype).reshape(nodes * key_heads, -1)
+            blocks = self._blocks_for(key_heads, window, value.dtype)
+            attended = product_attention(scaled, key, value, blocks, keeps=self._pairs <= _PAIRS_KEPT)
+            return attended.index_select(0, layout.place).view(query.shape)
 
         def in_bucket(n: int, *tables: Tensor) -> Tensor:
             bucket, rows = self._buckets[n], (layout.queries[n], layout.keys[n], layout.keys[n])
@@ -92,11 +96,23 @@ class TreeAttention:
             bias = self._bias(bucket, window, heads // key_heads, value.dtype)
             return _attend(queries, keys, values, bias, scale, softcap).reshape(len(rows[0]), -1)
 
-        if torch.is_grad_enabled() and (self._pairs > _PAIRS_KEPT or self._copies > _COPIES_KEPT * len(key)):
+        is_large = self._pairs > _PAIRS_KEPT or self._copies * key_heads > _COPIES_KEPT * len(key)
+        if torch.is_grad_enabled() and is_large:
             in_bucket = functools.partial(checkpoint, in_bucket, use_reentrant=False, preserve_rng_state=False)
-        tables = query.reshape(nodes * key_heads, -1), key.reshape(-1, size), value.reshape(-1, size)
+        tables = query.to(value.dtype).reshape(nodes * key_heads, -1), key, value
         parts = [in_bucket(n, *tables) for n in range(len(self._buckets))]
         return (torch.cat(parts) if parts[1:] else parts[0]).index_select(0, layout.place).view(query.shape)
+
+    def _blocks_for(self, key_heads: int, window: int | None, dtype: torch.dtype) -> list[Block]:
+        if (key_heads, window) not in self._blocks:
+            layout = self._layouts[key_heads]
+            biases: list[Any] = [functools.partial(each.last_bias, window, dtype) for each in self._buckets]
+            open_pairs = 0 if window else sum(each.filled.numel() * each.open_keys for each in self._buckets)
+            if self._pairs - open_pairs <= _PAIRS_KEPT:
+                biases = list(map(functools.cache, biases))
+            batches = [each.shape[0] * key_heads for each in self._buckets]
+            self._blocks[key_heads, window] = list(map(Block, batches, layout.queries, layout.keys, biases))
+        return self._blocks[key_heads, window]
 
     def model_inputs(self, tokens: list[int], positions: list[int]) -> dict[str, Any]:
         return {

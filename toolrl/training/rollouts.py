@@ -26,6 +26,7 @@ from toolrl.runtime.faults import Patience
 from toolrl.runtime.seeds import seed_of
 
 _UNSCORED_STEPS_TO_STOP = 3
+_TOKENS_RECALLED = 4096
 
 
 async def add_group_rewards(envs: list[Environment], groups: list[Group]) -> None:
@@ -68,12 +69,15 @@ class SyncRollouts(Rollouts):
         self._version = self._unscored_steps = 0
         self._started = self._busy_before = 0.0
         self._seconds: dict[str, float] = {}
+        # Guesses change how the sampler rounds, so a resumed run needs the very same ones.
+        self._outputs: list[list[int]] = state.get("outputs", [])
 
     def load_weights(self, model: Any, version: int) -> None:
         self._started = time.perf_counter()
         self._busy_before = self._engine.busy_seconds
         self._version = version
         self._engine.load_weights(model, version)
+        self._engine.expect(self._outputs)
         self._seconds["sync"] = time.perf_counter() - self._started
 
     def sleep(self) -> None:
@@ -88,10 +92,18 @@ class SyncRollouts(Rollouts):
         if self._settings.resample_flat:
             groups = self._replace_flat(groups, step)
         self._stop_if_unscored([episode for group in groups for episode in group.episodes])
+        self._recall(groups)
         waited = time.perf_counter() - started
         self._seconds["generate"] = min(self._engine.busy_seconds - busy, waited)
         self._seconds["tools"] = waited - self._seconds["generate"]
         return groups
+
+    def _recall(self, groups: list[Group]) -> None:
+        """Keeps the latest turns, from which the engine guesses the next step's."""
+        new = {tuple(turn.output_ids): None for group in groups for each in group.episodes for turn in each.turns}
+        turns = [*map(list, new), *self._outputs]
+        totals = itertools.accumulate(map(len, turns))
+        self._outputs = [turn for turn, total in zip(turns, totals, strict=True) if turn and total <= _TOKENS_RECALLED]
 
     def _replace_flat(self, groups: list[Group], step: int) -> list[Group]:
         """Dynamic sampling: other tasks take the place of those whose groups would teach nothing."""
@@ -154,7 +166,7 @@ class SyncRollouts(Rollouts):
         return self._engine.metrics() | seconds
 
     def state(self) -> dict[str, Any]:
-        return {"taken": self._tasks.taken, "known_calls": known_calls(self._runner.envs)}
+        return {"taken": self._tasks.taken, "known_calls": known_calls(self._runner.envs), "outputs": self._outputs}
 
 
 class AsyncRollouts(SyncRollouts):

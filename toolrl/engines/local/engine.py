@@ -78,6 +78,7 @@ class LocalEngine(InspectingEngine):
         self._inference: InferenceModel | None = None
         self._plan: GrowingPlan | None = None
         self._cache, self._proposer = KVCache(self._slots), NgramProposer()
+        self._expected: list[list[int]] = []
         self._model = model
         self.computed_tokens = self._reported = 0
 
@@ -85,12 +86,16 @@ class LocalEngine(InspectingEngine):
         if version != self.version or model is not self._model:
             self.sleep()
         self._model, self._cache, self._proposer = model, KVCache(self._slots), NgramProposer()
+        self._expected = []
         self._start_version(version)
+
+    def expect(self, outputs: list[list[int]]) -> None:
+        self._expected = outputs
 
     def start_afresh(self) -> None:
         if not (self._paths or self._sequences or self._queue or self._ended_paths):
             self._cache = KVCache(self._slots)
-            self._proposer = NgramProposer()
+            self._proposer = NgramProposer(self._expected)
 
     def sleep(self) -> None:
         if self._inference is not None:
