@@ -7,6 +7,7 @@ from benchmarks.growth import loading, long_run, merging
 from benchmarks.guidance import guidance
 from benchmarks.handover import handover, handover_time
 from benchmarks.launches import launches
+from benchmarks.learning import learning
 from benchmarks.long_prompts import context, warm_start
 from benchmarks.machine_report import report
 from benchmarks.scale import scale
@@ -15,7 +16,7 @@ from benchmarks.step import step
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
 for benchmark in (
-    *(step, report, launches, agent, warm_start, dialogues, context),
+    *(step, learning, report, launches, agent, warm_start, dialogues, context),
     *(guidance, luck, handover, handover_time, scale, staleness, loading, long_run, merging),
 ):
     app.command()(benchmark)
