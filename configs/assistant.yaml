@@ -57,7 +57,7 @@ warm_start:
     conversations: messages
   epochs: 2
 train:
-  minutes: 46
+  minutes: 55
   tasks_per_step: 6
   group_size: 2 # conversations are long, and more goals teach more than more tries at one
   guidance: {max_share: 0.8} # a retry repeats most of its conversation, and so is cheap

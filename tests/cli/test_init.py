@@ -148,7 +148,10 @@ def test_an_example_that_contradicts_its_tool_is_a_warning(project):
 
 
 def test_vllm_needs_room_for_the_weights_and_must_leave_room_for_the_trainer():
-    eight_billion, resting = Shape(36, 4096, 12288, 4096, 1024, 151936, 1, False), {"weights": 17e9, "sampling": 99e9}
+    eight_billion, resting = (
+        Shape(36, 32, 4096, 12288, 4096, 1024, 151936, 1, False),
+        {"weights": 17e9, "sampling": 99e9},
+    )
     assert vllm_problem(eight_billion, resting, 0.3, 80e9, 8192) is None
     assert "vLLM needs about 18.3 GB" in vllm_problem(eight_billion, resting, 0.3, 40e9, 8192)
     assert "doesn't fit beside" in vllm_problem(eight_billion, resting, 0.9, 80e9, 8192)

@@ -121,7 +121,9 @@ def test_attention_that_is_computed_again_to_save_memory_gives_the_same_gradient
 
 
 @pytest.mark.parametrize("kind", tiny.FAST)
-@pytest.mark.parametrize("limits", [{}, {"tree_attention._PAIRS_KEPT": 0, "tiles._LONGEST_BRANCH": 8}])
+@pytest.mark.parametrize(
+    "limits", [{}, {"tree_attention._PAIRS_KEPT": 0, "tree_attention.SCORES_KEPT": 0, "tiles._LONGEST_BRANCH": 8}]
+)
 def test_attention_as_plain_products_gives_the_same_gradient(tmp_path, monkeypatch, kind, limits):
     """It is for bfloat16, whose rounding would hide a small fault."""
     model = tiny.model(kind, **tiny.FAST[kind])

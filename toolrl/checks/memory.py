@@ -10,7 +10,7 @@ from toolrl.engines.base import LOCAL_CACHE_PART, default_max_batch
 from toolrl.engines.vllm.flags import vllm_share
 from toolrl.envs.environment import Environment
 from toolrl.findings import Finding
-from toolrl.modeling.shape import Shape
+from toolrl.modeling.shape import SCORES_KEPT, Shape
 from toolrl.recipe.schema import Recipe
 from toolrl.rollout.context import RolloutContext
 from toolrl.training.teacher_sources import teacher_source
@@ -44,6 +44,8 @@ def estimate_memory(
     weights = trained * 4 + (shape.parameters * value_bytes if lora else 0)
     tokens, recomputes = max(recipe.train.token_budget(on_gpu), longest_row), recipe.train.recomputes(on_gpu)
     layer = 20 * shape.width + value_bytes * (4 * shape.mlp_width + 3 * shape.query_width + 10 * shape.key_width)
+    if value_bytes == 2 and not on_gpu:
+        layer += value_bytes * min(shape.heads * longest_row // 2, SCORES_KEPT // tokens)
     kept = layer + 4 * shape.width * shape.layers if recomputes else layer * shape.layers
     logits = min(tokens * shape.vocabulary, 2**26 if recomputes else 2**40) * value_bytes
     copy = shape.parameters * value_bytes

@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
+SCORES_KEPT = 2**25
+"""Of attention, in a layer, on a CPU in bfloat16. Beyond that the backward pass computes them again."""
+
 
 @dataclass(frozen=True)
 class Shape:
     """Widths are of one token."""
 
     layers: int
+    heads: int
     width: int
     mlp_width: int
     query_width: int
@@ -27,7 +31,7 @@ class Shape:
         keys = (getattr(text, "num_key_value_heads", None) or heads) * head
         mlp = max(mlp) if isinstance(mlp, list) else mlp or 4 * width
         tied = bool(getattr(text, "tie_word_embeddings", False))
-        return cls(text.num_hidden_layers, width, mlp, heads * head, keys, text.vocab_size, experts, tied)
+        return cls(text.num_hidden_layers, heads, width, mlp, heads * head, keys, text.vocab_size, experts, tied)
 
     @property
     def parameters(self) -> int:

@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from toolrl.modeling.prefix_tree import Branch
 from toolrl.modeling.product_attention import Block, product_attention
+from toolrl.modeling.shape import SCORES_KEPT
 from toolrl.modeling.tiles import Bucket, plan_buckets
 from toolrl.modeling.tree_cache import TreeCache
 
@@ -86,7 +87,7 @@ class TreeAttention:
         if (self.device.type, value.dtype) in _AS_PRODUCTS and not softcap:
             scaled = (query * scale).to(value.dtype).reshape(nodes * key_heads, -1)
             blocks = self._blocks_for(key_heads, window, value.dtype)
-            attended = product_attention(scaled, key, value, blocks, keeps=self._pairs <= _PAIRS_KEPT)
+            attended = product_attention(scaled, key, value, blocks, keeps=self._pairs * heads <= SCORES_KEPT)
             return attended.index_select(0, layout.place).view(query.shape)
 
         def in_bucket(n: int, *tables: Tensor) -> Tensor:
