@@ -115,12 +115,19 @@ def test_without_turn_rewards_help_starts_at_a_call_or_the_last_turn(desk):
         (["When?", WRONG, "When?", "When?", "It is booked."], [0] * 5),  # more pay, but only after a slip
     ],
 )
-def test_a_slip_is_never_imitated_and_the_turn_that_mends_one_counts_most(desk, guided, taught):
+def test_a_slip_is_never_imitated_and_a_call_that_mends_one_counts_most(desk, guided, taught):
     own, helped = desk.play(["When?", WRONG, "It is booked."], guided, env=WITH_TURN_REWARDS)
     for turn in helped.turns:
         turn.advantage = 0.0
     mark_imitated([Group([own, replace(helped, origin=Origin.GUIDED)])], log_likelihoods=None)
     assert [turn.advantage / WEIGHT for turn in helped.turns] == taught
+
+
+def test_a_reply_that_mends_a_slip_counts_like_any_other(desk):
+    scripts = ["When?", RIGHT, *["Hm."] * 4], ["When?", RIGHT, "It is booked."]
+    own, helped = desk.play(*scripts, env=WITH_TURN_REWARDS)
+    mark_imitated([Group([own, replace(helped, origin=Origin.GUIDED)])], log_likelihoods=None)
+    assert slips(own)[0] == 2 and [turn.advantage for turn in helped.turns] == [WEIGHT] * 3
 
 
 def test_a_cost_is_no_slip(desk):

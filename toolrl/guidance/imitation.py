@@ -8,7 +8,10 @@ from toolrl.guidance.failure import has_answered, has_failed, slips, sound_pay
 WEIGHT = 2.0
 """Of an imitated token: about the advantage of a group's only success, so that neither signal drowns the other."""
 MENDED = 4
-"""The factor on that for a conversation's turn that help put right, which the others' free wording would drown."""
+"""The factor on that for a call that takes a slip's place, which the free wording of the replies would drown.
+
+A reply gets none: `retry` forced it to differ, often in its wording alone, and a small model would learn to talk so.
+"""
 _ROUNDING = 1e-9
 
 LogLikelihoods = Callable[[list[Episode]], list[float]]
@@ -27,20 +30,21 @@ def mark_imitated(groups: list[Group], log_likelihoods: LogLikelihoods) -> None:
     for group, best in zip(groups, by_group, strict=True):
         if chosen := max(best, key=lambda episode: likelihood.get(id(episode), 0.0), default=None):
             mistakes = slips(chosen)
-            mended = _mended_turns(chosen, group)
+            mended = _mended_calls(chosen, group)
             for number, turn in enumerate(chosen.turns[: _turns_to_imitate(chosen, group)]):
                 # A mistake stays in the context, so that what follows it is learned, but is not itself taught.
                 weight = WEIGHT * (MENDED if number in mended else 1)
                 turn.advantage = 0.0 if has_failed(turn) or number in mistakes else weight
 
 
-def _mended_turns(guided: Episode, group: Group) -> set[int]:
-    """Those at which another episode slipped, after the very same turns."""
+def _mended_calls(guided: Episode, group: Group) -> set[int]:
+    """Its turns with calls at which another episode slipped, after the very same turns."""
     texts = [turn.text for turn in guided.turns]
     return {
         number
         for other in group.episodes
         for number in slips(other)
+        if number < len(texts) and guided.turns[number].tool_calls
         if [turn.text for turn in other.turns[:number]] == texts[:number]
     }
 

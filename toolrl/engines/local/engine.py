@@ -24,7 +24,8 @@ _HEAD_ROWS = 128
 _INSPECTED_AT_ONCE = 32
 _NO_EPISODE = -1
 # What a forward pass costs before its first token, in tokens. It decides how bold a guess is worth making.
-_PASS_COST = {"cpu": 40, "accelerator": 1000}
+# A CPU's is set low, as only the longest sequence's guesses save a whole pass.
+_PASS_COST = {"cpu": 16, "accelerator": 1000}
 _TOKENS_A_PASS = {"cpu": 512, "accelerator": 8192}
 # Planning a pass takes a GPU longer than computing it. On a CPU, the padding that a kept plan adds would cost more.
 _KEEPS_PLANS = {"cpu": False, "accelerator": True}
