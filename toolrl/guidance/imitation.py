@@ -32,8 +32,8 @@ def mark_imitated(groups: list[Group], log_likelihoods: LogLikelihoods) -> None:
             mistakes = slips(chosen)
             mended = _mended_calls(chosen, group)
             for number, turn in enumerate(chosen.turns[: _turns_to_imitate(chosen, group)]):
-                # A mistake stays in the context, so that what follows it is learned, but is not itself taught.
                 weight = WEIGHT * (MENDED if number in mended else 1)
+                # A mistake stays in the context, so that what follows it is learned, but is not itself taught.
                 turn.advantage = 0.0 if has_failed(turn) or number in mistakes else weight
 
 
