@@ -7,7 +7,7 @@ import torch
 
 from tests.support import tiny
 from tests.support.recipes import Listener
-from toolrl.modeling import fused, tiles, tree_attention
+from toolrl.modeling import fused, kernel_attention, tiles
 from toolrl.modeling.fast_path import fast_path
 from toolrl.self_test import paths
 from toolrl.training import learner
@@ -45,8 +45,8 @@ def test_16_bit_weights_are_compared_in_float32_and_left_as_they_were(dtype, mon
     assert all(a == b and x is y for (a, x), (b, y) in zip(before, model.named_parameters(), strict=True))
     assert model.dtype == dtype and type(model.lm_head) is torch.nn.Linear
 
-    real = tree_attention._attend
-    monkeypatch.setattr(tree_attention, "_attend", lambda *given: real(*given) * 1.02)
+    real = kernel_attention._attend
+    monkeypatch.setattr(kernel_attention, "_attend", lambda *given: real(*given) * 1.02)
     assert not fast_path(tiny.model("qwen3").to(dtype))
 
 

@@ -112,7 +112,7 @@ def test_lora_on_a_cpu_gives_the_same_gradient(tmp_path, kind, settings, fused):
 
 
 def test_attention_that_is_computed_again_to_save_memory_gives_the_same_gradient(tmp_path, monkeypatch):
-    monkeypatch.setattr("toolrl.modeling.tree_attention._PAIRS_KEPT", 0)
+    monkeypatch.setattr("toolrl.modeling.tiles._PAIRS_KEPT", 0)
     monkeypatch.setattr("toolrl.modeling.tiles._PAIRS_A_CALL", 3000)
     model = tiny.model()
     batch = make_batch(model)
@@ -122,7 +122,7 @@ def test_attention_that_is_computed_again_to_save_memory_gives_the_same_gradient
 
 @pytest.mark.parametrize("kind", tiny.FAST)
 @pytest.mark.parametrize(
-    "limits", [{}, {"tree_attention._PAIRS_KEPT": 0, "tree_attention.SCORES_KEPT": 0, "tiles._LONGEST_BRANCH": 8}]
+    "limits", [{}, {"tiles._PAIRS_KEPT": 0, "product_attention.SCORES_KEPT": 0, "tiles._LONGEST_BRANCH": 8}]
 )
 def test_attention_as_plain_products_gives_the_same_gradient(tmp_path, monkeypatch, kind, limits):
     """It is for bfloat16, whose rounding would hide a small fault."""

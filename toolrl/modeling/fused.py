@@ -52,7 +52,9 @@ def gate(both: torch.Tensor) -> torch.Tensor:
 
 
 def _scaled(states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> tuple[torch.Tensor, torch.Tensor]:
-    inverse = torch.linalg.vecdot(states, states)[..., None].div_(states.shape[-1]).add_(epsilon).rsqrt_()
+    inverse = (
+        torch.linalg.vector_norm(states, dim=-1, keepdim=True).square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
+    )
     return (states * inverse).mul_(weight), inverse
 
 

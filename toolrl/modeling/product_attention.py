@@ -3,14 +3,18 @@
 There PyTorch's fused kernel takes three times as long for each pair of a query and a key.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from toolrl.modeling.shape import SCORES_KEPT
+from toolrl.modeling.tiles import Layout
 
-class Block(NamedTuple):
+
+class _Block(NamedTuple):
     """One bucket of tiles, as rows of the tables of queries and of keys."""
 
     batch: int  # Tiles times key heads.
@@ -20,11 +24,11 @@ class Block(NamedTuple):
     """(tiles, 1, height, 1, columns), for the last columns. Every query sees the keys before those."""
 
 
-def _gathered(table: Tensor, rows: Tensor, block: Block, size: int) -> Tensor:
+def _gathered(table: Tensor, rows: Tensor, block: _Block, size: int) -> Tensor:
     return table.index_select(0, rows).view(block.batch, -1, size)
 
 
-def _probabilities(queries: Tensor, keys: Tensor, block: Block) -> Tensor:
+def _probabilities(queries: Tensor, keys: Tensor, block: _Block) -> Tensor:
     scores = torch.bmm(queries, keys.mT)
     bias = block.bias()
     tiles, _, height, _, columns = bias.shape
@@ -33,7 +37,8 @@ def _probabilities(queries: Tensor, keys: Tensor, block: Block) -> Tensor:
     return torch.softmax(scores, -1, out=scores)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], kept: list[Tensor] | None) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, blocks: list[_Block], kept: list[Tensor] | None) -> Tensor:
+    """`query` is (nodes * key heads, groups * size), scaled already. The others are (nodes * key heads, size)."""
     size = key.shape[1]
     parts = []
     for block in blocks:
@@ -49,7 +54,7 @@ class _Attention(torch.autograd.Function):
     """It gathers the keys again in the backward pass, as all tiles' copies would outgrow the context."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], keeps: bool) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[_Block], keeps: bool) -> Tensor:
         kept: list[Tensor] = []
         attended = _attend(query, key, value, blocks, kept if keeps else None)
         ctx.save_for_backward(query, key, value, *kept)
@@ -74,11 +79,25 @@ class _Attention(torch.autograd.Function):
         return grad_query, grad_key, grad_value, None, None
 
 
-def product_attention(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], keeps: bool) -> Tensor:
-    """The results for each block's queries in turn. If it `keeps` the probabilities, they are not computed twice.
+class ProductAttention:
+    """One pass's plan, for the layers that have the same key heads and window."""
 
-    `query` is (nodes * key heads, groups * size), and is scaled already. The others are (nodes * key heads, size).
-    """
-    if torch.is_grad_enabled():
-        return _Attention.apply(query, key, value, blocks, keeps)
-    return _attend(query, key, value, blocks, None)
+    def __init__(self, layout: Layout, window: int | None, dtype: torch.dtype) -> None:
+        self._layout = layout
+        biases: list[Any] = [functools.partial(each.last_bias, window, dtype) for each in layout.buckets]
+        if layout.keeps_biases(0 if window else sum(each.filled.numel() * each.open_keys for each in layout.buckets)):
+            biases = list(map(functools.cache, biases))
+        batches = [each.shape[0] * layout.key_heads for each in layout.buckets]
+        self._blocks = list(map(_Block, batches, layout.queries, layout.keys, biases))
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Takes and returns (nodes, heads, size)."""
+        layout = self._layout
+        nodes, heads, size = query.shape
+        scaled = (query * scale).to(value.dtype).reshape(nodes * layout.key_heads, -1)
+        inputs = scaled, key.reshape(-1, size), value.reshape(-1, size), self._blocks
+        if torch.is_grad_enabled():
+            attended = _Attention.apply(*inputs, layout.pairs * heads <= SCORES_KEPT)
+        else:
+            attended = _attend(*inputs, None)
+        return attended.index_select(0, layout.place).view(query.shape)

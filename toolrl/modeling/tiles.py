@@ -5,6 +5,7 @@ just the nodes on their paths, and tiles of like size form a bucket, which is on
 """
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,7 +22,9 @@ _LONGEST_BRANCH = 256
 _KEY_COST = 12
 _CALL_COST = 6000
 _KEY_MULTIPLE = 16  # CUDA's kernels want aligned masks, and oneDNN compiles a kernel for each shape
-_PAIRS_A_CALL = 2**21  # Past this, memory would grow faster than the context does.
+# Past these, memory would grow faster than the context does.
+_PAIRS_A_CALL = 2**21
+_PAIRS_KEPT = 2**22
 _LONGEST_TAIL = 64  # nodes
 
 
@@ -126,6 +129,25 @@ class Bucket:
     def last_bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
         """(tiles, 1, height, 1, columns): the same, less any first columns that would be 0 throughout."""
         return self._bias(0 if window else self.open_keys, window, dtype)
+
+
+class Layout:
+    """Where each bucket finds its inputs. A row is one key head of one node, so that one gather lays out a batch."""
+
+    def __init__(self, buckets: list[Bucket], nodes: int, key_heads: int) -> None:
+        self.buckets = buckets
+        self.key_heads = key_heads
+        self.pairs = sum(math.prod(each.shape) for each in buckets)
+        heads = torch.arange(key_heads, device=buckets[0].keys.device)[:, None]
+        self.queries = [(each.queries[0, :, None] * key_heads + heads).ravel() for each in buckets]
+        self.keys = [(each.keys[0, :, None] * key_heads + heads).ravel() for each in buckets]
+        filled = torch.cat([each.filled.repeat_interleave(key_heads, 0).ravel() for each in buckets])
+        self.place = heads.new_zeros(nodes * key_heads)  # of each row, among all the buckets' results
+        self.place[torch.cat(self.queries)[filled]] = filled.nonzero()[:, 0]
+
+    def keeps_biases(self, open_pairs: int = 0) -> bool:
+        """Whether they are small enough to keep from layer to layer. Open pairs need none."""
+        return self.pairs - open_pairs <= _PAIRS_KEPT
 
 
 def _blank_keys(tiles: list[_Tile], most: int) -> NDArray[np.int64]:

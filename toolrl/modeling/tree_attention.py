@@ -3,50 +3,22 @@
 Sampling and training both feed a model the tree's nodes as one flat sequence, so a shared prefix is computed once.
 """
 
-import functools
 import sys
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from toolrl.modeling.kernel_attention import KernelAttention
 from toolrl.modeling.prefix_tree import Branch
-from toolrl.modeling.product_attention import Block, product_attention
-from toolrl.modeling.shape import SCORES_KEPT
-from toolrl.modeling.tiles import Bucket, plan_buckets
+from toolrl.modeling.product_attention import ProductAttention
+from toolrl.modeling.tiles import Bucket, Layout, plan_buckets
 from toolrl.modeling.tree_cache import TreeCache
 
 ATTENTION_NAME = "toolrl_tree"
 _AS_PRODUCTS = {("cpu", torch.bfloat16)}
-# Past these, memory would grow faster than the context does.
-_PAIRS_KEPT = 2**22
-_COPIES_KEPT = 2.5
-
-
-class _Layout:
-    """Where each bucket finds its inputs. A row is one key head of one node, so that one gather lays out a batch."""
-
-    def __init__(self, buckets: list[Bucket], nodes: int, key_heads: int) -> None:
-        heads = torch.arange(key_heads, device=buckets[0].keys.device)[:, None]
-        self.queries = [(each.queries[0, :, None] * key_heads + heads).ravel() for each in buckets]
-        self.keys = [(each.keys[0, :, None] * key_heads + heads).ravel() for each in buckets]
-        filled = torch.cat([each.filled.repeat_interleave(key_heads, 0).ravel() for each in buckets])
-        self.place = heads.new_zeros(nodes * key_heads)  # of each row, among all the buckets' results
-        self.place[torch.cat(self.queries)[filled]] = filled.nonzero()[:, 0]
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, softcap: float | None) -> Tensor:
-    """`query` is (tiles, key heads, height * groups, size), and the others (tiles, key heads, width, size).
-
-    The query heads of one key head stand in as further queries, so that keys are not repeated.
-    """
-    if softcap:
-        scores = (query @ key.mT).mul_(scale / softcap).tanh() * softcap + bias
-        return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
-    return scaled_dot_product_attention(query, key, value, bias, scale=scale)
 
 
 class TreeAttention:
@@ -61,11 +33,7 @@ class TreeAttention:
         self.cache = cache
         self.windows: set[int | None] = set()  # Those that the layers have asked for.
         self._buckets = buckets or plan_buckets(branches, device)
-        self._pairs = sum(tiles * height * width for tiles, height, width in (each.shape for each in self._buckets))
-        self._copies = sum(tiles * width for tiles, _, width in (each.shape for each in self._buckets))
-        self._layouts: dict[int, _Layout] = {}
-        self._bias = functools.cache(Bucket.bias) if self._pairs <= _PAIRS_KEPT else Bucket.bias
-        self._blocks: dict[tuple[int, int | None], list[Block]] = {}
+        self._plans: dict[Hashable, KernelAttention | ProductAttention] = {}
 
     def attend(
         self,
@@ -80,40 +48,18 @@ class TreeAttention:
         """Takes and returns (nodes, heads, size)."""
         self.windows.add(window)
         key, value = self.cache.extend(("key", layer), key.to(value.dtype)), self.cache.extend(("value", layer), value)
-        (nodes, heads, size), key_heads = query.shape, key.shape[1]
-        if (layout := self._layouts.get(key_heads)) is None:
-            layout = self._layouts[key_heads] = _Layout(self._buckets, nodes, key_heads)
-        key, value = key.reshape(-1, size), value.reshape(-1, size)
-        if (self.device.type, value.dtype) in _AS_PRODUCTS and not softcap:
-            scaled = (query * scale).to(value.dtype).reshape(nodes * key_heads, -1)
-            blocks = self._blocks_for(key_heads, window, value.dtype)
-            attended = product_attention(scaled, key, value, blocks, keeps=self._pairs * heads <= SCORES_KEPT)
-            return attended.index_select(0, layout.place).view(query.shape)
+        kind = key.shape[1], value.dtype, window, softcap
+        if kind not in self._plans:
+            self._plans[kind] = self._plan(len(query), *kind)
+        return self._plans[kind](query, key, value, scale)
 
-        def in_bucket(n: int, *tables: Tensor) -> Tensor:
-            bucket, rows = self._buckets[n], (layout.queries[n], layout.keys[n], layout.keys[n])
-            shape = bucket.shape[0], key_heads, -1, size
-            queries, keys, values = (t.index_select(0, r).view(shape) for t, r in zip(tables, rows, strict=True))
-            bias = self._bias(bucket, window, heads // key_heads, value.dtype)
-            return _attend(queries, keys, values, bias, scale, softcap).reshape(len(rows[0]), -1)
-
-        is_large = self._pairs > _PAIRS_KEPT or self._copies * key_heads > _COPIES_KEPT * len(key)
-        if torch.is_grad_enabled() and is_large:
-            in_bucket = functools.partial(checkpoint, in_bucket, use_reentrant=False, preserve_rng_state=False)
-        tables = query.to(value.dtype).reshape(nodes * key_heads, -1), key, value
-        parts = [in_bucket(n, *tables) for n in range(len(self._buckets))]
-        return (torch.cat(parts) if parts[1:] else parts[0]).index_select(0, layout.place).view(query.shape)
-
-    def _blocks_for(self, key_heads: int, window: int | None, dtype: torch.dtype) -> list[Block]:
-        if (key_heads, window) not in self._blocks:
-            layout = self._layouts[key_heads]
-            biases: list[Any] = [functools.partial(each.last_bias, window, dtype) for each in self._buckets]
-            open_pairs = 0 if window else sum(each.filled.numel() * each.open_keys for each in self._buckets)
-            if self._pairs - open_pairs <= _PAIRS_KEPT:
-                biases = list(map(functools.cache, biases))
-            batches = [each.shape[0] * key_heads for each in self._buckets]
-            self._blocks[key_heads, window] = list(map(Block, batches, layout.queries, layout.keys, biases))
-        return self._blocks[key_heads, window]
+    def _plan(
+        self, nodes: int, key_heads: int, dtype: torch.dtype, window: int | None, softcap: float | None
+    ) -> KernelAttention | ProductAttention:
+        layout = Layout(self._buckets, nodes, key_heads)
+        if (self.device.type, dtype) in _AS_PRODUCTS and not softcap:
+            return ProductAttention(layout, window, dtype)
+        return KernelAttention(layout, window, softcap)
 
     def model_inputs(self, tokens: list[int], positions: list[int]) -> dict[str, Any]:
         return {
