@@ -14,6 +14,7 @@ from toolrl.engines.hf_generate import HFGenerateEngine
 from toolrl.engines.local import engine as local
 from toolrl.engines.local import kv_cache
 from toolrl.engines.local.engine import LocalEngine
+from toolrl.engines.local.ngram import NgramProposer, as_text
 from toolrl.errors import InputError
 from toolrl.modeling import tiles
 from toolrl.modeling.fast_path import fast_path
@@ -201,3 +202,20 @@ def test_the_cache_stays_within_its_bytes_and_samples_the_same(monkeypatch):
     assert max(sizes) <= 1.1e6
     assert [each.ids for each in generate(LocalEngine(model, torch.float32), asked)] == [each.ids for each in samples]
     assert max(sizes) > 4e6
+
+
+def test_sequences_that_agree_in_one_pass_do_not_make_a_later_guess_look_certain():
+    proposer = NgramProposer()
+    for _ in range(100):
+        proposer.observe("", "", (), 7)
+    assert proposer.propose("", "", (), 5, least_chance=0.3) == [7]
+    assert proposer.propose("", "", (), 5, least_chance=0.8) == []
+
+
+def test_copying_a_calls_frame_does_not_make_copying_its_values_look_certain():
+    prompt, hints = as_text([1, 2, 3, 4, 5, 6]), ((1, 2, 3, 4, 5, 8), (1, 2, 3, 4, 5, 9))
+    proposer = NgramProposer()
+    for length in [*range(5)] * 100:
+        proposer.propose(prompt, prompt[:length], hints, 0, least_chance=1)
+        proposer.observe(prompt, prompt[:length], hints, length + 1)
+    assert proposer.propose(prompt, "", hints, 9, least_chance=0.8) == [1, 2, 3, 4, 5]

@@ -88,6 +88,7 @@ class LocalEngine(InspectingEngine):
             self.sleep()
         self._model, self._cache, self._proposer = model, KVCache(self._slots), NgramProposer()
         self._expected = []
+        self._reported = self.computed_tokens  # an evaluation's are no part of the next step
         self._start_version(version)
 
     def expect(self, outputs: list[list[int]]) -> None:

@@ -23,6 +23,8 @@ _PRIOR_WEIGHT = 8
 
 Source = tuple[str, int]
 Guess = tuple[str, Source]
+Kind = tuple[Source, int, int]
+"""Of a guess: its source, how many sources make it, and how many make any. All agree on a call's frame."""
 
 
 def as_text(ids: Iterable[int]) -> str:
@@ -83,8 +85,9 @@ class NgramProposer:
 
     def __init__(self, earlier: Iterable[list[int]] = ()) -> None:
         """It starts with these `earlier` outputs, and adds those that it observes."""
-        self._tried: Counter[Source] = Counter()
-        self._right: Counter[Source] = Counter()
+        self._tried: Counter[Kind] = Counter()
+        self._right: Counter[Kind] = Counter()
+        self._observed: list[tuple[str, str]] = []  # since the last draft
         self._after: dict[str, _Following] = defaultdict(_Following)
         self._seen: set[str] = set()
         for text in map(as_text, earlier):
@@ -106,16 +109,22 @@ class NgramProposer:
             if following := self._after.get(_ending(output, length)):
                 yield following.commonest, (f"earlier {following.grade}", length)
 
-    def _guesses(self, prompt: str, output: str, hints: dict[str, str]) -> list[Guess]:
+    def _guesses(self, prompt: str, output: str, hints: dict[str, str]) -> list[tuple[str, Kind]]:
         """Each source's longest match."""
         sources = _hinted(output, hints), _copied(prompt, output), self._repeated(output)
-        return [guess for each in sources if (guess := next(each, None))]
+        guesses = [guess for each in sources if (guess := next(each, None))]
+        tokens = [token for token, _ in guesses]
+        return [(token, (source, tokens.count(token), len(tokens))) for token, source in guesses]
 
-    def _chance(self, guess: Guess) -> float:
-        source = guess[1]
-        return (self._right[source] + _PRIORS[source] * _PRIOR_WEIGHT) / (self._tried[source] + _PRIOR_WEIGHT)
+    def _chance(self, guess: tuple[str, Kind]) -> float:
+        kind = guess[1]
+        return (self._right[kind] + _PRIORS[kind[0]] * _PRIOR_WEIGHT) / (self._tried[kind] + _PRIOR_WEIGHT)
 
     def propose(self, prompt: str, output: str, hints: Hints, room: int, least_chance: float) -> list[int]:
+        # Only now, or one sequence's token would count as a right guess for all others of the same pass.
+        for each in self._observed:
+            self._remember(*each)
+        self._observed.clear()
         draft, chance, agreed = "", 1.0, _agreed(hints)
         while len(draft) < min(room, _LONGEST_DRAFT) and (guesses := self._guesses(prompt, output + draft, agreed)):
             best = max(guesses, key=self._chance)
@@ -126,7 +135,7 @@ class NgramProposer:
         return list(map(ord, draft))
 
     def observe(self, prompt: str, output: str, hints: Hints, sampled: int) -> None:
-        for token, source in self._guesses(prompt, output, _agreed(hints)):
-            self._tried[source] += 1
-            self._right[source] += token == chr(sampled)
-        self._remember(output, chr(sampled))
+        for token, kind in self._guesses(prompt, output, _agreed(hints)):
+            self._tried[kind] += 1
+            self._right[kind] += token == chr(sampled)
+        self._observed.append((output, chr(sampled)))
