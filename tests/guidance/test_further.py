@@ -59,7 +59,11 @@ def test_a_model_that_reasons_gets_none(unreachable):  # noqa: F811
 
 def test_they_fade_with_the_need_for_search_and_stop_where_it_finds_only_the_easy_ones():
     assert [further_count(solved, 0.9) for solved in (8, 2, 1, 0)] == [32, 8, 0, 0]
-    assert further_count(8, 0.2) == 1
+    assert further_count(8, 0.2) == further_count(8, 0.2, call_rate=0) == 1
+
+
+def test_a_model_that_hardly_calls_gets_more_of_them():
+    assert [further_count(8, 0.9, call_rate) for call_rate in (0, 0.05, 0.3)] == [80, 80, 32]
 
 
 @pytest.mark.parametrize(("count", "sizes"), [(1, []), (5, [5]), (19, [10, 9]), (24, [8, 8, 8])])

@@ -19,11 +19,12 @@ def validation(step, right=64, tasks=64):
     ("trained", "validated", "finished"),
     [
         (steps(8), validation(8), True),
-        (steps(8), validation(8, right=61), True),
-        (steps(8), validation(8, right=60), False),
+        (steps(8), validation(8, right=63), True),
+        (steps(8), validation(8, right=62), False),
         (steps(8), validation(7), False),  # that was another model
         (steps(8), validation(8, right=20, tasks=20), False),  # too few to tell
-        (steps(8, accuracy=0.9), validation(8), False),
+        (steps(8, accuracy=0.92), validation(8), True),
+        (steps(8, accuracy=0.85), validation(8), False),
         (steps(8, flat_share=0.3), validation(8), False),  # a reward, as for brevity, still has something to teach
     ],
 )

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import math
 import random
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -53,8 +54,8 @@ class _Explored:
     further: TaskSampler | None  # Of the tasks for search alone, if they suit it.
     searches: bool | None = None  # None until that is known.
 
-    def further_count(self, solved_by_search: int) -> int:
-        count = further_count(solved_by_search, self.yields.of(SEARCH_ALONE, at_first=1.0))
+    def further_count(self, solved_by_search: int, call_rate: float = 1.0) -> int:
+        count = further_count(solved_by_search, self.yields.of(SEARCH_ALONE, at_first=1.0), call_rate)
         return min(count, len(self.env.train_tasks)) if self.further and self.searches else 0
 
     def state(self) -> dict[str, Any]:
@@ -150,14 +151,14 @@ class Explorer:
         There are a few tasks for each of `groups` that needed search.
         """
         started = time.perf_counter()
-        solved = sum(map(_is_solved_by_search, groups))
-        further = [each for own in self._envs.values() for each in self._search_alone(own, solved, step)]
+        further = [each for own in self._envs.values() for each in self._search_alone(own, groups, step)]
         self._learn_from_successes(further)
         self._seconds += time.perf_counter() - started
         return in_batches(further, self._context.recipe.train.tasks_per_step)
 
-    def _search_alone(self, own: _Explored, solved: int, step: int) -> list[Group]:
-        if not (own.further and (count := own.further_count(solved))):
+    def _search_alone(self, own: _Explored, groups: list[Group], step: int) -> list[Group]:
+        call_rate = statistics.fmean(bool(each.tool_calls) for group in groups for each in group.of(Origin.POLICY))
+        if not (own.further and (count := own.further_count(sum(map(_is_solved_by_search, groups)), call_rate))):
             return []
         env = own.env
         tasks = [own.further.take()[1] for _ in range(count)]

@@ -17,6 +17,8 @@ from toolrl.rollout.policies import Start
 SEARCH_ALONE = "search_alone"
 """As an episode's `help`."""
 _FOR_EACH_SOLVED = 4
+_BEFORE_IT_CALLS = 10  # as the next step's episodes would be long, and teach almost nothing
+_CALLS = 0.1  # of its episodes
 _LEAST_YIELD = 0.4  # below this it would teach only the easy tasks
 
 
@@ -35,11 +37,12 @@ def _has_a_call_to_find(task: Task) -> bool:
     return bool(task.expected_calls) and names_its_calls(task)
 
 
-def further_count(solved_by_search: int, recent_yield: float) -> int:
+def further_count(solved_by_search: int, recent_yield: float, call_rate: float = 1.0) -> int:
     """It fades as the model solves more by itself. With a poor yield, one task tests whether that has changed."""
     if solved_by_search < 2:
         return 0
-    return _FOR_EACH_SOLVED * solved_by_search if recent_yield >= _LEAST_YIELD else 1
+    for_each = _FOR_EACH_SOLVED if call_rate >= _CALLS else _BEFORE_IT_CALLS
+    return for_each * solved_by_search if recent_yield >= _LEAST_YIELD else 1
 
 
 def in_batches(groups: list[Group], size: int) -> list[list[Group]]:
