@@ -42,7 +42,8 @@ def estimate_memory(
     """Bytes at the peak, by use. Sampling and the backward pass take turns, so only the larger counts."""
     lora, trained = recipe.model.lora, trained_parameters(recipe, shape)
     weights = trained * 4 + (shape.parameters * value_bytes if lora else 0)
-    tokens, recomputes = max(recipe.train.token_budget(on_gpu), longest_row), recipe.train.recomputes(on_gpu)
+    tokens = max(recipe.train.token_budget(on_gpu, value_bytes), longest_row)
+    recomputes = recipe.train.recomputes(on_gpu)
     layer = 20 * shape.width + value_bytes * (4 * shape.mlp_width + 3 * shape.query_width + 10 * shape.key_width)
     if value_bytes == 2 and not on_gpu:
         layer += value_bytes * min(shape.heads * longest_row // 2, SCORES_KEPT // tokens)

@@ -46,7 +46,8 @@ def _open_vllm(recipe: Recipe, source: ModelSource, context: int, hardware: Hard
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     copies = 2 / ranks if train.sharding == "fsdp2" else 2 + (ranks > 1)
     copies += bool(train.trl.get("beta")) and not recipe.model.lora
-    step = StepSize(episodes * context, train.token_budget(hardware.is_cuda), copies) if trained else None
+    budget = train.token_budget(hardware.is_cuda, hardware.dtype.itemsize)
+    step = StepSize(episodes * context, budget, copies) if trained else None
     # An engine that samples while the trainer steps can't sleep.
     settings = {"enable_sleep_mode": False} if train.max_staleness else {}
     return VllmEngine(source, settings | recipe.generation.vllm, context, hardware, trained, step)

@@ -245,7 +245,7 @@ class Train(Section):
     )
     """`false`, or its settings."""
     micro_batch_tokens: int | None = Field(None, ge=16)
-    """Distinct tokens in one forward and backward pass, which sets the memory. 1024 on a CPU and 8192 on a GPU."""
+    """Distinct tokens in one pass, which sets the memory. 8192 on a GPU, and on a CPU 1024, or 2048 in bfloat16."""
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory. The default is on for a GPU and off for a CPU."""
     sharding: Literal["ddp", "fsdp2"] = "ddp"
@@ -311,8 +311,9 @@ class Train(Section):
     def _has_own_interval(self) -> bool:
         return self.save_every != Train.model_fields["save_every"].default
 
-    def token_budget(self, on_gpu: bool) -> int:
-        return self.micro_batch_tokens or (8192 if on_gpu else 1024)
+    def token_budget(self, on_gpu: bool, value_bytes: int) -> int:
+        """In bfloat16 a CPU adds up the weights' gradients apart from their products, so each further pass costs."""
+        return self.micro_batch_tokens or (8192 if on_gpu else 4096 // value_bytes)
 
     def recomputes(self, on_gpu: bool) -> bool:
         return on_gpu if self.gradient_checkpointing is None else self.gradient_checkpointing

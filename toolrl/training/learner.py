@@ -291,7 +291,7 @@ class Learner(GRPOTrainer):
 
     @property
     def _budget(self) -> int:
-        return self.recipe.train.token_budget(self._hardware.is_cuda)
+        return self.recipe.train.token_budget(self._hardware.is_cuda, self._hardware.dtype.itemsize)
 
     def _fused(self) -> FusedModel | None:
         return FusedModel(self.model, self._hardware.dtype, self._gradients) if self._fuses else None

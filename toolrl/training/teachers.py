@@ -29,7 +29,7 @@ class Teacher:
     def __init__(self, context: RolloutContext, source: ModelSource, hardware: Hardware, ranks: ProcessGroup) -> None:
         self._hardware = hardware
         self._ranks = ranks
-        self._budget = context.recipe.train.token_budget(hardware.is_cuda)
+        self._budget = context.recipe.train.token_budget(hardware.is_cuda, hardware.dtype.itemsize)
         self._model = model = load_model(source, hardware.device, hardware.dtype).requires_grad_(False).eval()
         path = fast_path(model, context.max_context)
         self._fused = FusedModel(model, hardware.dtype, {}) if path.fuses(model, hardware.dtype) else None
