@@ -32,6 +32,7 @@ def trl_epoch(recipe: str, updates: int, padded: bool) -> dict[str, Any]:
     from transformers import AutoModelForCausalLM, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
+    from benchmarks.trl_settings import fastest
     from toolrl.modeling.hardware import Hardware
     from toolrl.recipe.load import load_recipe
     from toolrl.rollout.context import open_context
@@ -55,9 +56,7 @@ def trl_epoch(recipe: str, updates: int, padded: bool) -> dict[str, Any]:
         hardware = Hardware.detect()
         together = -(-len(rows) // updates)
         settings: dict[str, Any] = {"num_train_epochs": 1, "completion_only_loss": True, "max_length": None}
-        settings |= {"optim": "adamw_torch_fused", "bf16": False, "use_cpu": not hardware.is_cuda}
-        settings |= {"save_strategy": "no", "report_to": "none", "gradient_checkpointing": False}
-        settings |= {"activation_checkpointing": False} if hasattr(SFTConfig, "activation_checkpointing") else {}
+        settings |= fastest(SFTConfig) | {"bf16": False}
         settings |= {"per_device_train_batch_size" if padded else "gradient_accumulation_steps": together}
         config = SFTConfig(folder, **{"per_device_train_batch_size": 1} | settings)
         model = AutoModelForCausalLM.from_pretrained(context.source.base, dtype=hardware.dtype)

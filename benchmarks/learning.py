@@ -10,11 +10,16 @@ from typing import Annotated, Any
 import typer
 
 from benchmarks.trial import run_trial
+from toolrl.runtime.seeds import seed_of
 
 _RECIPE = "wikisql"
 _RATES = (1e-5, 3e-5, 1e-4)
 _MICRO_BATCH = 8
 _MOST_STEPS = 2000
+_LINE = (
+    "{name}: {mean:.1%} ({low:.1%} to {high:.1%}) of {of:,} questions, "
+    "after {steps} steps on {tasks:,} others in {minutes:.1f} minutes"
+)
 
 
 def train_ours(overrides: list[str], out: str) -> dict[str, Any]:
@@ -24,9 +29,12 @@ def train_ours(overrides: list[str], out: str) -> dict[str, Any]:
     from toolrl.runs.folder import RunFolder
     from toolrl.runs.observer import Observer
 
-    launch(load_recipe(_RECIPE, [*overrides, "eval.tasks=1"]), Path(out), False, Observer(), Evaluation(0, {}, {}))
+    launch(load_recipe(_RECIPE, [*overrides, "eval.tasks=1"]), Path(out), True, Observer(), Evaluation(0, {}, {}))
     run = RunFolder(Path(out))
-    return {"tasks": sum(line["groups"] + line["searched_tasks"] for line in run.metrics("train"))}
+    steps = run.metrics("train")
+    seconds = max(line.get("seconds_spent", 0.0) for line in run.metrics())
+    tasks = sum(line["groups"] + line["searched_tasks"] for line in steps)
+    return {"tasks": tasks, "steps": len(steps), "minutes": seconds / 60}
 
 
 def train_trl(overrides: list[str], out: str, minutes: float, rate: float) -> dict[str, Any]:
@@ -35,6 +43,7 @@ def train_trl(overrides: list[str], out: str, minutes: float, rate: float) -> di
     from transformers import AutoModelForCausalLM, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
+    from benchmarks.trl_settings import fastest
     from toolrl.modeling.hardware import Hardware
     from toolrl.recipe.load import load_recipe
     from toolrl.rollout.context import open_context
@@ -63,16 +72,13 @@ def train_trl(overrides: list[str], out: str, minutes: float, rate: float) -> di
             lines = [ScriptLine(env, tasks[n], [text]) for n, text in zip(task, completions, strict=True)]
             return [episode.total_reward for episode in play_script(context, lines)]
 
-        hardware = Hardware.detect()
         settings: dict[str, Any] = {"learning_rate": rate, "lr_scheduler_type": "constant", "max_steps": _MOST_STEPS}
         settings |= {"num_generations": train.group_size, "per_device_train_batch_size": _MICRO_BATCH}
         settings |= {"gradient_accumulation_steps": train.tasks_per_step * train.group_size // _MICRO_BATCH}
         settings |= {"max_completion_length": recipe.generation.max_new_tokens, "shuffle_dataset": False}
-        settings |= {"temperature": recipe.generation.temperature, "optim": "adamw_torch_fused"}
+        settings |= {"temperature": recipe.generation.temperature} | fastest(GRPOConfig)
         # Weights in bfloat16 would round such small updates away.
-        settings |= {"bf16": hardware.dtype_name == "bfloat16", "use_cpu": not hardware.is_cuda}
-        settings |= {"save_strategy": "no", "report_to": "none", "gradient_checkpointing": False}
-        settings |= {"activation_checkpointing": False} if hasattr(GRPOConfig, "activation_checkpointing") else {}
+        settings |= {"bf16": Hardware.detect().dtype_name == "bfloat16"}
         chat.tokenizer.padding_side = "left"
         trainer = GRPOTrainer(
             AutoModelForCausalLM.from_pretrained(context.source.base, dtype="float32"),
@@ -82,9 +88,10 @@ def train_trl(overrides: list[str], out: str, minutes: float, rate: float) -> di
             processing_class=chat.tokenizer,
             callbacks=[Clock()],
         )
-        trainer.train()
+        seconds = trainer.train().metrics["train_runtime"]
         trainer.save_model(out)
-    return {"tasks": trainer.state.global_step * train.tasks_per_step}
+    steps = trainer.state.global_step
+    return {"tasks": steps * train.tasks_per_step, "steps": steps, "minutes": seconds / 60}
 
 
 def accuracy(overrides: list[str], model: str, held_out: bool) -> dict[str, Any]:
@@ -108,6 +115,7 @@ def learning(
     trial_minutes: Annotated[float, typer.Option(min=0, help="For each of TRL's rates.")] = 5,
     rates: Annotated[list[float] | None, typer.Option("--rate", help="One for TRL to try. Repeat it.")] = None,
     overrides: Annotated[list[str] | None, typer.Option("--set", help="Change a recipe key on both sides.")] = None,
+    keep: Annotated[Path | None, typer.Option(help="A folder for the models. Give it again to go on.")] = None,
     as_json: Annotated[bool, typer.Option("--json")] = False,
 ) -> None:
     """Train on WikiSQL's answers with toolrl and with stock GRPOTrainer in turn, and score both.
@@ -117,25 +125,36 @@ def learning(
     """
     data = [f"env.{key}.options.source={json.dumps(str(source.absolute()))}" for key in ("tasks", "eval_tasks")]
     data += overrides or []
-    with tempfile.TemporaryDirectory() as folder:
-        imitating = ["train.steps=0", "warm_start={examples: true, epochs: 2}"]
-        run_trial("learning:train_ours", overrides=[*data, *imitating], out=f"{folder}/start")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (keep or Path(scratch)).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+
+        def stage(function: str, **arguments: Any) -> dict[str, Any]:
+            saved = folder / f"{function}-{seed_of(json.dumps(arguments)):x}.json"
+            if not saved.exists():
+                saved.write_text(json.dumps(run_trial(f"learning:{function}", **arguments)))
+            return json.loads(saved.read_text())
+
+        imitating = ["train.steps=0", "warm_start={examples: true, epochs: 2}", "eval.set_aside=false"]
+        stage("train_ours", overrides=[*data, *imitating], out=f"{folder}/start")
         common = [*data, f"model.name={json.dumps(f'{folder}/start/last')}"]
 
-        def scored(name: str, held_out: bool = True) -> dict[str, Any]:
-            return run_trial("learning:accuracy", overrides=common, model=f"{folder}/{name}", held_out=held_out)
+        def scored(model: str, held_out: bool = True) -> dict[str, Any]:
+            return stage("accuracy", overrides=common, model=f"{folder}/{model}", held_out=held_out)
+
+        def with_trl(rate: float, minutes: float, held_out: bool) -> dict[str, Any]:
+            name = f"trl-{rate:g}-{minutes:g}"
+            trained = stage("train_trl", overrides=common, out=f"{folder}/{name}", minutes=minutes, rate=rate)
+            return trained | scored(name, held_out)
 
         def on_validation(rate: float) -> float:
-            run_trial("learning:train_trl", overrides=common, out=f"{folder}/trial", minutes=trial_minutes, rate=rate)
-            found = scored("trial", held_out=False)
-            print(f"TRL at {rate:g}: {found['mean']:.1%} of {found['of']} validation tasks", file=sys.stderr)
+            found = with_trl(rate, trial_minutes, held_out=False)
+            print(_LINE.format(name=f"TRL at {rate:g}, on validation", **found), file=sys.stderr)
             return found["mean"]
 
         rates = rates or list(_RATES)
         rate = max(rates, key=on_validation) if rates[1:] else rates[0]
-        theirs = run_trial("learning:train_trl", overrides=common, out=f"{folder}/trl", minutes=minutes, rate=rate)
-        ours = run_trial("learning:train_ours", overrides=[*common, f"train.minutes={minutes}"], out=f"{folder}/ours")
-        sides = {"The start": scored("start/last") | {"tasks": 0}}
-        sides |= {f"TRL at a rate of {rate:g}": theirs | scored("trl"), "toolrl": ours | scored("ours/final")}
-    line = "{name}: {mean:.1%} ({low:.1%} to {high:.1%}) of {of:,} test questions, after {tasks:,} for training"
-    print(json.dumps(sides) if as_json else "\n".join(line.format(name=name, **side) for name, side in sides.items()))
+        ours = stage("train_ours", overrides=[*common, f"train.minutes={minutes}"], out=f"{folder}/ours")
+        sides = {"The start": scored("start/last") | dict.fromkeys(("tasks", "steps", "minutes"), 0)}
+        sides |= {f"TRL at {rate:g}": with_trl(rate, minutes, held_out=True), "toolrl": ours | scored("ours/final")}
+    print(json.dumps(sides) if as_json else "\n".join(_LINE.format(name=name, **side) for name, side in sides.items()))

@@ -14,9 +14,10 @@ from benchmarks.models import SNIPS_TOOLS, half_trained, random_model
 from benchmarks.trial import TrialFailed, run_trial
 from toolrl.display.text import make_console
 
+_MORE_TOOLS = ["calculator", {"type": "function", "ref": str(SNIPS_TOOLS), "side_effects": False}]
 TASKS = {
     "calculator": ("quickstart", []),
-    "long-prompt": ("quickstart", [f"env.tools={json.dumps(['calculator', str(SNIPS_TOOLS)])}"]),
+    "long-prompt": ("quickstart", [f"env.tools={json.dumps(_MORE_TOOLS)}"]),
     "search": ("search", []),
 }
 # Both sides do all of an update's work, but the model stays where it is and so does the work of a step.

@@ -1,6 +1,5 @@
 """TRL's side: an unchanged `GRPOTrainer(tools=...)`, given the recipe's tasks, tools, template and rewards."""
 
-import dataclasses
 import json
 import re
 import statistics
@@ -17,6 +16,7 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.chat_template_utils import qwen3_template
 
 from benchmarks.trial import summarise
+from benchmarks.trl_settings import fastest
 from toolrl.chat.format import ChatFormat
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, Message, Task, ToolCall, Turn
@@ -131,13 +131,11 @@ def time_steps(
             }
             return [episode.total_reward for episode in episodes]
 
-        known = {field.name for field in dataclasses.fields(GRPOConfig)}
         config = GRPOConfig(
             output_dir=folder,
             max_steps=warm_up + steps,
             learning_rate=loaded.learning_rate,
             lr_scheduler_type="constant",
-            optim="adamw_torch_fused",
             num_generations=train.group_size,
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=train.tasks_per_step * train.group_size // micro_batch,
@@ -147,14 +145,11 @@ def time_steps(
             temperature=loaded.generation.temperature,
             shuffle_dataset=False,
             bf16=precision == "autocast",
-            use_cpu=not torch.cuda.is_available(),
             use_vllm=vllm,
             vllm_mode="colocate",
             vllm_max_model_length=min(context.max_context, 2048),
-            save_strategy="no",
             logging_steps=1,
-            report_to="none",
-            **{name: False for name in ("activation_checkpointing", "gradient_checkpointing") if name in known},
+            **fastest(GRPOConfig),
         )
         dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
         GRPOTrainer(
