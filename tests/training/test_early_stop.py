@@ -1,10 +1,14 @@
 """A run that states no length stops once validation has nothing left to gain."""
 
+from unittest.mock import Mock
+
 import pytest
 
 import toolrl
+from toolrl.distributed.process_group import ProcessGroup
 from toolrl.runs.folder import RunFolder
 from toolrl.training.early_stop import is_finished, is_worth_validating
+from toolrl.training.validation import Validator
 
 
 def steps(count, accuracy=1.0, flat_share=1.0):
@@ -19,12 +23,11 @@ def validation(step, right=64, tasks=64):
     ("trained", "validated", "finished"),
     [
         (steps(8), validation(8), True),
-        (steps(8), validation(8, right=63), True),
-        (steps(8), validation(8, right=62), False),
+        (steps(8), validation(8, right=61), True),
+        (steps(8), validation(8, right=60), False),
         (steps(8), validation(7), False),  # that was another model
         (steps(8), validation(8, right=20, tasks=20), False),  # too few to tell
-        (steps(8, accuracy=0.92), validation(8), True),
-        (steps(8, accuracy=0.85), validation(8), False),
+        (steps(8, accuracy=0.9), validation(8), False),
         (steps(8, flat_share=0.3), validation(8), False),  # a reward, as for brevity, still has something to teach
     ],
 )
@@ -36,6 +39,17 @@ def test_a_validation_is_brought_forward_only_when_training_looks_solved_and_not
     assert is_worth_validating(steps(12), [validation(4, right=50)])
     assert not is_worth_validating(steps(11), [validation(4, right=50)])
     assert not is_worth_validating(steps(8, accuracy=0.5), [validation(0, right=0)])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "last", "due"),
+    [([], 17, False), ([], 9, True), (["eval.every=18"], 17, True), (["train.steps=40"], 17, True)],
+)
+def test_a_validation_that_was_brought_forward_is_not_repeated_at_once(overrides, last, due):
+    envs = [Mock(validation_tasks=range(64))]
+    runner = Mock(recipe=toolrl.load_recipe("quickstart", overrides), envs=envs, ranks=ProcessGroup())
+    validator = Validator(runner, Mock(validations=lambda: [validation(last)]), None, None)
+    assert validator.is_due(18, last_step=40) is due
 
 
 def test_a_solved_run_stops_stays_stopped_and_goes_on_when_given_a_length(sums):

@@ -4,11 +4,10 @@ import statistics
 
 from toolrl.runs.best import Line, score
 
-_VALIDATED = 0.98
-_SAMPLED = 0.9  # of the recent episodes, which cost nothing and are more. Sampling makes slips that validation doesn't.
+_RIGHT = 0.95  # of validation's tasks, and of the recent episodes, which cost nothing and are more
 _RECENT_STEPS = 8
 _FLAT_GROUPS = 0.75  # With fewer, some reward still tells right episodes apart, and so has more to teach.
-_FEWEST_TASKS = 40  # Fewer validation tasks can't tell 98% from 90%.
+_FEWEST_TASKS = 40  # Fewer validation tasks can't tell 95% from 80%.
 
 
 def _may_stop(steps: list[Line], validations: list[Line]) -> bool:
@@ -18,7 +17,7 @@ def _may_stop(steps: list[Line], validations: list[Line]) -> bool:
         return False
     accuracy = statistics.fmean(line.get("accuracy") or 0.0 for line in recent)
     flat_share = statistics.fmean(line["flat_share"] for line in recent)
-    return accuracy >= _SAMPLED and flat_share >= _FLAT_GROUPS
+    return accuracy >= _RIGHT and flat_share >= _FLAT_GROUPS
 
 
 def is_worth_validating(steps: list[Line], validations: list[Line]) -> bool:
@@ -31,4 +30,4 @@ def is_finished(steps: list[Line], validations: list[Line]) -> bool:
     if not _may_stop(steps, validations):
         return False
     latest = validations[-1]
-    return latest["step"] == steps[-1]["step"] and score(latest) >= _VALIDATED
+    return latest["step"] == steps[-1]["step"] and score(latest) >= _RIGHT
