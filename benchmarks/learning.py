@@ -10,6 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from benchmarks.trial import run_trial
+from toolrl.episode import Task
+from toolrl.rollout.context import RolloutContext, open_context
+from toolrl.rollout.script import ScriptLine, play_script
 from toolrl.runtime.seeds import seed_of
 
 _RECIPE = "wikisql"
@@ -37,6 +40,15 @@ def train_ours(overrides: list[str], out: str) -> dict[str, Any]:
     return {"tasks": tasks, "steps": len(steps), "minutes": seconds / 60}
 
 
+def rewards(context: RolloutContext, tasks: list[Task], completions: list[list[int]]) -> list[float]:
+    """A turn that is cut off earns nothing, as in toolrl. A script would end it, and TRL would learn never to stop."""
+    lines = [
+        ScriptLine(context.envs[0], t, [context.chat.decode(ids)]) for t, ids in zip(tasks, completions, strict=True)
+    ]
+    episodes = zip(play_script(context, lines), completions, strict=True)
+    return [episode.total_reward * (ids[-1] in context.chat.stop_ids) for episode, ids in episodes]
+
+
 def train_trl(overrides: list[str], out: str, minutes: float, rate: float) -> dict[str, Any]:
     """An episode is one call, so TRL gets the rendered prompt and needs no tool loop. toolrl's world scores it."""
     from datasets import Dataset
@@ -46,8 +58,6 @@ def train_trl(overrides: list[str], out: str, minutes: float, rate: float) -> di
     from benchmarks.trl_settings import fastest
     from toolrl.modeling.hardware import Hardware
     from toolrl.recipe.load import load_recipe
-    from toolrl.rollout.context import open_context
-    from toolrl.rollout.script import ScriptLine, play_script
     from toolrl.rollout.task_sampler import TaskSampler
 
     class Clock(TrainerCallback):
@@ -68,9 +78,8 @@ def train_trl(overrides: list[str], out: str, minutes: float, rate: float) -> di
         if chat.tokenizer(rows[0]["prompt"])["input_ids"] != context.prompt_ids(env, tasks[0]):
             raise AssertionError("TRL's prompt differs from toolrl's")
 
-        def reward(completions: list[str], task: list[int], **others: Any) -> list[float]:
-            lines = [ScriptLine(env, tasks[n], [text]) for n, text in zip(task, completions, strict=True)]
-            return [episode.total_reward for episode in play_script(context, lines)]
+        def reward(completion_ids: list[list[int]], task: list[int], **others: Any) -> list[float]:
+            return rewards(context, [tasks[n] for n in task], completion_ids)
 
         settings: dict[str, Any] = {"learning_rate": rate, "lr_scheduler_type": "constant", "max_steps": _MOST_STEPS}
         settings |= {"num_generations": train.group_size, "per_device_train_batch_size": _MICRO_BATCH}
@@ -98,7 +107,6 @@ def accuracy(overrides: list[str], model: str, held_out: bool) -> dict[str, Any]
     from toolrl.evaluation.evaluate import evaluate_with, validate
     from toolrl.evaluation.subjects import open_sampler
     from toolrl.recipe.load import load_recipe
-    from toolrl.rollout.context import open_context
     from toolrl.rollout.runner import RolloutRunner
     from toolrl.runs.observer import Observer
 
