@@ -5,15 +5,16 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from benchmarks.trial import run_trial
 from toolrl.episode import Task
-from toolrl.rollout.context import RolloutContext, open_context
-from toolrl.rollout.script import ScriptLine, play_script
 from toolrl.runtime.seeds import seed_of
+
+if TYPE_CHECKING:
+    from toolrl.rollout.context import RolloutContext
 
 _RECIPE = "wikisql"
 _RATES = (1e-5, 3e-5, 1e-4)
@@ -40,8 +41,10 @@ def train_ours(overrides: list[str], out: str) -> dict[str, Any]:
     return {"tasks": tasks, "steps": len(steps), "minutes": seconds / 60}
 
 
-def rewards(context: RolloutContext, tasks: list[Task], completions: list[list[int]]) -> list[float]:
+def rewards(context: "RolloutContext", tasks: list[Task], completions: list[list[int]]) -> list[float]:
     """A turn that is cut off earns nothing, as in toolrl. A script would end it, and TRL would learn never to stop."""
+    from toolrl.rollout.script import ScriptLine, play_script
+
     lines = [
         ScriptLine(context.envs[0], t, [context.chat.decode(ids)]) for t, ids in zip(tasks, completions, strict=True)
     ]
@@ -58,6 +61,7 @@ def train_trl(overrides: list[str], out: str, minutes: float, rate: float) -> di
     from benchmarks.trl_settings import fastest
     from toolrl.modeling.hardware import Hardware
     from toolrl.recipe.load import load_recipe
+    from toolrl.rollout.context import open_context
     from toolrl.rollout.task_sampler import TaskSampler
 
     class Clock(TrainerCallback):
@@ -107,6 +111,7 @@ def accuracy(overrides: list[str], model: str, held_out: bool) -> dict[str, Any]
     from toolrl.evaluation.evaluate import evaluate_with, validate
     from toolrl.evaluation.subjects import open_sampler
     from toolrl.recipe.load import load_recipe
+    from toolrl.rollout.context import open_context
     from toolrl.rollout.runner import RolloutRunner
     from toolrl.runs.observer import Observer
 
@@ -123,7 +128,7 @@ def learning(
     trial_minutes: Annotated[float, typer.Option(min=0, help="For each of TRL's rates.")] = 5,
     rates: Annotated[list[float] | None, typer.Option("--rate", help="One for TRL to try. Repeat it.")] = None,
     overrides: Annotated[list[str] | None, typer.Option("--set", help="Change a recipe key on both sides.")] = None,
-    keep: Annotated[Path | None, typer.Option(help="A folder for the models. Give it again to go on.")] = None,
+    keep: Annotated[Path | None, typer.Option(help="A folder for the models. Its stages are not redone.")] = None,
     as_json: Annotated[bool, typer.Option("--json")] = False,
 ) -> None:
     """Train on WikiSQL's answers with toolrl and with stock GRPOTrainer in turn, and score both.

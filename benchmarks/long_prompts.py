@@ -50,12 +50,11 @@ def our_updates(recipe: str, updates: int) -> dict[str, Any]:
 
 def trl_updates(recipe: str, updates: int, micro_batch: int) -> dict[str, Any]:
     """The same token ids and loss mask. Only its first micro-batch warms up, as an update takes minutes."""
-    import dataclasses
-
     from datasets import Dataset
     from transformers import AutoModelForCausalLM, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
+    from benchmarks.trl_settings import fastest
     from toolrl.modeling.hardware import Hardware
     from toolrl.recipe.load import load_recipe
     from toolrl.rollout.context import open_context
@@ -77,7 +76,6 @@ def trl_updates(recipe: str, updates: int, micro_batch: int) -> dict[str, Any]:
         data = [
             {"input_ids": r.ids, "completion_mask": [int(n >= r.trained[0]) for n in range(len(r.ids))]} for r in rows
         ]
-        known, hardware = {field.name for field in dataclasses.fields(SFTConfig)}, Hardware.detect()
         config = SFTConfig(
             folder,
             max_steps=updates,
@@ -85,14 +83,10 @@ def trl_updates(recipe: str, updates: int, micro_batch: int) -> dict[str, Any]:
             gradient_accumulation_steps=_ROWS // micro_batch,
             completion_only_loss=True,
             max_length=None,
-            optim="adamw_torch_fused",
             bf16=False,
-            use_cpu=not hardware.is_cuda,
-            save_strategy="no",
-            report_to="none",
-            **{name: False for name in ("activation_checkpointing", "gradient_checkpointing") if name in known},
+            **fastest(SFTConfig),
         )
-        model = AutoModelForCausalLM.from_pretrained(context.source.base, dtype=hardware.dtype)
+        model = AutoModelForCausalLM.from_pretrained(context.source.base, dtype=Hardware.detect().dtype)
         SFTTrainer(
             model, config, None, Dataset.from_list(data), None, context.chat.tokenizer, callbacks=[Timer()]
         ).train()
