@@ -43,13 +43,13 @@ def test_a_validation_is_brought_forward_only_when_training_looks_solved_and_not
 
 @pytest.mark.parametrize(
     ("overrides", "last", "due"),
-    [([], 17, False), ([], 9, True), (["eval.every=18"], 17, True), (["train.steps=40"], 17, True)],
+    [([], 0, [18, 36, 40]), ([], 7, [25, 40]), (["eval.every=18"], 7, [18, 36, 40])],
 )
-def test_a_validation_that_was_brought_forward_is_not_repeated_at_once(overrides, last, due):
+def test_the_schedule_counts_from_the_last_validation_unless_the_recipe_sets_it(overrides, last, due):
     envs = [Mock(validation_tasks=range(64))]
     runner = Mock(recipe=toolrl.load_recipe("quickstart", overrides), envs=envs, ranks=ProcessGroup())
     validator = Validator(runner, Mock(validations=lambda: [validation(last)]), None, None)
-    assert validator.is_due(18, last_step=40) is due
+    assert [step for step in range(last, 41) if validator.is_due(step, last_step=40)] == due
 
 
 def test_a_solved_run_stops_stays_stopped_and_goes_on_when_given_a_length(sums):

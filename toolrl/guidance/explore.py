@@ -157,8 +157,10 @@ class Explorer:
         return in_batches(further, self._context.recipe.train.tasks_per_step)
 
     def _search_alone(self, own: _Explored, groups: list[Group], step: int) -> list[Group]:
+        if own.further is None:
+            return []
         call_rate = statistics.fmean(bool(each.tool_calls) for group in groups for each in group.of(Origin.POLICY))
-        if not (own.further and (count := own.further_count(sum(map(_is_solved_by_search, groups)), call_rate))):
+        if not (count := own.further_count(sum(map(_is_solved_by_search, groups)), call_rate)):
             return []
         env = own.env
         tasks = [own.further.take()[1] for _ in range(count)]

@@ -36,15 +36,12 @@ class Validator:
 
     def is_due(self, step: int, last_step: int) -> bool:
         if self._every:
-            is_scheduled = step % self._every == 0 and not self._was_brought_forward(step - self._every // 2)
+            # Unless the recipe names the steps, they count from the last validation, which may have come early.
+            last = self.lines[-1]["step"] if self.lines and not self._runner.recipe.eval.every else 0
+            is_scheduled = (step - last) % self._every == 0
         else:
             is_scheduled = self._budget is not None and self._budget.validation_is_due()
         return (is_scheduled or step == last_step) and self.lacks(Choice(step))
-
-    def _was_brought_forward(self, since: int) -> bool:
-        """A validation that might have ended the run stands in for the next one, unless the recipe asks for that."""
-        recipe = self._runner.recipe
-        return recipe.train.stops_early and not recipe.eval.every and any(line["step"] > since for line in self.lines)
 
     def _raise_alarm(self, model: Choice, lost: dict[str, float]) -> None:
         if any("lost_skills" in line for line in self.lines):
