@@ -125,7 +125,7 @@ def test_earlier_outputs_save_passes_and_change_no_sample(monkeypatch):
 
 
 def test_plain_products_decode_as_the_plain_pass_does(monkeypatch):
-    monkeypatch.setattr("toolrl.modeling.tree_attention._AS_PRODUCTS", {("cpu", torch.float32)})
+    monkeypatch.setattr("toolrl.modeling.tree_attention._products_are_faster", lambda *_: True)
     model = tiny.model()
     assert_plain_pass_agrees(model, prompts(300), generate(LocalEngine(model, torch.float32), prompts(300)))
 

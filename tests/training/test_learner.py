@@ -120,16 +120,22 @@ def test_attention_that_is_computed_again_to_save_memory_gives_the_same_gradient
     assert_same(make_learner(model, tiny.tokenizer(), tmp_path), batch, expected)
 
 
+SMALL_TILES = {"tiles._PAIRS_KEPT": 0, "tiles._LONGEST_BRANCH": 8}
+BY_KERNEL = {"tree_attention._products_are_faster": lambda *_: False}
+
+
 @pytest.mark.parametrize("kind", tiny.FAST)
 @pytest.mark.parametrize(
-    "limits", [{}, {"tiles._PAIRS_KEPT": 0, "product_attention.SCORES_KEPT": 0, "tiles._LONGEST_BRANCH": 8}]
+    "changes",
+    [{"product_attention.SCORES_KEPT": {4: 2**25}}, SMALL_TILES, BY_KERNEL, BY_KERNEL | SMALL_TILES],
+    ids=["kept scores", "small tiles", "kernel", "kernel with small tiles"],
 )
-def test_attention_as_plain_products_gives_the_same_gradient(tmp_path, monkeypatch, kind, limits):
-    """It is for bfloat16, whose rounding would hide a small fault."""
+def test_each_way_of_attending_gives_the_same_gradient(tmp_path, monkeypatch, kind, changes):
+    """Kept scores are for bfloat16, whose rounding would hide a small fault, and the kernel is for a GPU."""
     model = tiny.model(kind, **tiny.FAST[kind])
     batch = make_batch(model)
     expected = by_hand(model, batch)
-    for name, value in ({"tree_attention._AS_PRODUCTS": {("cpu", torch.float32)}} | limits).items():
+    for name, value in changes.items():
         monkeypatch.setattr(f"toolrl.modeling.{name}", value)
     assert fast_path(model)
     assert_same(make_learner(model, tiny.tokenizer(), tmp_path, micro_batch_tokens=64), batch, expected)

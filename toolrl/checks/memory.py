@@ -45,8 +45,8 @@ def estimate_memory(
     tokens = max(recipe.train.token_budget(on_gpu, value_bytes), longest_row)
     recomputes = recipe.train.recomputes(on_gpu)
     layer = 20 * shape.width + value_bytes * (4 * shape.mlp_width + 3 * shape.query_width + 10 * shape.key_width)
-    if value_bytes == 2 and not on_gpu:
-        layer += value_bytes * min(shape.heads * longest_row // 2, SCORES_KEPT // tokens)
+    if not on_gpu:
+        layer += value_bytes * min(shape.heads * longest_row // 2, SCORES_KEPT[value_bytes] // tokens)
     kept = layer + 4 * shape.width * shape.layers if recomputes else layer * shape.layers
     logits = min(tokens * shape.vocabulary, 2**26 if recomputes else 2**40) * value_bytes
     copy = shape.parameters * value_bytes

@@ -1,6 +1,7 @@
-"""Attention as plain matrix products, with its own backward pass, for a CPU in bfloat16.
+"""Attention as plain matrix products, with its own backward pass, for a CPU.
 
-There PyTorch's fused kernel takes three times as long for each pair of a query and a key.
+In bfloat16 PyTorch's fused kernel takes three times as long for each pair of a query and a key. In float32 only its
+backward pass is the slower.
 """
 
 import functools
@@ -97,7 +98,7 @@ class ProductAttention:
         scaled = (query * scale).to(value.dtype).reshape(nodes * layout.key_heads, -1)
         inputs = scaled, key.reshape(-1, size), value.reshape(-1, size), self._blocks
         if torch.is_grad_enabled():
-            attended = _Attention.apply(*inputs, layout.pairs * heads <= SCORES_KEPT)
+            attended = _Attention.apply(*inputs, layout.pairs * heads <= SCORES_KEPT[value.dtype.itemsize])
         else:
             attended = _attend(*inputs, None)
         return attended.index_select(0, layout.place).view(query.shape)

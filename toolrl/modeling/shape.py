@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-SCORES_KEPT = 2**25
-"""Of attention, in a layer, on a CPU in bfloat16. Beyond that the backward pass computes them again."""
+SCORES_KEPT = {2: 2**25, 4: 0}
+"""Of attention in a layer on a CPU, by a value's bytes. Beyond that the backward pass computes them again.
+
+In float32 they would take gigabytes for a long prompt, and save a twentieth of its step.
+"""
 
 
 @dataclass(frozen=True)

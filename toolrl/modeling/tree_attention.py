@@ -18,7 +18,10 @@ from toolrl.modeling.tiles import Bucket, Layout, plan_buckets
 from toolrl.modeling.tree_cache import TreeCache
 
 ATTENTION_NAME = "toolrl_tree"
-_AS_PRODUCTS = {("cpu", torch.bfloat16)}
+
+
+def _products_are_faster(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and (dtype == torch.bfloat16 or (dtype == torch.float32 and torch.is_grad_enabled()))
 
 
 class TreeAttention:
@@ -57,7 +60,7 @@ class TreeAttention:
         self, nodes: int, key_heads: int, dtype: torch.dtype, window: int | None, softcap: float | None
     ) -> KernelAttention | ProductAttention:
         layout = Layout(self._buckets, nodes, key_heads)
-        if (self.device.type, dtype) in _AS_PRODUCTS and not softcap:
+        if _products_are_faster(self.device, dtype) and not softcap:
             return ProductAttention(layout, window, dtype)
         return KernelAttention(layout, window, softcap)
 
