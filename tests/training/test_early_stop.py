@@ -11,8 +11,8 @@ from toolrl.training.early_stop import is_finished, is_worth_validating
 from toolrl.training.validation import Validator
 
 
-def steps(count, accuracy=1.0, flat_share=1.0, groups=12):
-    return [{"step": n + 1, "accuracy": accuracy, "flat_share": flat_share, "groups": groups} for n in range(count)]
+def steps(count, accuracy=1.0, flat_share=1.0):
+    return [{"step": n + 1, "accuracy": accuracy, "flat_share": flat_share} for n in range(count)]
 
 
 def validation(step, right=64, tasks=64):
@@ -28,9 +28,6 @@ def validation(step, right=64, tasks=64):
         (steps(8), validation(7), False),  # that was another model
         (steps(8), validation(8, right=20, tasks=20), False),  # too few to tell
         (steps(8, accuracy=0.9), validation(8), False),
-        (steps(8, accuracy=0.93), validation(8), True),  # 96% of the 160 tasks together
-        (steps(8, accuracy=0.93), validation(8, right=61), False),
-        (steps(8, accuracy=0.93, groups=64), validation(8), False),
         (steps(8, flat_share=0.3), validation(8), False),  # a reward, as for brevity, still has something to teach
     ],
 )

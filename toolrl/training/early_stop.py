@@ -4,6 +4,7 @@ import statistics
 
 from toolrl.runs.best import Line, score
 
+# Of validation's tasks, and of the recent episodes too. Pooling the two ends runs that still gain on new wordings.
 _RIGHT = 0.95
 _RECENT_STEPS = 8
 _FLAT_GROUPS = 0.75  # With fewer, some reward still tells right episodes apart, and so has more to teach.
@@ -11,27 +12,18 @@ _FEWEST_TASKS = 40  # Fewer validation tasks can't tell 95% from 80%.
 
 
 def _may_stop(steps: list[Line], validations: list[Line]) -> bool:
-    """Whether the rewards have little left to teach, and validation has enough tasks to confirm that."""
-    if len(steps) < _RECENT_STEPS or not validations or validations[-1]["tasks"] < _FEWEST_TASKS:
+    """Whether training looks solved, and validation has enough tasks to confirm that."""
+    recent = steps[-_RECENT_STEPS:]
+    if len(recent) < _RECENT_STEPS or not validations or validations[-1]["tasks"] < _FEWEST_TASKS:
         return False
-    return statistics.fmean(line["flat_share"] for line in steps[-_RECENT_STEPS:]) >= _FLAT_GROUPS
-
-
-def _recent_results(steps: list[Line]) -> list[tuple[float, int]]:
-    return [(line.get("accuracy") or 0.0, line["groups"]) for line in steps[-_RECENT_STEPS:]]
-
-
-def _is_solved(results: list[tuple[float, int]]) -> bool:
-    """Each result is an accuracy and its number of tasks."""
-    accuracies, tasks = zip(*results, strict=True)
-    return statistics.fmean(accuracies, tasks) >= _RIGHT
+    accuracy = statistics.fmean(line.get("accuracy") or 0.0 for line in recent)
+    flat_share = statistics.fmean(line["flat_share"] for line in recent)
+    return accuracy >= _RIGHT and flat_share >= _FLAT_GROUPS
 
 
 def is_worth_validating(steps: list[Line], validations: list[Line]) -> bool:
     """Whether a validation ahead of its schedule is likely to end the run. Both lists are the run's metrics so far."""
-    if not _may_stop(steps, validations) or steps[-1]["step"] - validations[-1]["step"] < _RECENT_STEPS:
-        return False
-    return _is_solved(_recent_results(steps))
+    return _may_stop(steps, validations) and steps[-1]["step"] - validations[-1]["step"] >= _RECENT_STEPS
 
 
 def is_finished(steps: list[Line], validations: list[Line]) -> bool:
@@ -39,7 +31,4 @@ def is_finished(steps: list[Line], validations: list[Line]) -> bool:
     if not _may_stop(steps, validations):
         return False
     latest = validations[-1]
-    if latest["step"] != steps[-1]["step"] or score(latest) < _RIGHT:
-        return False
-    # A few tasks can pass by luck, so the recent steps' count too. They were sampled, from older models, and err low.
-    return _is_solved([*_recent_results(steps), (score(latest), latest["tasks"])])
+    return latest["step"] == steps[-1]["step"] and score(latest) >= _RIGHT
