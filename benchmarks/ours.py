@@ -24,6 +24,7 @@ _KEPT = (
     "tokens_sampled",
     "tokens_trained",
     "tokens_computed",
+    "tokens_reused",
     "tokens_decoded",
     "update_kl",
     "staleness",
@@ -71,6 +72,7 @@ def time_steps(recipe: str, overrides: list[str], warm_up: int, steps: int) -> d
     flops["backward"] = 6 * (
         layers * means["tokens_computed"] + head * min(means["tokens_trained"], means["tokens_computed"])
     )
+    flops["backward"] -= 2 * layers * means["tokens_reused"]
     means |= {f"peak_share/{phase}": n / means[f"seconds/{phase}"] / peak for phase, n in flops.items() if n}
     return found | {
         "settings": f"{timer.engine}, temperature {loaded.generation.temperature:g}",

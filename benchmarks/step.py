@@ -32,6 +32,7 @@ _ROWS = {
     "tokens_sampled": "Tokens sampled",
     "tokens_trained": "Tokens with loss",
     "tokens_computed": "Tokens in the backward pass",
+    "tokens_reused": "  with the sampler's forward pass",
     "accuracy": "Correct",
     "call_rate": "Calls",
     "flat_share": "Flat groups",

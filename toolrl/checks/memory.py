@@ -87,6 +87,9 @@ def check_memory(context: RolloutContext, hardware: "Hardware") -> tuple[dict[st
     uses_vllm = hardware.is_cuda and recipe.generation.engine != "local" and importlib.util.find_spec("vllm")
     # vLLM fits its cache to what is left, and `vllm_problem` says if that is too little.
     memory = estimate_memory(recipe, shape, hardware.is_cuda, size, longest, 0 if uses_vllm else cache)
+    if hardware.forward_record_bytes and not recipe.train.recomputes(hardware.is_cuda):
+        tokens = recipe.train.tasks_per_step * recipe.train.group_size * longest
+        memory["sampler's forward pass"] = min(hardware.forward_record_bytes, tokens * shape.linear_outputs * size)
     for teacher in {env.spec.teacher for env in context.envs if env.spec.teacher}:
         copies = 1 if hardware.is_cuda else 2  # the fused layers hold their own
         count = Shape.of(teacher_source(context, teacher).config).parameters

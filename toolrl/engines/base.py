@@ -5,11 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
 from toolrl.runtime.event_loop import EventLoopThread
+
+if TYPE_CHECKING:
+    from toolrl.modeling.forward_record import ForwardRecord
 
 Hints = tuple[tuple[int, ...], ...]
 LOCAL_CACHE_PART = 4  # The local engine's KV cache takes at most one part in this many of the free memory.
@@ -100,6 +103,9 @@ class Engine(ABC):
 
     def load_weights(self, model: Any, version: int) -> None:  # noqa: B027
         """Sample with this model's weights from now on. The same version means the same weights."""
+
+    def record_into(self, record: "ForwardRecord") -> None:  # noqa: B027
+        """Keep the forward pass for the trainer, if it is the trainer's own, until `sleep` or other weights."""
 
     def start_afresh(self) -> None:  # noqa: B027
         """Forget earlier requests, unless some are still open. What it has cached changes how it rounds."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
+from toolrl.modeling.forward_record import ForwardRecord
 from toolrl.modeling.fused import FusedDecoder, gate, joined_weights, lora_of
 
 _ROWS_AT_ONCE = 2048
@@ -20,7 +21,7 @@ class _LinearFunction(torch.autograd.Function):
         inputs = inputs.to(layer.weight.dtype)
         ctx.save_for_backward(inputs)
         ctx.layer = layer
-        return linear(gate(inputs) if layer.gated else inputs, layer.weight, layer.bias)
+        return layer.outputs(inputs)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
@@ -40,8 +41,15 @@ class _LinearFunction(torch.autograd.Function):
 class TrainedLinear:
     """It writes gradients straight into tensors that outlive the step. New ones would fragment the heap."""
 
-    def __init__(self, *layers: Any, dtype: torch.dtype, kept: dict[Tensor, Tensor], gated: bool = False) -> None:
-        self._layers, self._kept, self.gated = layers, kept, gated
+    def __init__(
+        self,
+        *layers: Any,
+        dtype: torch.dtype,
+        kept: dict[Tensor, Tensor],
+        record: ForwardRecord | None,
+        gated: bool = False,
+    ) -> None:
+        self._layers, self._kept, self._record, self.gated = layers, kept, record, gated
         self.weight, self.bias = joined_weights(layers, dtype)
         self._anchor = torch.empty(0, requires_grad=True)  # under LoRA, the first layer's input needs no gradient
         for parameter in (each for layer in layers for each in layer.parameters() if each.requires_grad):
@@ -50,6 +58,12 @@ class TrainedLinear:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return _LinearFunction.apply(inputs, self, self._anchor)
+
+    def outputs(self, inputs: Tensor) -> Tensor:
+        return self._record.read(self._layers[0], inputs, self._multiply) if self._record else self._multiply(inputs)
+
+    def _multiply(self, inputs: Tensor) -> Tensor:
+        return linear(gate(inputs) if self.gated else inputs, self.weight, self.bias)
 
     def add_gradient(self, grad_output: Tensor, inputs: Tensor) -> None:
         """`grad_output` is (nodes, all the layers' outputs), and `inputs` (nodes, inputs)."""
@@ -78,6 +92,9 @@ class TrainedLinear:
 class FusedModel:
     """A model's fused decoder and head, for training. They hold copies of its weights, so they last for one step."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, gradients: dict[Tensor, Tensor]) -> None:
-        make_linear = functools.partial(TrainedLinear, dtype=dtype, kept=gradients)
+    def __init__(
+        self, model: Any, dtype: torch.dtype, gradients: dict[Tensor, Tensor], record: ForwardRecord | None = None
+    ) -> None:
+        self.record = record
+        make_linear = functools.partial(TrainedLinear, dtype=dtype, kept=gradients, record=record)
         self.decoder, self.head = FusedDecoder(model, make_linear), make_linear(model.get_output_embeddings())

@@ -58,6 +58,11 @@ class Hardware:
             return self.memory
         return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
+    @property
+    def forward_record_bytes(self) -> int:
+        """The room for the sampler's forward pass. Only in float32 on a CPU are the products most of a step."""
+        return min(self.memory // 16, 2**30) if self.device.type == "cpu" and self.dtype == torch.float32 else 0
+
     def vllm_dtype(self, lora: bool) -> str:
         """vLLM's LoRA kernels need 16 bits, and on a card without bfloat16 its float32 is very slow."""
         if self.dtype == torch.float32 and self.is_cuda and not _has_fast_bfloat16("cuda"):

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from toolrl.modeling.fast_path import fast_path
+from toolrl.modeling.forward_record import ForwardRecord
 from toolrl.modeling.fused import FusedDecoder, FusedLinear, gate, joined_weights
 from toolrl.modeling.tree_attention import TreeAttention
 from toolrl.modeling.tree_pass import Head, tree_hidden
@@ -35,13 +36,25 @@ def _packed_linear(*layers: torch.nn.Linear, dtype: torch.dtype, gated: bool = F
     return lambda inputs: linear(inputs.to(dtype), weight, bias)
 
 
+def _recorded_linear(*layers: torch.nn.Linear, record: ForwardRecord, **options: Any) -> FusedLinear:
+    packed = _packed_linear(*layers, **options)
+
+    def run(inputs: Tensor) -> Tensor:
+        record.write(layers[0], outputs := packed(inputs))
+        return outputs
+
+    return run
+
+
 class InferenceModel:
     """It holds copies of the weights, so it lasts until they change."""
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, record: ForwardRecord | None = None) -> None:
         pack = functools.partial(_packed_linear, dtype=dtype)
+        make_linear = functools.partial(_recorded_linear, record=record, dtype=dtype) if record else pack
         self._model, self._patched = model, list[Any]()
-        self._fused = FusedDecoder(model, pack) if fast_path(model).fuses(model, dtype) else None
+        self._fused = FusedDecoder(model, make_linear) if fast_path(model).fuses(model, dtype) else None
+        self._record = record if self._fused else None
         if self._fused is None:
             self._patched = [layer for layer in model.modules() if type(layer) is torch.nn.Linear]
             for layer in self._patched:
@@ -49,6 +62,8 @@ class InferenceModel:
         self.head = Head(model, pack(model.get_output_embeddings()) if self._fused else None)
 
     def hidden(self, tree: TreeAttention, tokens: list[int], positions: list[int]) -> Tensor:
+        if self._record:
+            self._record.begin_writing(tree.branches, tokens)
         return tree_hidden(self._model, tree, tokens, positions, self._fused)[0]
 
     def restore(self) -> None:

@@ -118,6 +118,8 @@ class TokenScorer:
         """The last hidden state of every node, those of earlier passes included."""
         attention = (FlexTreeAttention if self.uses_flex else TreeAttention)(tree.branches, model.device, cache)
         decoder = fused.decoder if fused else None
+        if fused and fused.record:
+            fused.record.begin_reading(tree)
         hidden, routers = tree_hidden(model, attention, tree.tokens, tree.positions, decoder, **options)
         return cache.extend("hidden", hidden), routers
 

@@ -29,6 +29,7 @@ class PrefixTree:
         self.tokens: list[int] = []  # Of the new nodes.
         self.positions: list[int] = []  # Each one's place in its rows.
         self.branches: list[Branch] = []
+        self.ids: list[list[int]] = []  # Of each branch's whole path.
         self._known = known
         self._last_ids: list[int] = []
         self._last_path = list(range(known))
@@ -40,6 +41,7 @@ class PrefixTree:
         path = [*self._last_path[:shared], *range(self._known + first, self._known + first + len(ids) - shared)]
         if shared < len(ids):
             self.branches.append(Branch(path, first, len(ids) - shared))
+            self.ids.append(ids)
         self.tokens += ids[shared:]
         self.positions += range(shared, len(ids))
         self._last_ids = ids

@@ -41,6 +41,11 @@ class Shape:
         layer = self.width * (2 * self.query_width + 2 * self.key_width + 3 * self.mlp_width * self.experts)
         return self.layers * layer + self.vocabulary * self.width * (1 if self.tied else 2)
 
+    @property
+    def linear_outputs(self) -> int:
+        """How many values all the layers' projections give for a token."""
+        return self.layers * (self.query_width + 2 * self.key_width + 2 * self.mlp_width + 2 * self.width)
+
     def cached_bytes(self, value_bytes: int) -> int:
         """For a token's keys and values, and its last hidden state."""
         return self.layers * 2 * self.key_width * value_bytes + 4 * self.width

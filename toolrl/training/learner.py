@@ -28,10 +28,12 @@ from toolrl.distributed.process_group import ProcessGroup
 from toolrl.episode import Episode
 from toolrl.errors import WorkError
 from toolrl.modeling.fast_path import fast_path, flex_agrees
+from toolrl.modeling.forward_record import ForwardRecord
 from toolrl.modeling.fused_training import FusedModel
 from toolrl.modeling.hardware import Hardware, computing_in
 from toolrl.modeling.loading import skip_adapter_casts
 from toolrl.modeling.logprobs import Prefix, TokenScorer, TokenScores
+from toolrl.modeling.shape import Shape
 from toolrl.recipe.schema import Recipe
 from toolrl.runtime.seeds import seed_of
 from toolrl.training.batch import TrainingBatch, TrainingSample, episode_samples
@@ -116,6 +118,8 @@ class Learner(GRPOTrainer):
         # The fused layers are a faster copy of the model's, for a CPU. DDP and FSDP would not see their gradients.
         self._fuses = path.fuses(model, hardware.dtype) and ranks.size == 1 and not recompute
         self._fuses &= config.disable_dropout
+        nodes = hardware.forward_record_bytes // (Shape.of(model.config).linear_outputs * 4) if self._fuses else 0
+        self.forward_record = ForwardRecord(nodes) if nodes else None
         if hardware.is_cuda and hardware.dtype == torch.bfloat16:
             skip_adapter_casts(model)
         self.scorer = TokenScorer(
@@ -227,8 +231,12 @@ class Learner(GRPOTrainer):
         passes = _Passes(batch.total_tokens, trained, self._fused() if batch.samples else None, last)
         self._scored = []
         self.model_wrapped.train()
+        if record := self.forward_record:
+            record.nodes_read = 0
         self._run_plan(plan, passes, None, None)
-        return self._step_metrics(plans, plan, passes)
+        if record:  # every update follows a backward pass
+            record.clear()
+        return self._step_metrics(plans, plan, passes) | {"tokens_reused": record.nodes_read if record else 0}
 
     def _run_plan(self, plan: Plan, passes: _Passes, prefix: Prefix | None, of_reference: Prefix | None) -> None:
         """A shared prefix goes forward once, before all that follows it, and backward once, after."""
@@ -294,7 +302,9 @@ class Learner(GRPOTrainer):
         return self.recipe.train.token_budget(self._hardware.is_cuda, self._hardware.dtype.itemsize)
 
     def _fused(self) -> FusedModel | None:
-        return FusedModel(self.model, self._hardware.dtype, self._gradients) if self._fuses else None
+        return (
+            FusedModel(self.model, self._hardware.dtype, self._gradients, self.forward_record) if self._fuses else None
+        )
 
     def _autocast(self) -> torch.autocast:
         return computing_in(self._hardware.dtype, self._hardware.device)

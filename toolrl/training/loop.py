@@ -25,6 +25,7 @@ def train_loop(
     with checkpoints.saving_on_interrupt():
         for step in steps:
             rollouts.load_weights(learner.model, learner.version)
+            rollouts.record_into(learner.forward_record)  # so that the learner need not repeat the sampler's products
             groups = rollouts.next_groups(step)  # the model alone; or in the warm start, demonstrations
             explorer.explore(groups, step)  # adds guided episodes to the tasks that the model failed
             further = explorer.search_further(groups, step)  # batches of further tasks, each with one guided episode

@@ -18,6 +18,7 @@ from toolrl.engines.base import Engine
 from toolrl.envs.environment import Environment
 from toolrl.episode import Episode, Group
 from toolrl.errors import OutageError
+from toolrl.modeling.forward_record import ForwardRecord
 from toolrl.rollout.outages import Waiting, known_calls
 from toolrl.rollout.policies import RolloutRequest
 from toolrl.rollout.runner import RolloutRunner
@@ -53,6 +54,9 @@ class Rollouts(ABC):
     def load_weights(self, model: Any, version: int) -> None:  # noqa: B027
         """Sample with this model from now on."""
 
+    def record_into(self, record: ForwardRecord | None) -> None:  # noqa: B027
+        """Keep the sampler's forward pass until `sleep`, if it has the learner's very weights."""
+
     def sleep(self) -> None:  # noqa: B027
         """Give memory back to the learner, until the next `load_weights`."""
 
@@ -79,6 +83,10 @@ class SyncRollouts(Rollouts):
         self._engine.load_weights(model, version)
         self._engine.expect(self._outputs)
         self._seconds["sync"] = time.perf_counter() - self._started
+
+    def record_into(self, record: ForwardRecord | None) -> None:
+        if record:
+            self._engine.record_into(record)
 
     def sleep(self) -> None:
         self._engine.sleep()

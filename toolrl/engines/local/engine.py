@@ -12,6 +12,7 @@ from toolrl.engines.batching import draw, uniforms_for
 from toolrl.engines.inspection import InspectingEngine
 from toolrl.engines.local.kv_cache import ROOT, KVCache
 from toolrl.engines.local.ngram import NgramProposer, as_text
+from toolrl.modeling.forward_record import ForwardRecord
 from toolrl.modeling.hardware import Hardware
 from toolrl.modeling.inference import InferenceModel
 from toolrl.modeling.prefix_tree import Branch, shared_length
@@ -77,6 +78,7 @@ class LocalEngine(InspectingEngine):
         self._paths: dict[int, list[int]] = {}
         self._ended_paths: deque[list[int]] = deque(maxlen=0)
         self._inference: InferenceModel | None = None
+        self._record: ForwardRecord | None = None
         self._plan: GrowingPlan | None = None
         self._cache, self._proposer = KVCache(self._slots), NgramProposer()
         self._expected: list[list[int]] = []
@@ -91,6 +93,10 @@ class LocalEngine(InspectingEngine):
         self._reported = self.computed_tokens  # an evaluation's are no part of the next step
         self._start_version(version)
 
+    def record_into(self, record: ForwardRecord) -> None:
+        self.sleep()  # the record must see every node, and the layers are made to write to it
+        self._record = record
+
     def expect(self, outputs: list[list[int]]) -> None:
         self._expected = outputs
 
@@ -102,6 +108,7 @@ class LocalEngine(InspectingEngine):
     def sleep(self) -> None:
         if self._inference is not None:
             self._inference.restore()
+        self._record = None
         self._inference, self._cache, self._proposer = None, KVCache(self._slots), NgramProposer()
 
     def close(self) -> None:
@@ -121,7 +128,7 @@ class LocalEngine(InspectingEngine):
 
     def _wake(self) -> InferenceModel:
         if self._inference is None:
-            self._inference = InferenceModel(self._model.eval(), self._dtype)
+            self._inference = InferenceModel(self._model.eval(), self._dtype, self._record)
         return self._inference
 
     def _last_states(self, sequences: list[tuple[list[int], int]]) -> list[torch.Tensor]:
