@@ -111,7 +111,9 @@ def test_lora_on_a_cpu_gives_the_same_gradient(tmp_path, kind, settings, fused):
     assert_same(make_learner(model, tiny.tokenizer(), tmp_path, micro_batch_tokens=64), batch, expected)
 
 
-def test_attention_that_is_computed_again_to_save_memory_gives_the_same_gradient(tmp_path, monkeypatch):
+@pytest.mark.parametrize("as_products", [False, True])
+def test_attention_that_is_computed_again_to_save_memory_gives_the_same_gradient(tmp_path, monkeypatch, as_products):
+    monkeypatch.setattr("toolrl.modeling.tree_attention._products_are_faster", lambda *_: as_products)
     monkeypatch.setattr("toolrl.modeling.tiles._PAIRS_KEPT", 0)
     monkeypatch.setattr("toolrl.modeling.tiles._PAIRS_A_CALL", 3000)
     model = tiny.model()
