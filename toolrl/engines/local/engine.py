@@ -104,6 +104,8 @@ class LocalEngine(InspectingEngine):
         if not (self._paths or self._sequences or self._queue or self._ended_paths):
             self._cache = KVCache(self._slots)
             self._proposer = NgramProposer(self._expected)
+            if self._record:  # or the rounding of an attempt that an outage ended would reach the gradient
+                self._record.clear()
 
     def sleep(self) -> None:
         if self._inference is not None:
