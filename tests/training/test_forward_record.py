@@ -28,11 +28,11 @@ def multiplied(monkeypatch):
     return counts
 
 
-def two_turns(model, record, cache_bytes=None):
+def two_turns(model, record, cache_bytes=None, dtype=torch.float32):
     rng = random.Random(0)
     system = [rng.randrange(600) for _ in range(40)]
     rows = [system + [rng.randrange(600) for _ in range(length)] for length in (3, 30, 90)] * 2
-    engine = local.LocalEngine(model, torch.float32, cache_bytes)
+    engine = local.LocalEngine(model, dtype, cache_bytes)
     engine.record_into(record)
     for result in ([1, 2, 3], []):
         turns = generate(engine, rows, hints=((4, 5, 6, 7),))
@@ -66,6 +66,22 @@ def test_sampled_rows_need_no_product_and_give_the_same_gradient(tmp_path, multi
     assert not multiplied
     assert_same_gradient(learner, batch)
     assert multiplied
+
+
+@pytest.mark.parametrize("kind", ["llama", "granitemoehybrid"])
+def test_in_bfloat16_the_gradient_is_as_near_to_float32s_as_without_it(tmp_path, kind):
+    model, same = (tiny.model(kind, **tiny.FAST[kind]) for _ in range(2))
+    learner = make_learner(model, tiny.tokenizer(), tmp_path, dtype=torch.bfloat16)
+    batch = two_turns(model, learner.forward_record, dtype=torch.bfloat16)
+    same.load_state_dict(model.state_dict())
+    make_learner(same, tiny.tokenizer(), tmp_path).backward(batch)
+    exact = gradient(same)
+    reused, errors = [], []
+    for _ in range(2):
+        reused.append(learner.backward(batch)["tokens_reused"])
+        errors.append(float((gradient(model) - exact).norm() / exact.norm()))
+    assert reused[0] > 0 == reused[1]
+    assert errors[0] < 1.5 * errors[1] < 0.1
 
 
 @pytest.mark.parametrize("capacity", [1, 100, 10_000])

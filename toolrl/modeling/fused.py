@@ -52,9 +52,8 @@ def gate(both: torch.Tensor) -> torch.Tensor:
 
 
 def _scaled(states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> tuple[torch.Tensor, torch.Tensor]:
-    inverse = (
-        torch.linalg.vector_norm(states, dim=-1, keepdim=True).square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
-    )
+    length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
+    inverse = torch.full_like(length, epsilon).addcmul_(length, length, value=1 / states.shape[-1]).rsqrt_()
     return (states * inverse).mul_(weight), inverse
 
 

@@ -60,8 +60,8 @@ class Hardware:
 
     @property
     def forward_record_bytes(self) -> int:
-        """The room for the sampler's forward pass. Only in float32 on a CPU are the products most of a step."""
-        return min(self.memory // 16, 2**30) if self.device.type == "cpu" and self.dtype == torch.float32 else 0
+        """The room for the sampler's forward pass. Only on a CPU do the products cost far more than a copy."""
+        return min(self.memory // 16, 2**30) if self.device.type == "cpu" else 0
 
     def vllm_dtype(self, lora: bool) -> str:
         """vLLM's LoRA kernels need 16 bits, and on a card without bfloat16 its float32 is very slow."""

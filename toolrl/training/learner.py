@@ -118,7 +118,8 @@ class Learner(GRPOTrainer):
         # The fused layers are a faster copy of the model's, for a CPU. DDP and FSDP would not see their gradients.
         self._fuses = path.fuses(model, hardware.dtype) and ranks.size == 1 and not recompute
         self._fuses &= config.disable_dropout
-        nodes = hardware.forward_record_bytes // (Shape.of(model.config).linear_outputs * 4) if self._fuses else 0
+        node_bytes = Shape.of(model.config).linear_outputs * hardware.dtype.itemsize
+        nodes = hardware.forward_record_bytes // node_bytes if self._fuses else 0
         self.forward_record = ForwardRecord(nodes) if nodes else None
         if hardware.is_cuda and hardware.dtype == torch.bfloat16:
             skip_adapter_casts(model)
